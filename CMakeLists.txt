@@ -1,0 +1,42 @@
+cmake_minimum_required(VERSION 3.20)
+project(fastweight LANGUAGES NONE)
+
+# Without a suitable compiler the package installs with no kernels, and says so when it is used.
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  message(WARNING "No C++ compiler: fastweight will use its slower PyTorch operations.")
+  return()
+endif()
+enable_language(CXX)
+if(MSVC OR NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
+  message(WARNING "The kernels need GCC or Clang: fastweight will use its slower PyTorch operations.")
+  return()
+endif()
+
+find_package(OpenMP COMPONENTS CXX)
+find_package(Threads REQUIRED)
+file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp)
+
+# One library per instruction set, so that the linker can never mix their inline functions.
+function(add_kernels name)
+  add_library(${name} MODULE ${sources})
+  target_compile_features(${name} PRIVATE cxx_std_17)
+  target_compile_options(${name} PRIVATE -O3 -Wall -Wextra -Wno-psabi -fno-math-errno
+                                         -ffp-contract=fast ${ARGN})
+  set_target_properties(${name} PROPERTIES PREFIX "kernels-" SUFFIX ".so"
+                                           CXX_VISIBILITY_PRESET hidden)
+  # Torch on macOS brings an OpenMP runtime of its own, and two of them abort the process.
+  if(OpenMP_CXX_FOUND AND NOT APPLE)
+    target_link_libraries(${name} PRIVATE OpenMP::OpenMP_CXX)
+  else()
+    target_link_libraries(${name} PRIVATE Threads::Threads)
+  endif()
+  install(TARGETS ${name} LIBRARY DESTINATION fastweight)
+endfunction()
+
+add_kernels(generic)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  add_kernels(avx2 -mavx2 -mfma)
+  add_kernels(avx512 -mavx2 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+endif()

@@ -1,0 +1,141 @@
+// Vectors as wide as the instruction set that this file is compiled for.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+#define INLINE inline __attribute__((always_inline))
+
+namespace fastweight {
+
+using Index = std::int64_t;
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+typedef float Vec __attribute__((vector_size(4 * kLanes)));
+typedef std::uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+typedef std::uint16_t HalfBits __attribute__((vector_size(2 * kLanes)));
+
+// Activations may be stored as bfloat16. All arithmetic is float32.
+struct BFloat16 {
+  std::uint16_t bits;
+};
+
+INLINE Vec splat(float x) { return x - Vec{}; }
+
+INLINE Vec load(const float* from) {
+  Vec x;
+  std::memcpy(&x, from, sizeof x);
+  return x;
+}
+
+INLINE void store(float* to, Vec x) { std::memcpy(to, &x, sizeof x); }
+
+INLINE Vec load(const BFloat16* from) {
+  HalfBits half;
+  std::memcpy(&half, from, sizeof half);
+  return (Vec)(__builtin_convertvector(half, Bits) << 16);
+}
+
+// Rounds to nearest, ties to even, as torch does.
+INLINE void store(BFloat16* to, Vec x) {
+  const Bits bits = (Bits)x;
+  const Bits rounded = x == x ? bits + 0x7fff + ((bits >> 16) & 1) : bits | 0x400000;
+  const HalfBits half = __builtin_convertvector(rounded >> 16, HalfBits);
+  std::memcpy(to, &half, sizeof half);
+}
+
+// For the end of a row: only `count` lanes are read or written.
+template <class T>
+INLINE Vec load_some(const T* from, Index count) {
+  if (count >= kLanes) return load(from);
+  T padded[kLanes] = {};
+  for (Index i = 0; i < count; ++i) padded[i] = from[i];
+  return load(padded);
+}
+
+template <class T>
+INLINE void store_some(T* to, Vec x, Index count) {
+  if (count >= kLanes) return store(to, x);
+  T padded[kLanes];
+  store(padded, x);
+  for (Index i = 0; i < count; ++i) to[i] = padded[i];
+}
+
+INLINE float widen(float x) { return x; }
+
+INLINE float widen(BFloat16 x) {
+  const std::uint32_t bits = std::uint32_t{x.bits} << 16;
+  float wide;
+  std::memcpy(&wide, &bits, sizeof wide);
+  return wide;
+}
+
+INLINE void narrow(float* to, float x) { *to = x; }
+INLINE void narrow(BFloat16* to, float x) { store_some(to, splat(x), 1); }
+
+INLINE float sum(Vec x) {
+  typedef float Four __attribute__((vector_size(16)));
+  Four parts[kLanes / 4];
+  std::memcpy(parts, &x, sizeof x);
+  for (int width = kLanes / 8; width > 0; width /= 2)
+    for (int i = 0; i < width; ++i) parts[i] += parts[i + width];
+  return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
+}
+
+#if defined(__AVX512F__)
+#define EVEN_LANES 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30
+#define ODD_LANES 1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31
+#elif defined(__AVX2__)
+#define EVEN_LANES 0, 2, 4, 6, 8, 10, 12, 14
+#define ODD_LANES 1, 3, 5, 7, 9, 11, 13, 15
+#else
+#define EVEN_LANES 0, 2, 4, 6
+#define ODD_LANES 1, 3, 5, 7
+#endif
+#if defined(__clang__)
+#define SHUFFLE(a, b, lanes) __builtin_shufflevector(a, b, lanes)
+#else
+#define SHUFFLE(a, b, lanes) __builtin_shuffle(a, b, Bits{lanes})
+#endif
+
+// Lane i of the result is the sum of row(i), for far less than kLanes separate sums would cost.
+template <int Count = kLanes, class Row>
+INLINE Vec sum_each(const Row& row, int first = 0) {
+  if constexpr (Count == 1) {
+    return row(first);
+  } else {
+    const Vec low = sum_each<Count / 2>(row, first);
+    const Vec high = sum_each<Count / 2>(row, first + Count / 2);
+    return SHUFFLE(low, high, EVEN_LANES) + SHUFFLE(low, high, ODD_LANES);
+  }
+}
+
+// Good to about one part in 1e7. Arguments are clamped so that the result is a normal number.
+INLINE Vec exp(Vec x) {
+  x = x < -87.0f ? splat(-87.0f) : x;
+  x = x > 88.0f ? splat(88.0f) : x;
+  // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
+  const Vec shifted = x * 1.44269504f + 12582912.0f;
+  const Vec power = shifted - 12582912.0f;
+  const Vec r = (x - power * 0.693359375f) + power * 2.12194440e-4f;
+  Vec series = splat(1.0f / 720);
+  series = series * r + 1.0f / 120;
+  series = series * r + 1.0f / 24;
+  series = series * r + 1.0f / 6;
+  series = series * r + 0.5f;
+  series = series * r + 1.0f;
+  series = series * r + 1.0f;
+  return series * (Vec)(((Bits)shifted + 127) << 23);
+}
+
+INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp(-x)); }
+
+}  // namespace fastweight

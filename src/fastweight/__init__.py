@@ -1,0 +1,1 @@
+"""Train a test-time-training language model on your own text."""

@@ -1,0 +1,1 @@
+"""What is stored on disk: model folders, run folders and checkpoints."""

@@ -1,0 +1,1 @@
+"""The command line: flags in, tables out. Torch is imported only once a command runs."""

@@ -1,0 +1,1 @@
+"""Using a trained model: evaluating, generating, scoring and adapting."""

@@ -1,0 +1,1 @@
+"""Files and conventions of other programs."""

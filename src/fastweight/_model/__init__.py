@@ -1,0 +1,1 @@
+"""Architectures, each mapping (tokens, state) to (hidden, new state)."""

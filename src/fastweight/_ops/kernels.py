@@ -1,0 +1,71 @@
+"""Finds the compiled kernels for this processor and calls them."""
+
+import ctypes
+import functools
+import os
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+import fastweight
+from fastweight._errors import InputError
+from fastweight._progress import log
+
+INSTRUCTION_SETS = ("generic", "avx2", "avx512")
+CHOICE_VARIABLE = "FASTWEIGHT_KERNELS"
+
+
+def _open(instruction_set: str) -> ctypes.CDLL:
+    # An editable install has two folders on the package's path.
+    for folder in fastweight.__path__:
+        path = Path(folder, f"kernels-{instruction_set}.so")
+        if path.exists():
+            return ctypes.CDLL(str(path))
+    raise FileNotFoundError("it was installed without a C++ compiler")
+
+
+def supported_instruction_sets() -> tuple[str, ...]:
+    return INSTRUCTION_SETS[: _open("generic").best_instruction_set() + 1]
+
+
+@functools.cache
+def library() -> ctypes.CDLL | None:
+    """The fastest kernels that run here, or None if there are none or they are turned off."""
+    choice = os.environ.get(CHOICE_VARIABLE)
+    if choice == "off":
+        return None
+    try:
+        supported = supported_instruction_sets()
+        if choice and choice not in supported:
+            raise InputError(
+                f"{CHOICE_VARIABLE}={choice} is not available on this processor. "
+                f"Unset it, or use one of: {', '.join(supported)}, off."
+            )
+        return _open(choice or supported[-1])
+    except OSError as error:
+        log.warning(
+            "fastweight has no native CPU kernels (%s), so it uses its slower PyTorch path. "
+            "Install GCC or Clang, then reinstall fastweight.",
+            error,
+        )
+        return None
+
+
+def call(name: str, *arguments: Tensor | int | float | None) -> None:
+    """Run a kernel, which takes torch's thread count and then `arguments`.
+
+    Tensors arrive as pointers, None as null, integers as int64 and floats as double. The kernel
+    checks nothing, so the caller answers for shapes and types.
+    """
+    converted: list[object] = [ctypes.c_int64(torch.get_num_threads())]
+    for argument in arguments:
+        if isinstance(argument, Tensor):
+            if not (argument.is_cpu and argument.is_contiguous()):
+                raise ValueError(f"{name} needs contiguous tensors on the CPU")
+            converted.append(ctypes.c_void_p(argument.data_ptr()))
+        elif isinstance(argument, float):
+            converted.append(ctypes.c_double(argument))
+        else:
+            converted.append(None if argument is None else ctypes.c_int64(argument))
+    getattr(library(), name)(*converted)
