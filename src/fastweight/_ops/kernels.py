@@ -2,13 +2,12 @@
 
 import ctypes
 import functools
+import importlib.resources
 import os
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
-import fastweight
 from fastweight._errors import InputError
 from fastweight._progress import log
 
@@ -17,12 +16,10 @@ CHOICE_VARIABLE = "FASTWEIGHT_KERNELS"
 
 
 def _open(instruction_set: str) -> ctypes.CDLL:
-    # An editable install has two folders on the package's path.
-    for folder in fastweight.__path__:
-        path = Path(folder, f"kernels-{instruction_set}.so")
-        if path.exists():
-            return ctypes.CDLL(str(path))
-    raise FileNotFoundError("it was installed without a C++ compiler")
+    path = importlib.resources.files("fastweight") / f"kernels-{instruction_set}.so"
+    if not path.is_file():
+        raise FileNotFoundError("it was installed without a C++ compiler")
+    return ctypes.CDLL(str(path))
 
 
 def supported_instruction_sets() -> tuple[str, ...]:
