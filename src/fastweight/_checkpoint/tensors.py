@@ -1,0 +1,114 @@
+"""safetensors files, written durably and read without staying mapped."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from fastweight._errors import InputError
+from fastweight._files import explain_write_errors, staging_path, sync_file, sync_folder
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    """Create or replace a file atomically. The same tensors always give the same bytes."""
+    packed = _packed(tensors)
+    # safetensors writes through a randomly named file. In a folder of ours, one that a kill
+    # leaves behind is removed by the next write.
+    scratch = staging_path(path)
+    staged = scratch / path.name
+    with explain_write_errors(path):
+        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir()
+        try:
+            # Its files are private to their owner. An empty one shows what the umask asks for.
+            staged.touch()
+            mode = staged.stat().st_mode
+            # One metadata key only: several are written in a random order.
+            save_file(packed, staged, metadata={"format": "pt"})
+            with contextlib.suppress(PermissionError):  # FAT and some network mounts have no modes.
+                staged.chmod(mode)
+            sync_file(staged)
+            os.replace(staged, path)
+        except SafetensorError as error:
+            raise OSError(str(error)) from error
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+        sync_folder(path.parent)
+
+
+def _packed(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Contiguous CPU tensors that share no memory, copying only those that need it."""
+    packed = {}
+    storages = set()
+    for name, tensor in tensors.items():
+        if not isinstance(name, str) or name == "__metadata__":
+            raise InputError(f"{name!r} cannot name a tensor in a file. Give it another name.")
+        if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_meta:
+            raise InputError(
+                f"{name} is not a dense tensor with data. Convert it, or save it as JSON state."
+            )
+        tensor = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+        storage = tensor.untyped_storage().data_ptr()
+        packed[name] = tensor.clone() if storage in storages else tensor
+        storages.add(storage)
+    return packed
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    """Every tensor of a file. Only a checksum can reveal a flipped bit in their values."""
+    with _opened(path) as file:
+        return {name: _read(file, name) for name in file.offset_keys()}
+
+
+class LazyTensors(Mapping[str, Tensor]):
+    """The tensors of several files, each read when it is asked for. No file is held open."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self._paths: dict[str, Path] = {}
+        for path in paths:
+            with _opened(path) as file:
+                names = file.keys()
+            for name in names:
+                if self._paths.setdefault(name, path) != path:
+                    raise InputError(
+                        f"The tensor {name} is in both {self._paths[name]} and {path.name}. "
+                        "Save each tensor in one part only."
+                    )
+
+    def __getitem__(self, name: str) -> Tensor:
+        with _opened(self._paths[name]) as file:
+            return _read(file, name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._paths
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._paths)
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        # A mapped file cannot be deleted on Windows, and crashes its reader if it shrinks.
+        with safe_open(path, framework="pt", backend="pread") as file:
+            yield file
+    except (OSError, SafetensorError) as error:
+        raise InputError(
+            f"Cannot read the tensors in {path} ({error}). Check the path, or restore it from a "
+            "copy."
+        ) from error
+
+
+def _read(file: Any, name: str) -> Tensor:
+    # The copy has torch's own alignment, on which the rounding of some kernels depends.
+    return file.get_tensor(name).clone()
