@@ -1,0 +1,108 @@
+"""What AdamW and Muon share: parameters known by name, and a quick start."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from fastweight._errors import InputError
+
+Group = dict[str, Any]
+NamedParameters = nn.Module | Iterable[tuple[str, Tensor]]
+
+# What torch.compile, DDP and activation checkpointing insert into the path of a parameter.
+WRAPPERS = frozenset({"_orig_mod", "module", "_checkpoint_wrapped_module"})
+
+
+def plain_name(name: str) -> str:
+    """The name that a parameter has in the model without its wrappers."""
+    *path, leaf = name.split(".")
+    return ".".join([*(part for part in path if part not in WRAPPERS), leaf])
+
+
+def trainable(parameters: NamedParameters) -> list[tuple[str, Tensor]]:
+    """Each parameter that takes a gradient, once, under its first name."""
+    pairs = parameters.named_parameters() if isinstance(parameters, nn.Module) else parameters
+    names: dict[Tensor, str] = {}
+    for pair in pairs:
+        if not isinstance(pair, tuple):
+            raise InputError(
+                "The optimizer keeps its state by parameter name. "
+                "Pass the model or model.named_parameters(), not model.parameters()."
+            )
+        if pair[1].requires_grad:
+            names.setdefault(pair[1], plain_name(pair[0]))
+    if not names:
+        raise InputError("No parameter takes a gradient. Pass a model that has something to train.")
+    return [(name, parameter) for parameter, name in names.items()]
+
+
+class NamedOptimizer(Optimizer):
+    """An optimizer whose state for a parameter is known before its first step."""
+
+    # torch hides these from its compiler with a decorator that imports the compiler, which takes
+    # longer than many of our runs can spare. These are the same methods without the decorator.
+    zero_grad = inspect.unwrap(Optimizer.zero_grad)
+    state_dict = inspect.unwrap(Optimizer.state_dict)
+    load_state_dict = inspect.unwrap(Optimizer.load_state_dict)
+    _add_param_group = inspect.unwrap(Optimizer.add_param_group)
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Add `{"params": named parameters, ...}`, with any settings that differ for them."""
+        pairs = trainable(param_group["params"])
+        taken = {name for name, _, _ in self._entries()}
+        for name, _ in pairs:
+            if name in taken:
+                raise InputError(f"Two parameters are both named {name}. Rename one of them.")
+            taken.add(name)
+        group = {**self.defaults, **param_group, "params": pairs}
+        self._check_group(group)
+        group.setdefault("initial_lr", group["lr"])
+        self._add_param_group(group)
+
+    def _entries(self) -> Iterator[tuple[str, Tensor, Group]]:
+        for group in self.param_groups:
+            for name, parameter in zip(group["param_names"], group["params"], strict=True):
+                yield name, parameter, group
+
+    def _state_of(self, parameter: Tensor, group: Group) -> dict[str, Tensor]:
+        """Allocated on first use, so that the model may still be moved until then."""
+        state: dict[str, Tensor] = self.state[parameter]
+        if not state:
+            state.update({slot: empty_slot(slot, parameter) for slot in self._slots(group)})
+        return state
+
+    def step(self, closure: Callable[[], float] | None = None) -> Any:
+        """Update the parameters that have a gradient. The gradients are left as they are."""
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        with torch.no_grad():
+            for group in self.param_groups:
+                if active := [each for each in group["params"] if each.grad is not None]:
+                    self._update(active, group)
+        return loss
+
+    def _check_group(self, group: Group) -> None:
+        raise NotImplementedError
+
+    def _slots(self, group: Group) -> tuple[str, ...]:
+        """The names of the tensors that are kept for each parameter of `group`."""
+        raise NotImplementedError
+
+    def _update(self, parameters: list[Tensor], group: Group) -> None:
+        raise NotImplementedError
+
+
+def empty_slot(slot: str, parameter: Tensor) -> Tensor:
+    if slot == "step":  # The fused kernel wants its count in float32, on the device.
+        return torch.zeros((), dtype=torch.float32, device=parameter.device)
+    return torch.zeros_like(parameter)
+
+
+def scale_rates(optimizer: Optimizer, factor: float) -> None:
+    """Set the learning rate of every group to `factor` times the one it started with."""
+    for group in optimizer.param_groups:
+        group["lr"] = group.setdefault("initial_lr", group["lr"]) * factor

@@ -1,0 +1,51 @@
+"""Muon's approximate orthogonalisation: X ← aX + (bA + cA²)X with A = XXᵀ, five times."""
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+
+# Keller Jordan's quintic. It gives up convergence for a steep slope at zero: every singular value
+# above about 0.002 of the Frobenius norm ends between 0.68 and 1.21.
+COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+SMALLEST_NORM = 1e-12
+
+
+def orthogonalise(matrices: list[Tensor]) -> list[Tensor]:
+    """For each matrix USVᵀ, a new one close to UVᵀ: bfloat16 on CUDA, float32 elsewhere."""
+    tall = [matrix.shape[0] > matrix.shape[1] for matrix in matrices]
+    results = [matrix.mT if flip else matrix for matrix, flip in zip(matrices, tall, strict=True)]
+    batches = defaultdict(list)
+    for index, wide in enumerate(results):
+        batches[wide.shape, wide.device].append(index)
+    for (_, device), indices in batches.items():
+        with torch.autocast(device.type, enabled=False):
+            batch = _orthogonalise_wide(torch.stack([results[index] for index in indices]))
+        for index, wide in zip(indices, batch.unbind(), strict=True):
+            results[index] = wide.mT if tall[index] else wide
+    return results
+
+
+def _orthogonalise_wide(batch: Tensor) -> Tensor:
+    """[matrices, rows, columns] with rows <= columns. Overwrites its argument."""
+    batch = batch.float()
+    batch /= torch.linalg.vector_norm(batch, dim=(1, 2), keepdim=True).clamp_min_(SMALLEST_NORM)
+    if batch.is_cuda:
+        batch = batch.bfloat16()
+    # With r = columns / rows, single steps cost 10r + 5 square products in all, and runs of two and
+    # three cost 4r + 14. One run of five is cheaper still, but the Gram matrix squares the
+    # condition number: float32 then loses the small singular values, as bfloat16 does in any run.
+    oblong = batch.shape[2] > 1.5 * batch.shape[1]
+    for steps in (2, 3) if oblong and not batch.is_cuda else (1, 1, 1, 1, 1):
+        batch = _multiplier(torch.bmm(batch, batch.mT), steps).bmm(batch)
+    return batch
+
+
+def _multiplier(gram: Tensor, steps: int) -> Tensor:
+    """The small square matrix by which `steps` steps multiply X, from XXᵀ alone."""
+    a, b, c = COEFFICIENTS
+    first = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+    first.diagonal(dim1=1, dim2=2).add_(a)
+    if steps == 1:
+        return first
+    return _multiplier(first.bmm(gram).bmm(first), steps - 1).bmm(first)
