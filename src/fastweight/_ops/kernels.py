@@ -2,8 +2,9 @@
 
 import ctypes
 import functools
-import importlib.resources
 import os
+import sysconfig
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -16,10 +17,12 @@ CHOICE_VARIABLE = "FASTWEIGHT_KERNELS"
 
 
 def _open(instruction_set: str) -> ctypes.CDLL:
-    path = importlib.resources.files("fastweight") / f"kernels-{instruction_set}.so"
-    if not path.is_file():
-        raise FileNotFoundError("it was installed without a C++ compiler")
-    return ctypes.CDLL(str(path))
+    # An editable install keeps the libraries in site-packages, away from the source.
+    for folder in (Path(__file__).parents[1], Path(sysconfig.get_path("platlib"), "fastweight")):
+        path = folder / f"kernels-{instruction_set}.so"
+        if path.is_file():
+            return ctypes.CDLL(str(path))
+    raise FileNotFoundError("it was installed without a C++ compiler")
 
 
 def supported_instruction_sets() -> tuple[str, ...]:
