@@ -1,0 +1,157 @@
+"""Streams the rows of CSV, TSV and Parquet files as records."""
+
+import csv
+import itertools
+import re
+import statistics
+import tempfile
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from fastweight._data import compression, fields
+from fastweight._data.fields import USUAL_NAMES, Record, fold, record_too_large
+from fastweight._data.json_records import split_lines
+from fastweight._data.ledger import UnreadableError, printable
+from fastweight._errors import InputError
+
+DELIMITERS = ",;\t|"
+SAMPLE_LINES = 200
+
+
+class _Layout(NamedTuple):
+    """One way to read a table. The first three fields rank it against the others."""
+
+    names_the_text: bool
+    rows_that_fit: float
+    width: int
+    delimiter: str
+    header_line: int
+
+
+def read_table(pieces: Iterator[str], name: str, text_field: str | None) -> Iterator[Record]:
+    csv.field_size_limit(max(csv.field_size_limit(), fields.MAX_RECORD_CHARS))
+    lines = split_lines(pieces, name)
+    sample = list(itertools.islice(lines, SAMPLE_LINES))
+    delimiters = DELIMITERS
+    if sample and (declared := re.fullmatch(r'"?sep=(.)"?\s*', sample[0])):  # Excel's own hint.
+        delimiters, sample[0] = declared[1], "\n"
+    names = {fold(text_field)} if text_field else USUAL_NAMES
+    layouts = [layout for d in delimiters if (layout := _find_layout(sample, d, names))]
+    if not layouts:
+        return
+    layout = max(layouts, key=lambda layout: layout[:3])
+
+    header: list[str] = []
+    quoting = _find_quoting(sample, layout.delimiter)
+    for line, row, size in _rows(itertools.chain(sample, lines), layout.delimiter, quoting):
+        place = f"line {line}"
+        if size > fields.MAX_RECORD_CHARS:
+            raise record_too_large(name, place)
+        if line < layout.header_line or row == header:
+            continue
+        if isinstance(row, csv.Error):
+            yield Record(place, None, size, f"malformed row ({row})")
+        elif not header:
+            header, columns = row, _name_columns(row)
+        elif _filled(row[len(header) :]):
+            yield Record(place, None, size, f"{len(row)} cells under a header of {len(header)}")
+        else:
+            yield Record(place, dict(zip(columns, row, strict=False)), size)
+
+
+def _rows(
+    lines: Iterator[str], delimiter: str, quoting: Any
+) -> Iterator[tuple[int, list[str] | csv.Error, int]]:
+    """Each row that is not blank, with its first line and its size."""
+    size = 0
+
+    def counted() -> Iterator[str]:
+        nonlocal size
+        for line in lines:
+            size += len(line)
+            yield line
+
+    reader = csv.reader(counted(), delimiter=delimiter, quoting=quoting, strict=True)
+    while True:
+        line, size = reader.line_num + 1, 0
+        try:
+            if _filled(row := next(reader)):
+                yield line, row, size
+        except StopIteration:
+            return
+        except csv.Error as error:
+            yield line, error, size
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _name_columns(header: list[str]) -> list[str]:
+    names: dict[str, None] = {}
+    for number, cell in enumerate(header, 1):
+        name = cell.strip()
+        names[name if name and name not in names else f"{name or 'column'}_{number}"] = None
+    return list(names)
+
+
+def _find_quoting(sample: list[str], delimiter: str) -> Any:
+    """Many tools write tab-separated text with no quoting, so a quote in it is just a quote."""
+    if delimiter == "\t":
+        for _, row, _ in _rows(iter(sample), delimiter, csv.QUOTE_MINIMAL):
+            cut_by_sampling = len(sample) == SAMPLE_LINES and "end of data" in str(row)
+            if isinstance(row, csv.Error) and not cut_by_sampling:
+                return csv.QUOTE_NONE
+    return csv.QUOTE_MINIMAL
+
+
+def _find_layout(sample: list[str], delimiter: str, names: Any) -> _Layout | None:
+    parsed = list(_rows(iter(sample), delimiter, _find_quoting(sample, delimiter)))
+    rows = {line: row for line, row, _ in parsed if isinstance(row, list)}
+    if not rows:
+        return None
+    # The header is the first row that is about as full as the rest: a title has a cell or two.
+    width = statistics.mode(len(row) for row in reversed(rows.values()))
+    usual = statistics.median_high(map(_filled, rows.values()))
+    full = [line for line, row in rows.items() if len(row) >= width and 2 * _filled(row) > usual]
+    header = min(full or rows)
+    named = [line for line, row in rows.items() if any(fold(cell) in names for cell in row)]
+    # Where its shape does not single the header out, the name of the text column does.
+    if named and (named[0] < header or (width <= 2 and named[0] in list(rows)[:5])):
+        header = named[0] if header not in named else header
+    width = len(rows[header])
+    below = [row for line, row, _ in parsed if line > header]
+    fitting = sum(isinstance(row, list) and len(row) == width for row in below)
+    # Any character that the file lacks parses it perfectly, as one column.
+    fit = fitting / max(len(below), 1) if width > 1 or header in named else 0.5
+    return _Layout(header in named, fit, width, delimiter, header)
+
+
+def read_parquet(path: str) -> Iterator[Record]:
+    try:
+        import pyarrow
+        import pyarrow.parquet
+    except ImportError as error:
+        raise InputError(
+            f"Reading {printable(path)} needs pyarrow. Run: pip install 'fastweight[parquet]'"
+        ) from error
+
+    def holds_text(kind: Any) -> bool:
+        if pyarrow.types.is_dictionary(kind):
+            return holds_text(kind.value_type)
+        return "string" in str(kind) and (not kind.num_fields or pyarrow.types.is_struct(kind))
+
+    with open(path, "rb") as file, tempfile.TemporaryFile() as unpacked:
+        is_packed = path.lower().endswith(compression.SUFFIXES)
+        if is_packed:  # Parquet is read from its end, which takes a real file.
+            unpacked.writelines(compression.read_chunks(file, path))
+        try:
+            table = pyarrow.parquet.ParquetFile(
+                unpacked if is_packed else file, buffer_size=1 << 20, pre_buffer=False
+            )
+            columns = [column.name for column in table.schema_arrow if holds_text(column.type)]
+            batches = table.iter_batches(batch_size=256, columns=columns)
+            for number, row in enumerate((r for b in batches for r in b.to_pylist()), 1):
+                yield Record(f"row {number}", row, 1)
+        except (pyarrow.ArrowException, UnicodeError) as error:
+            raise UnreadableError(f"damaged Parquet file ({error})") from error
