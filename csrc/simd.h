@@ -28,6 +28,12 @@ struct BFloat16 {
   std::uint16_t bits;
 };
 
+// Calls `body` with a zero of the type that the activations are stored in.
+template <class Body>
+void with_storage(bool is_bfloat16, const Body& body) {
+  is_bfloat16 ? body(BFloat16{}) : body(0.0f);
+}
+
 INLINE Vec splat(float x) { return x - Vec{}; }
 
 INLINE Vec load(const float* from) {

@@ -1,1 +1,35 @@
-"""Train a test-time-training language model on your own text."""
+"""Train a test-time-training language model on your own text.
+
+The public API is what `__all__` lists here and in `fastweight.nn`, `.optim`, `.data` and
+`.checkpoint`. Names that start with an underscore may change in any release.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from fastweight._errors import FastweightError, InputError
+
+if TYPE_CHECKING:
+    from fastweight._api.model import Model, load
+    from fastweight._api.training import TrainResult, prepare, train
+
+__all__ = ["FastweightError", "InputError", "Model", "TrainResult", "load", "prepare", "train"]
+
+# Imported on first use, because torch takes seconds to load and `--help` needs none of it.
+_HOMES = {
+    "Model": "model",
+    "load": "model",
+    "TrainResult": "training",
+    "prepare": "training",
+    "train": "training",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fastweight' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"fastweight._api.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -16,7 +16,7 @@ from fastweight._errors import InputError
 from fastweight._files import explain_write_errors, staging_path, sync_file, sync_folder
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], note: str = "") -> None:
     """Create or replace a file atomically. The same tensors always give the same bytes."""
     packed = _packed(tensors)
     # safetensors writes through a randomly named file. In a folder of ours, one that a kill
@@ -31,7 +31,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
             staged.touch()
             mode = staged.stat().st_mode
             # One metadata key only: several are written in a random order.
-            save_file(packed, staged, metadata={"format": "pt"})
+            save_file(packed, staged, metadata={"note": note} if note else {"format": "pt"})
             with contextlib.suppress(PermissionError):  # FAT and some network mounts have no modes.
                 staged.chmod(mode)
             sync_file(staged)
@@ -63,8 +63,14 @@ def _packed(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
     """Every tensor of a file. Only a checksum can reveal a flipped bit in their values."""
+    return read_noted_tensors(path)[0]
+
+
+def read_noted_tensors(path: Path) -> tuple[dict[str, Tensor], str]:
+    """The tensors and the note that was written with them."""
     with _opened(path) as file:
-        return {name: _read(file, name) for name in file.offset_keys()}
+        tensors = {name: _read(file, name) for name in file.offset_keys()}
+        return tensors, (file.metadata() or {}).get("note", "")
 
 
 class LazyTensors(Mapping[str, Tensor]):

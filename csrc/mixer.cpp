@@ -1,0 +1,328 @@
+// All of the TTT mixer between its two projections: convolution, SiLU, unit queries and keys, gates,
+// the delta rule, the output norm and the output gate. `mix` in portable.py is its definition.
+//
+//   projected [B, T, 4W + 2H]   q, k, v and the output gate (W = H * D each), then two logits a head
+//   taps [kTaps, 3W]            the last tap meets the current token
+//   gate_bias [2, H]    resets [B, T]    history [B, kTaps - 1, 3W]    state [B, H, D, D]
+#include <cmath>
+
+#include "parallel.h"
+#include "recurrence.h"
+
+namespace fastweight {
+namespace {
+
+constexpr int D = 32;
+constexpr int kVectors = D / kLanes;
+constexpr int kTaps = 4;
+constexpr int kPast = kTaps - 1;
+constexpr float kUnitEpsilon = 1e-6f;
+constexpr float kNormEpsilon = 1e-5f;
+
+INLINE float dot(const float* a, const float* b) {
+  Vec terms = {};
+  for (int j = 0; j < D; j += kLanes) terms += load(a + j) * load(b + j);
+  return sum(terms);
+}
+
+// The derivative of x * sigmoid(x).
+INLINE Vec silu_slope(Vec x, Vec gate) { return gate * (1.0f + x * (1.0f - gate)); }
+
+template <class T>
+struct Inputs {
+  Index length, heads;
+  const T* projected;
+  const float *taps, *gate_bias;
+  const bool* resets;
+  const float* history;
+};
+
+// One head of one sequence, with the intermediate values of the run that was read last.
+template <class T>
+struct Head {
+  const Inputs<T>& in;
+  const Index sequence, head, width, stride;
+  Run<D> run = {};
+  // For each of q, k and v. Row kPast + t of `raw` is token t, after the tokens before the run.
+  alignas(64) float raw[3][kPast + kRun][D], convolved[3][kRun][D], activation[3][kRun][D];
+  float inverse_norm[2][kRun];
+  int visible[kRun];
+
+  Head(const Inputs<T>& inputs, Index task)
+      : in(inputs),
+        sequence(task / inputs.heads),
+        head(task % inputs.heads),
+        width(inputs.heads * D),
+        stride(4 * width + 2 * inputs.heads) {}
+
+  Index token(Index t) const { return sequence * in.length + t; }
+  Index channel(int part) const { return part * width + head * D; }
+  Index logit(Index t, int gate) const {
+    return token(t) * stride + 4 * width + gate * in.heads + head;
+  }
+  Index remembered(Index slot, int part) const {
+    return (sequence * kPast + slot) * 3 * width + channel(part);
+  }
+
+  // How many tokens before t belong to its document, as far as the convolution reaches.
+  int count_visible(Index t) const {
+    int back = 0;
+    while (back < kPast && (t - back < 0 || !in.resets[token(t - back)])) ++back;
+    return back;
+  }
+
+  // Whether the history that this call leaves still holds the token in `slot`.
+  bool keeps(int slot) const { return kPast - 1 - slot <= count_visible(in.length - 1); }
+
+  Vec load_raw(Index t, int part, int j) const {
+    return t < 0 ? load(in.history + remembered(t + kPast, part) + j)
+                 : load(in.projected + token(t) * stride + channel(part) + j);
+  }
+
+  int read(Index first) {
+    const int count = std::min<Index>(kRun, in.length - first);
+    for (int t = -kPast; t < count; ++t)
+      for (int part = 0; part < 3; ++part)
+        for (int j = 0; j < D; j += kLanes)
+          store(&raw[part][kPast + t][j], load_raw(first + t, part, j));
+
+    for (int t = 0; t < count; ++t) {
+      visible[t] = count_visible(first + t);
+      run.rate[t] = widen(in.projected[logit(first + t, 0)]) + in.gate_bias[head];
+      run.forget[t] = widen(in.projected[logit(first + t, 1)]) + in.gate_bias[in.heads + head];
+    }
+    for (int t = 0; t < count; t += kLanes) {
+      store(run.rate + t, sigmoid(load(run.rate + t)));
+      store(run.forget + t, sigmoid(load(run.forget + t)));
+    }
+    for (int t = 0; t < count; ++t)
+      if (visible[t] == 0) run.forget[t] = 0;
+
+    activate(0, count, run.q);
+    activate(1, count, run.k);
+    activate(2, count, run.v);
+    normalise(count, run.q, inverse_norm[0]);
+    normalise(count, run.k, inverse_norm[1]);
+    return count;
+  }
+
+  void activate(int part, int count, float (*features)[D]) {
+    for (int j = 0; j < D; j += kLanes) {
+      Vec tap[kTaps];
+      for (int i = 0; i < kTaps; ++i) tap[i] = load(in.taps + i * 3 * width + channel(part) + j);
+      for (int t = 0; t < count; ++t) {
+        Vec x = {};
+        for (int back = 0; back < kTaps; ++back)
+          if (back <= visible[t]) x += tap[kPast - back] * load(&raw[part][kPast + t - back][j]);
+        const Vec gate = sigmoid(x);
+        store(&convolved[part][t][j], x);
+        store(&activation[part][t][j], gate);
+        store(&features[t][j], x * gate);
+      }
+    }
+  }
+
+  static void normalise(int count, float (*features)[D], float* inverse) {
+    for (int t = 0; t < count; ++t) inverse[t] = dot(features[t], features[t]);
+    for (int t = 0; t < count; ++t) inverse[t] = 1 / std::sqrt(inverse[t] + kUnitEpsilon);
+    for (int t = 0; t < count; ++t)
+      for (int j = 0; j < D; j += kLanes) store(&features[t][j], inverse[t] * load(&features[t][j]));
+  }
+
+  void measure_outputs(int count, float* inverse_rms) const {
+    for (int t = 0; t < count; ++t) inverse_rms[t] = dot(run.out[t], run.out[t]);
+    for (int t = 0; t < count; ++t) inverse_rms[t] = 1 / std::sqrt(inverse_rms[t] / D + kNormEpsilon);
+  }
+};
+
+template <class T>
+void forward(const Inputs<T>& in, Index task, const float* state, T* out, float* new_history,
+             float* new_state, float* checkpoints) {
+  Head<T> h(in, task);
+  Matrix<D> current;
+  std::memcpy(&current, state + task * D * D, sizeof current);
+  const Index runs = count_runs(in.length);
+  for (Index r = 0; r < runs; ++r) {
+    if (checkpoints) std::memcpy(checkpoints + (task * runs + r) * D * D, &current, sizeof current);
+    const int count = h.read(r * kRun);
+    advance<D, false>(h.run, count, &current);
+    float inverse_rms[kRun];
+    h.measure_outputs(count, inverse_rms);
+    for (int t = 0; t < count; ++t)
+      for (int j = 0; j < D; j += kLanes) {
+        const Vec x = h.load_raw(r * kRun + t, 3, j);
+        store(out + h.token(r * kRun + t) * h.width + h.channel(0) + j,
+              inverse_rms[t] * load(&h.run.out[t][j]) * x * sigmoid(x));
+      }
+  }
+  std::memcpy(new_state + task * D * D, &current, sizeof current);
+  for (int slot = 0; slot < kPast; ++slot)
+    for (int part = 0; part < 3; ++part)
+      for (int j = 0; j < D; j += kLanes)
+        store(new_history + h.remembered(slot, part) + j,
+              h.keeps(slot) ? h.load_raw(in.length - kPast + slot, part, j) : Vec{});
+}
+
+// `history` and `state` come in for the final ones and go out for the initial ones.
+// `taps` [B, kTaps, 3W] and `gate_bias` [B, 2, H] are per sequence, and the caller sums them.
+template <class T>
+struct Gradients {
+  const T* out;
+  float *history, *state;
+  T* projected;
+  float *taps, *gate_bias;
+};
+
+template <class T>
+struct HeadGradient {
+  Head<T> h;
+  const Gradients<T>& grads;
+  Run<D> grad;
+  // What later tokens have passed back to the kPast tokens before the run that was done last.
+  Vec pending[3][kVectors][kPast];
+  Vec taps[3][kVectors][kTaps] = {};
+  float gate_bias[2] = {};
+
+  HeadGradient(const Inputs<T>& in, const Gradients<T>& gradients, Index task)
+      : h(in, task), grads(gradients) {
+    for (int part = 0; part < 3; ++part)
+      for (int j = 0; j < kVectors; ++j)
+        for (int slot = 0; slot < kPast; ++slot)
+          pending[part][j][slot] =
+              h.keeps(slot) ? load(grads.history + h.remembered(slot, part) + j * kLanes) : Vec{};
+  }
+
+  T* projected(Index t, int part) const {
+    return grads.projected + h.token(t) * h.stride + h.channel(part);
+  }
+
+  void through_output(Index first, int count) {
+    float inverse_rms[kRun];
+    h.measure_outputs(count, inverse_rms);
+    for (int t = 0; t < count; ++t)
+      for (int j = 0; j < D; j += kLanes) {
+        const Vec x = h.load_raw(first + t, 3, j), gate = sigmoid(x);
+        const Vec above = load(grads.out + h.token(first + t) * h.width + h.channel(0) + j);
+        const Vec normed = inverse_rms[t] * load(&h.run.out[t][j]);
+        store(projected(first + t, 3) + j, above * normed * silu_slope(x, gate));
+        store(&grad.out[t][j], above * x * gate);
+        store(&h.run.out[t][j], normed);
+      }
+    through_norm(count, h.run.out, inverse_rms, 1.0f / D, grad.out);
+  }
+
+  static void through_norm(int count, const float (*normed)[D], const float* inverse, float weight,
+                           float (*gradient)[D]) {
+    float along[kRun];
+    for (int t = 0; t < count; ++t) along[t] = weight * dot(normed[t], gradient[t]);
+    for (int t = 0; t < count; ++t)
+      for (int j = 0; j < D; j += kLanes)
+        store(&gradient[t][j],
+              inverse[t] * (load(&gradient[t][j]) - along[t] * load(&normed[t][j])));
+  }
+
+  void through_gates(Index first, int count) {
+    for (int t = 0; t < count; ++t) {
+      const float logits[2] = {grad.rate[t] * h.run.rate[t] * (1 - h.run.rate[t]),
+                               grad.forget[t] * (1 - h.run.forget[t])};
+      for (int gate = 0; gate < 2; ++gate) {
+        narrow(grads.projected + h.logit(first + t, gate), logits[gate]);
+        gate_bias[gate] += logits[gate];
+      }
+    }
+  }
+
+  void through_convolution(int part, Index first, int count, const float (*gradient)[D]) {
+    for (int j = 0; j < kVectors; ++j) {
+      const int lane = j * kLanes;
+      // window[i] is the gradient of token t - kPast + i, which is complete once t is done.
+      Vec tap[kTaps], tap_grad[kTaps] = {}, window[kTaps] = {};
+      for (int i = 0; i < kTaps; ++i)
+        tap[i] = load(h.in.taps + i * 3 * h.width + h.channel(part) + lane);
+      for (int i = 0; i < kPast; ++i) window[i] = pending[part][j][i];
+      for (int t = count - 1; t >= 0; --t) {
+        for (int i = kPast; i > 0; --i) window[i] = window[i - 1];
+        window[0] = Vec{};
+        const Vec above = load(&gradient[t][lane]) * silu_slope(load(&h.convolved[part][t][lane]),
+                                                                load(&h.activation[part][t][lane]));
+        for (int i = 0; i < kTaps; ++i)
+          if (kPast - i <= h.visible[t]) {
+            window[i] += above * tap[i];
+            tap_grad[i] += above * load(&h.raw[part][t + i][lane]);
+          }
+        store(projected(first + t, part) + lane, window[kPast]);
+      }
+      for (int i = 0; i < kPast; ++i) pending[part][j][i] = window[i];
+      for (int i = 0; i < kTaps; ++i) taps[part][j][i] += tap_grad[i];
+    }
+  }
+
+  void write_totals() const {
+    for (int part = 0; part < 3; ++part)
+      for (int j = 0; j < kVectors; ++j) {
+        for (int slot = 0; slot < kPast; ++slot)
+          store(grads.history + h.remembered(slot, part) + j * kLanes, pending[part][j][slot]);
+        for (int i = 0; i < kTaps; ++i)
+          store(grads.taps + (h.sequence * kTaps + i) * 3 * h.width + h.channel(part) + j * kLanes,
+                taps[part][j][i]);
+      }
+    for (int gate = 0; gate < 2; ++gate)
+      grads.gate_bias[(h.sequence * 2 + gate) * h.in.heads + h.head] = gate_bias[gate];
+  }
+};
+
+template <class T>
+void backward(const Inputs<T>& in, Index task, const float* checkpoints, const Gradients<T>& grads) {
+  HeadGradient<T> g(in, grads, task);
+  Matrix<D> states[kRun + 1], grad_state;
+  std::memcpy(&grad_state, grads.state + task * D * D, sizeof grad_state);
+  const Index runs = count_runs(in.length);
+  for (Index r = runs - 1; r >= 0; --r) {
+    const Index first = r * kRun;
+    std::memcpy(&states[0], checkpoints + (task * runs + r) * D * D, sizeof states[0]);
+    const int count = g.h.read(first);
+    advance<D, true>(g.h.run, count, states);
+    g.through_output(first, count);
+    retreat<D>(g.h.run, count, states, g.grad, grad_state);
+    g.through_gates(first, count);
+    g.through_norm(count, g.h.run.q, g.h.inverse_norm[0], 1, g.grad.q);
+    g.through_norm(count, g.h.run.k, g.h.inverse_norm[1], 1, g.grad.k);
+    g.through_convolution(0, first, count, g.grad.q);
+    g.through_convolution(1, first, count, g.grad.k);
+    g.through_convolution(2, first, count, g.grad.v);
+  }
+  std::memcpy(grads.state + task * D * D, &grad_state, sizeof grad_state);
+  g.write_totals();
+}
+
+}  // namespace
+
+// `checkpoints` [B, H, runs, D, D] may be null when no backward pass will follow.
+EXPORT void mixer_forward(Index threads, Index is_bfloat16, Index batch, Index length, Index heads,
+                          const void* projected, const float* taps, const float* gate_bias,
+                          const bool* resets, const float* history, const float* state, void* out,
+                          float* new_history, float* new_state, float* checkpoints) {
+  with_storage(is_bfloat16, [&](auto zero) {
+    using T = decltype(zero);
+    const Inputs<T> in{length, heads, (const T*)projected, taps, gate_bias, resets, history};
+    parallel_for(batch * heads, threads, [&](Index task) {
+      forward(in, task, state, (T*)out, new_history, new_state, checkpoints);
+    });
+  });
+}
+
+EXPORT void mixer_backward(Index threads, Index is_bfloat16, Index batch, Index length, Index heads,
+                           const void* projected, const float* taps, const float* gate_bias,
+                           const bool* resets, const float* history, const float* checkpoints,
+                           const void* grad_out, float* grad_history, float* grad_state,
+                           void* grad_projected, float* grad_taps, float* grad_gate_bias) {
+  with_storage(is_bfloat16, [&](auto zero) {
+    using T = decltype(zero);
+    const Inputs<T> in{length, heads, (const T*)projected, taps, gate_bias, resets, history};
+    const Gradients<T> grads{(const T*)grad_out, grad_history, grad_state,
+                             (T*)grad_projected, grad_taps,    grad_gate_bias};
+    parallel_for(batch * heads, threads, [&](Index task) { backward(in, task, checkpoints, grads); });
+  });
+}
+
+}  // namespace fastweight

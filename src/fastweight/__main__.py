@@ -1,0 +1,3 @@
+from fastweight._cli.app import main
+
+main()

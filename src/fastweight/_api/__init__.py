@@ -1,0 +1,1 @@
+"""The functions behind both the Python API and the commands."""

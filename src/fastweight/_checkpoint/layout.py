@@ -1,0 +1,42 @@
+"""Where things are in a run folder. All paths are relative to it, so that it can be moved."""
+
+import dataclasses
+from pathlib import Path
+
+RUN_FILE = "fastweight-run.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def run_file(self) -> Path:
+        """Marks the folder as a run, and holds its settings."""
+        return self.path / RUN_FILE
+
+    @property
+    def lock(self) -> Path:
+        return self.path / ".lock"
+
+    @property
+    def data(self) -> Path:
+        return self.path / "data"
+
+    @property
+    def best(self) -> Path:
+        return self.path / "best"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def metrics(self) -> Path:
+        """One line per step, and the same lines however often the run was interrupted."""
+        return self.path / "metrics.jsonl"
+
+    @property
+    def events(self) -> Path:
+        """What depends on the clock: starts, speed and stops."""
+        return self.path / "events.jsonl"

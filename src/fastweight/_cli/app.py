@@ -1,0 +1,72 @@
+"""The `fastweight` command: its subcommands, and how each kind of failure ends."""
+
+import os
+import signal
+import sys
+from typing import NoReturn
+
+from cyclopts import App, CycloptsError, Parameter
+
+from fastweight._cli.terminal import show_error, show_notices
+from fastweight._errors import FastweightError, InputError
+
+# Each command's module is imported only if it is needed.
+COMMANDS = {
+    "train": "train:train",
+    "prepare": "prepare:prepare",
+    "eval": "evaluate:evaluate",
+    "generate": "generate:generate",
+    "score": "score:score",
+    "info": "info:info",
+    "report": "report:report",
+    "export": "export:export",
+    "train-semantic": "train_semantic:train_semantic",
+}
+
+
+def _version() -> str:
+    from importlib.metadata import version
+
+    return version("fastweight")
+
+
+def _build_app() -> App:
+    app = App(
+        name="fastweight",
+        help="Turn a folder of text or code into a test-time-training language model.",
+        version=_version,
+        default_parameter=Parameter(negative=()),
+        result_action="return_value",
+    )
+    for order, (name, target) in enumerate(COMMANDS.items()):
+        app.command(f"fastweight._cli.{target}", name=name, sort_key=order)
+    return app
+
+
+def run(arguments: list[str]) -> int:
+    """Run one command line and return its exit status. A command returns its own, or None for 0."""
+    try:
+        with show_notices():
+            status = _build_app()(
+                arguments, exit_on_error=False, print_error=False, suppress_keyboard_interrupt=False
+            )
+        sys.stdout.flush()
+        return status or 0
+    except CycloptsError as error:
+        error.verbose = False
+        command = arguments[:1] if arguments[0] in COMMANDS else []
+        show_error(f"{error} See `{' '.join(['fastweight', *command])} --help`.")
+        return 2
+    except FastweightError as error:
+        show_error(str(error))
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+
+
+def main() -> NoReturn:
+    sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,117 @@
+"""What every command writes: notices and progress on stderr, results on stdout."""
+
+import contextlib
+import json
+import logging
+import math
+import os
+import re
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from fastweight._progress import Progress, Update, log
+
+JsonFlag = Annotated[bool, Parameter(name="--json", help="Print the result as one JSON object.")]
+
+_SECONDS_BETWEEN_LINES = 5.0
+# Control characters other than tab and newline, and the marks that reorder a line.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def harmless(text: str) -> str:
+    """Spell out whatever a terminal would obey, so that users' text stays text."""
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def is_leader() -> bool:
+    """Under torchrun, only the first process reports."""
+    return os.environ.get("RANK", "0") == "0" or "WORLD_SIZE" not in os.environ
+
+
+def say(text: str) -> None:
+    print(harmless(text), file=sys.stderr, flush=True)
+
+
+def show_error(message: str) -> None:
+    say(f"error: {message}")
+
+
+def show_result(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    print(harmless(text).encode(encoding, "backslashreplace").decode(encoding))
+
+
+def show_json(result: Mapping[str, Any]) -> None:
+    print(json.dumps(result, allow_nan=False))
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+
+
+@contextlib.contextmanager
+def show_notices() -> Iterator[None]:
+    handler, level, propagate = _Notices(), log.level, log.propagate
+    log.addHandler(handler)
+    log.setLevel(logging.INFO if is_leader() else logging.WARNING)
+    log.propagate = False
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+        log.propagate = propagate
+
+
+class _Lines(Progress):
+    """A plain line every few seconds, for logs and pipes."""
+
+    @contextlib.contextmanager
+    def task(self, title: str, total: float | None) -> Iterator[Update]:
+        last_shown = -math.inf if title == "Training" else time.monotonic()
+
+        def update(done: float, detail: str) -> None:
+            nonlocal last_shown
+            if time.monotonic() - last_shown >= _SECONDS_BETWEEN_LINES:
+                last_shown = time.monotonic()
+                share = f" {done / total:4.0%}" if total else ""
+                say(f"{title}{share}  {detail}".rstrip())
+
+        yield update
+
+
+class _Bars(Progress):
+    @contextlib.contextmanager
+    def task(self, title: str, total: float | None) -> Iterator[Update]:
+        from rich import progress
+        from rich.console import Console
+        from rich.table import Column
+
+        columns = (
+            progress.BarColumn(bar_width=None, table_column=Column(ratio=1, min_width=4)),
+            progress.TextColumn("{task.description}", markup=False),
+        )
+        with progress.Progress(
+            *columns,
+            console=Console(stderr=True),
+            transient=True,
+            expand=True,
+            refresh_per_second=4,
+            redirect_stdout=False,
+        ) as bar:
+            task = bar.add_task(title, total=total)
+            label = "" if title == "Training" else f"{title}  "
+            yield lambda done, detail: bar.update(
+                task, completed=done, description=harmless(label + detail)
+            )
+
+
+def terminal_progress() -> Progress:
+    if not is_leader():
+        return Progress()
+    return _Bars() if sys.stderr.isatty() and os.environ.get("TERM") != "dumb" else _Lines()

@@ -1,0 +1,85 @@
+import itertools
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fastweight._ops.head import head_loss
+from support.forms import assert_all_close, using_kernels
+from support.networks import START, random_network
+
+each_form = pytest.mark.parametrize("choice", ["", "off"], ids=["native", "portable"])
+
+
+def text(length, seed=0, batch=2):
+    return torch.randint(1, 50, (batch, length), generator=torch.Generator().manual_seed(seed))
+
+
+def logits(network, tokens, state=None):
+    hidden, state = network(tokens, state)
+    return hidden.detach() @ network.head.detach().T, state
+
+
+@each_form
+@settings(max_examples=15)
+@given(cuts=st.sets(st.integers(1, 59)), starts=st.sets(st.integers(0, 59), max_size=6))
+def test_any_pieces_give_the_logits_of_the_whole(choice, cuts, starts):
+    network, tokens = random_network(), text(60)
+    tokens[0, list(starts)] = START
+    with using_kernels(choice):
+        whole, _ = logits(network, tokens)
+        for edges in ([0, *sorted(cuts), 60], range(61)):
+            state, pieces = None, []
+            for start, stop in itertools.pairwise(edges):
+                piece, state = logits(network, tokens[:, start:stop], state)
+                pieces.append(piece)
+            assert_all_close([torch.cat(pieces, dim=1)], [whole], 5e-5)
+
+
+@each_form
+def test_a_later_token_changes_nothing_before_it(choice):
+    network, tokens = random_network(), text(70)
+    changed = torch.cat([tokens[:, :41], text(29, seed=1)], dim=1)
+    with using_kernels(choice):
+        before, after = logits(network, tokens)[0], logits(network, changed)[0]
+    assert torch.equal(before[:, :41], after[:, :41])
+    assert not torch.allclose(before[:, 41:], after[:, 41:])
+
+
+@each_form
+def test_another_document_in_the_window_changes_nothing(choice):
+    network, document = random_network(), text(30)
+    document[:, 0] = START
+    with using_kernels(choice):
+        first, second = (
+            logits(network, torch.cat([text(21, seed), document], dim=1))[0][:, 21:]
+            for seed in (1, 2)
+        )
+        alone, _ = logits(network, document)
+    assert torch.equal(first, second)
+    assert_all_close([first], [alone], 5e-5)
+
+
+def test_the_state_passed_in_is_left_alone():
+    network = random_network()
+    _, state = network(text(10))
+    copy = {name: tensor.clone() for name, tensor in state.items()}
+    network(text(10, seed=1), state)
+    assert all(torch.equal(state[name], copy[name]) for name in copy)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(None, 1e-4), (torch.bfloat16, 0.2), (torch.float16, 0.03)]
+)
+def test_gradients_match_the_portable_model_in_float64(dtype, tolerance):
+    def gradients(network):
+        tokens = text(41)
+        tokens[0, 17] = START
+        with torch.autocast("cpu", dtype, enabled=bool(dtype) and network.head.itemsize == 4):
+            hidden, state = network(tokens[:, :-1])
+            loss = head_loss(hidden, network.head, tokens[:, 1:])
+        assert all(tensor.dtype == network.head.dtype for tensor in state.values())
+        return torch.autograd.grad(loss, list(network.parameters()))
+
+    assert_all_close(gradients(random_network()), gradients(random_network().double()), tolerance)

@@ -1,0 +1,46 @@
+"""Running the command line, in this process where speed matters and in a real one where it must."""
+
+import contextlib
+import io
+import json
+import subprocess
+import sys
+from typing import NamedTuple
+
+from fastweight._cli.app import run
+
+COMMAND = [sys.executable, "-m", "fastweight"]
+
+
+class Outcome(NamedTuple):
+    status: int
+    stdout: str
+    stderr: str
+
+
+def fastweight(*arguments):
+    stdout, stderr = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(stdout), contextlib.redirect_stderr(stderr):
+        status = run([str(argument) for argument in arguments])
+    return Outcome(status, stdout.getvalue(), stderr.getvalue())
+
+
+def fastweight_process(*arguments, **options):
+    command = [*COMMAND, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=300, **options)
+    return Outcome(done.returncode, done.stdout, done.stderr)
+
+
+def fastweight_json(*arguments):
+    outcome = fastweight(*arguments, "--json")
+    assert outcome.status == 0, outcome.stderr
+    return json.loads(outcome.stdout)
+
+
+def refusal(*arguments):
+    """The message of a command that must be refused as bad input."""
+    outcome = fastweight(*arguments)
+    assert outcome.status == 2, outcome
+    assert not outcome.stdout
+    assert outcome.stderr.count("error: ") == 1
+    return outcome.stderr.partition("error: ")[2]
