@@ -12,6 +12,7 @@ from fastweight._errors import InputError
 from fastweight._model.network import Network, Shape, State
 from fastweight._ops.axiom.dispatch import Backend, axiom_rule
 from fastweight._ops.axiom.inner import Inner
+from fastweight._ops.linear import linear
 
 RATE_POSITIONS = 512
 """How many positions have a learned rate of their own. Later ones share the last."""
@@ -82,7 +83,7 @@ class AxiomBlock(nn.Module):
         shape: AxiomShape,
         backend: Backend | None,
     ) -> tuple[Tensor, Tensor]:
-        qkv = F.linear(x, torch.cat([self.w_q["weight"], self.w_k["weight"], self.w_v["weight"]]))
+        qkv = linear(x, torch.cat([self.w_q["weight"], self.w_k["weight"], self.w_v["weight"]]))
         # Half precision cannot tell a gate of 0.998 from one of 1.
         with torch.autocast(x.device.type, enabled=False):
             rate = shape.inner_lr * self._rate_factor(x, positions)
