@@ -12,6 +12,7 @@ from fastweight._data.compression import CHUNK_BYTES, read_chunks
 from fastweight._data.decoding import Findings, decode
 from fastweight._data.fields import FieldPath, Record
 from fastweight._data.json_records import (
+    is_array_of_objects,
     is_json_lines,
     read_at_least,
     read_json_lines,
@@ -79,8 +80,6 @@ class _SourceReader:
                 if (field := self._choose_field(sample)) is not None:
                     yield from self._record_documents(itertools.chain(sample, records), field)
                     return
-            if self._suffix == ".parquet" or self._is_pipe:
-                return
         yield from self._text_document()
 
     def give_up(self, error: Exception) -> None:
@@ -162,6 +161,8 @@ class _SourceReader:
             is_json = head.lstrip().startswith(("[", "{"))
             if self._suffix in (".csv", ".tsv") or (self._is_pipe and not is_json):
                 yield from read_table(pieces, self._path, self._options.text_field)
+            elif is_array_of_objects(head):
+                yield from read_json_values(pieces, self._path)
             elif self._suffix in (".jsonl", ".ndjson") or is_json_lines(head):
                 yield from read_json_lines(pieces, self._path)
             elif head.lstrip().startswith("[") or self._options.text_field:
@@ -190,22 +191,23 @@ class _SourceReader:
         """None means that the file is not one of records."""
         wanted, setting = self._options.text_field, self._source.setting
         found = fields.string_fields(record.value for record in sample if not record.problem)
-        if self._suffix == ".json" and len(sample) == 1 and not wanted and self._is_lone_object():
-            return None
-        if sample and all(record.problem for record in sample) and self._suffix != ".json":
-            return (wanted or "text",)  # Each is about to be listed as malformed.
+        if self._suffix == ".json":
+            if not wanted and (not found or (len(sample) == 1 and self._is_lone_object())):
+                if setting not in _AMONG_OTHER_FILES:
+                    self._note_read_as_text()
+                return None
+        elif all(record.problem for record in sample):
+            return (wanted or "text",)  # Any there are will be listed as malformed.
         field = fields.find_field(found, wanted) if wanted else fields.guess_field(found)
         if field is not None:
             if not wanted and field and len(found) > 1:
                 name = ".".join(field)
                 self._ledger.notice("guessed fields", f"Reading field {name!r} of {self._name}.")
             return field
-        if not sample:
+        if not sample and not self._is_pipe:
             return None
         problem = f"has no field {wanted!r}" if wanted else "has no one obvious text field"
         problem += f" (candidates: {fields.list_fields(found)})"
-        if self._suffix == ".json" and not found and not wanted:
-            return None
         if setting is Setting.NAMED or (setting is Setting.EXPORT and found and not wanted):
             raise InputError(f"{self._name} {problem}. Choose one with --text-field.")
         if self._suffix == ".parquet" or (setting is Setting.EXPORT and wanted):

@@ -36,6 +36,10 @@ def split_lines(pieces: Iterator[str], name: str) -> Iterator[str]:
         yield "".join(partial)
 
 
+def is_array_of_objects(head: str) -> bool:
+    return re.match(r"\s*\[\s*\{", head) is not None
+
+
 def is_json_lines(head: str) -> bool:
     """Whether the text starts with an object that is whole on its line."""
     first, _, rest = head.lstrip().partition("\n")

@@ -76,7 +76,7 @@ class Ledger:
             )
         self._first = self._first or entry
         self._skipped.append(entry)
-        self.notice("skips", f"Skipped in {entry.path}: {entry.reason}")
+        self.notice("skips", f"Skipped {entry.path}: {entry.reason}")
 
     def close(self) -> None:
         """Sum up, and refuse input of which most was lost."""

@@ -9,7 +9,7 @@ VAL_CAP_BYTES = 512 << 10
 LARGE_DOCUMENT_BYTES = 256 << 10
 SPLITTABLE_BYTES = 1 << 10
 # Among few documents, chance can hold out far too little or too much.
-FAIR_SHARES = (0.005, 0.25)
+LEAST_SHARE, MOST_SHARE = 0.005, 0.25
 
 
 def split(spool: Spool, texts: Texts) -> tuple[Spans, Spans]:
@@ -36,10 +36,10 @@ def _bytes_to_hold_out(keys: np.ndarray, sizes: np.ndarray, copies: np.ndarray) 
     room = VAL_CAP_BYTES // 2 // copies
     tails = np.minimum(np.ceil(sizes * VAL_SHARE).astype(np.int64), room)
     wholes = np.where((keys < int(VAL_SHARE * 2**64)) & (sizes <= room), sizes, 0)
-    least, most = (share * total for share in FAIR_SHARES)
+    least, most = min(LEAST_SHARE * total, VAL_CAP_BYTES / 4), MOST_SHARE * total
     for large in (LARGE_DOCUMENT_BYTES, SPLITTABLE_BYTES):
         held = np.where(sizes > large, tails, wholes)
-        if least <= (held * copies).sum() <= most or (held * copies).sum() > VAL_CAP_BYTES:
+        if least <= (held * copies).sum() <= most:
             held[np.cumsum(held * copies) > VAL_CAP_BYTES] = 0
             return held
     # A handful of short documents: take whole ones if they are a small enough part, or else tails.

@@ -5,7 +5,7 @@ import itertools
 import re
 import statistics
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from fastweight._data import compression, fields
@@ -24,7 +24,7 @@ class _Layout(NamedTuple):
     names_the_text: bool
     rows_that_fit: float
     width: int
-    delimiter: str
+    dialect: dict[str, Any]
     header_line: int
 
 
@@ -42,8 +42,7 @@ def read_table(pieces: Iterator[str], name: str, text_field: str | None) -> Iter
     layout = max(layouts, key=lambda layout: layout[:3])
 
     header: list[str] = []
-    quoting = _find_quoting(sample, layout.delimiter)
-    for line, row, size in _rows(itertools.chain(sample, lines), layout.delimiter, quoting):
+    for line, row, size in _rows(itertools.chain(sample, lines), layout.dialect):
         place = f"line {line}"
         if size > fields.MAX_RECORD_CHARS:
             raise record_too_large(name, place)
@@ -60,7 +59,7 @@ def read_table(pieces: Iterator[str], name: str, text_field: str | None) -> Iter
 
 
 def _rows(
-    lines: Iterator[str], delimiter: str, quoting: Any
+    lines: Iterable[str], dialect: dict[str, Any]
 ) -> Iterator[tuple[int, list[str] | csv.Error, int]]:
     """Each row that is not blank, with its first line and its size."""
     size = 0
@@ -71,7 +70,7 @@ def _rows(
             size += len(line)
             yield line
 
-    reader = csv.reader(counted(), delimiter=delimiter, quoting=quoting, strict=True)
+    reader = csv.reader(counted(), strict=True, **dialect)
     while True:
         line, size = reader.line_num + 1, 0
         try:
@@ -95,18 +94,20 @@ def _name_columns(header: list[str]) -> list[str]:
     return list(names)
 
 
-def _find_quoting(sample: list[str], delimiter: str) -> Any:
-    """Many tools write tab-separated text with no quoting, so a quote in it is just a quote."""
+def _find_dialect(sample: list[str], delimiter: str) -> dict[str, Any]:
+    dialect: dict[str, Any] = {"delimiter": delimiter}
+    # Many tools write tab-separated text with no quoting, so a quote in it is just a quote.
     if delimiter == "\t":
-        for _, row, _ in _rows(iter(sample), delimiter, csv.QUOTE_MINIMAL):
+        for _, row, _ in _rows(sample, dialect):
             cut_by_sampling = len(sample) == SAMPLE_LINES and "end of data" in str(row)
             if isinstance(row, csv.Error) and not cut_by_sampling:
-                return csv.QUOTE_NONE
-    return csv.QUOTE_MINIMAL
+                return {**dialect, "quoting": csv.QUOTE_NONE}
+    return dialect
 
 
-def _find_layout(sample: list[str], delimiter: str, names: Any) -> _Layout | None:
-    parsed = list(_rows(iter(sample), delimiter, _find_quoting(sample, delimiter)))
+def _find_layout(sample: list[str], delimiter: str, names: Container[str]) -> _Layout | None:
+    dialect = _find_dialect(sample, delimiter)
+    parsed = list(_rows(sample, dialect))
     rows = {line: row for line, row, _ in parsed if isinstance(row, list)}
     if not rows:
         return None
@@ -120,11 +121,13 @@ def _find_layout(sample: list[str], delimiter: str, names: Any) -> _Layout | Non
     if named and (named[0] < header or (width <= 2 and named[0] in list(rows)[:5])):
         header = named[0] if header not in named else header
     width = len(rows[header])
+    # A space after every delimiter of the header is padding; otherwise spaces are text.
+    dialect["skipinitialspace"] = {cell[:1] for cell in rows[header][1:]} == {" "}
     below = [row for line, row, _ in parsed if line > header]
     fitting = sum(isinstance(row, list) and len(row) == width for row in below)
     # Any character that the file lacks parses it perfectly, as one column.
     fit = fitting / max(len(below), 1) if width > 1 or header in named else 0.5
-    return _Layout(header in named, fit, width, delimiter, header)
+    return _Layout(header in named, fit, width, dialect, header)
 
 
 def read_parquet(path: str) -> Iterator[Record]:

@@ -5,7 +5,7 @@ import os
 import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pathspec import GitIgnoreSpec
 
@@ -18,19 +18,21 @@ STDIN = "-"
 RUN_MARKER = "fastweight-run.json"
 DATA_SUFFIXES = frozenset({".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet"})
 
-_TOOL_NAMES = frozenset(
-    ".git .hg .svn .bzr .jj _darcs __pycache__ node_modules __MACOSX .DS_Store .gitignore".split()
-)
+_TOOL_NAMES = frozenset({
+    ".git", ".gitignore", ".hg", ".svn", ".bzr", ".jj", "_darcs",
+    "__pycache__", "node_modules", "__MACOSX", ".DS_Store",
+})  # fmt: skip
 _FOLDER_MARKERS = (
     ({RUN_MARKER}, "run folders"),
     ({"config.json", "model.safetensors"}, "model folders"),
     ({"pyvenv.cfg"}, "virtual environments"),
     ({"conda-meta"}, "virtual environments"),
 )
-_CODE_SUFFIXES = frozenset(
-    ".c .cc .cpp .cs .dart .ex .go .h .hpp .hs .java .jl .js .jsx .kt .lua .mjs .ml .php .pl .py "
-    ".r .rb .rs .scala .sh .swift .ts .tsx .vue .zig".split()
-)
+_CODE_SUFFIXES = frozenset({
+    ".c", ".cc", ".cpp", ".cs", ".dart", ".ex", ".go", ".h", ".hpp", ".hs", ".java", ".jl", ".js",
+    ".jsx", ".kt", ".lua", ".mjs", ".ml", ".php", ".pl", ".py", ".r", ".rb", ".rs", ".scala", ".sh",
+    ".swift", ".ts", ".tsx", ".vue", ".zig",
+})  # fmt: skip
 
 
 class Setting(enum.StrEnum):
@@ -56,6 +58,10 @@ class _Rules(NamedTuple):
     spec: GitIgnoreSpec
     prefix: str = ""
     skip: int = 0
+
+
+_Folder = tuple[str, str, str, list[_Rules]]
+"""Its path as given, its real path, its path below the root, and the rules in force there."""
 
 
 def format_suffix(path: str) -> str:
@@ -103,13 +109,13 @@ class _Walker:
     def _walk(self, root: str, real_root: str) -> Iterator[tuple[str, os.stat_result]]:
         # Links wait until the end, so that a file is found under its own name if it has one.
         folders = [(root, real_root, "", _inherited_rules(Path(real_root)))]
-        linked_folders = []
+        linked_folders: list[_Folder] = []
         while folders or linked_folders:
             folder, real_folder, prefix, rules = folders.pop() if folders else linked_folders.pop()
             entries = self._list(folder) if self._is_new(real_folder) else []
             if any(entry.name == ".gitignore" for entry in entries):
                 rules = [*rules, _Rules(_read_gitignore(Path(folder)), skip=len(prefix))]
-            subfolders = []
+            subfolders: list[_Folder] = []
             for entry in entries:
                 try:
                     is_folder = entry.is_dir()
@@ -197,7 +203,7 @@ def _read_gitignore(folder: Path) -> GitIgnoreSpec:
         lines = os.fsdecode((folder / ".gitignore").read_bytes()).removeprefix("\ufeff")
     except OSError:
         lines = ""
-    patterns = []
+    patterns: list[Any] = []
     for line in lines.splitlines():
         try:
             patterns += GitIgnoreSpec.from_lines([line]).patterns
