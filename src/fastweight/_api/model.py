@@ -1,0 +1,191 @@
+"""A trained model, and what can be done with it."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TypedDict, Unpack, overload
+
+import torch
+
+from fastweight._api.locate import StrPath, find_run, open_model
+from fastweight._api.sources import Paths, Reading, Sources, Texts, as_tuple
+from fastweight._checkpoint.layout import RunFolder
+from fastweight._checkpoint.model_folder import StoredModel
+from fastweight._data.cache import TokenCache
+from fastweight._errors import InputError
+from fastweight._inference.evaluate import Evaluation, add_up, watched
+from fastweight._inference.generate import generate
+from fastweight._inference.healing import Healer
+from fastweight._inference.memory import Memory, identity, load_memory, read_more
+from fastweight._inference.rate import DEFAULT_RATE, TRIAL_TOKENS, choose_rate
+from fastweight._inference.reader import Reader
+from fastweight._inference.rows import Losses, start_token
+from fastweight._inference.sampling import Sampling
+from fastweight._inference.spans import Span, cached_spans, encode_documents, score_spans
+from fastweight._ops.device import choose_device
+from fastweight._progress import SILENT, Progress, log
+
+
+class Generating(TypedDict, total=False):
+    max_tokens: int
+    temperature: float
+    top_k: int | None
+    top_p: float
+    seed: int | None
+    stop: str | Sequence[str]
+    memory: Memory | None
+    adapt: bool | float
+
+
+class Model:
+    """A trained model, from `fastweight.load`. No method changes it.
+
+    Wherever there is an `adapt`, True makes a copy of the model learn from the text as it reads,
+    at a rate chosen on its run's validation text, and a number gives that rate.
+    """
+
+    def __init__(
+        self,
+        stored: StoredModel,
+        device: str | torch.device | None = None,
+        *,
+        run: RunFolder | None = None,
+        progress: Progress = SILENT,
+    ) -> None:
+        """With no `device`, the network stays where it is."""
+        self._stored, self._run, self._progress = stored, run, progress
+        self._network, self._tokenizer = stored.network.eval(), stored.tokenizer
+        if device is not None:
+            self._network.to(choose_device(device))
+
+    def __repr__(self) -> str:
+        count = sum(parameter.numel() for parameter in self._network.parameters())
+        return f"<fastweight.Model of {count:,} parameters on {self._network.head.device}>"
+
+    @overload
+    def generate(self, prompt: str = "", **settings: Unpack[Generating]) -> str: ...
+    @overload
+    def generate(
+        self, prompt: list[str] | tuple[str, ...], **settings: Unpack[Generating]
+    ) -> list[str]: ...
+    def generate(self, prompt: Texts = "", **settings: Unpack[Generating]) -> str | list[str]:
+        """The continuation of a prompt, without the prompt, or a list of them for a list.
+
+        Args:
+            max_tokens: The most tokens to add; 256 by default.
+            temperature: 0 always takes the likeliest token; 0.8 by default.
+            top_k: Draw only from this many of the likeliest tokens.
+            top_p: Draw only from the likeliest tokens that make up this share of the probability.
+            seed: The same seed gives the same text. Each prompt of a list draws its own numbers.
+            stop: End just before this string, or the first of these.
+            memory: Text that comes before the prompt, from `read` or `load_memory`.
+            adapt: Learn from the prompt. A memory learns or not as it did when it was made.
+        """
+        prompts = as_tuple(prompt)
+        pieces: list[list[str]] = [[] for _ in prompts]
+        for index, text in self._generate(prompts, settings):
+            pieces[index].append(text)
+        texts = ["".join(each) for each in pieces]
+        return texts[0] if isinstance(prompt, str) else texts
+
+    def stream(self, prompt: str = "", **settings: Unpack[Generating]) -> Iterator[str]:
+        """What `generate` gives, in pieces of whole characters as they are made."""
+        return (text for _, text in self._generate([prompt], settings))
+
+    def evaluate(
+        self,
+        paths: Paths = (),
+        *,
+        text: Texts | None = None,
+        adapt: bool | float = False,
+        **reading: Unpack[Reading],
+    ) -> Evaluation:
+        """The loss on files and folders, or on `text`: one document or several."""
+        return add_up(self._score_spans(Sources(paths, text, reading), adapt), self._tokenizer)
+
+    def read(
+        self,
+        paths: Paths = (),
+        *,
+        text: Texts | None = None,
+        memory: Memory | None = None,
+        adapt: bool | float = False,
+        **reading: Unpack[Reading],
+    ) -> Memory:
+        """Read files and folders, or `text`, after what is in `memory`, for `generate` to go on."""
+        documents = Sources(paths, text, reading).documents()
+        return read_more(self._starting_point(memory, adapt), documents, self._progress)
+
+    def load_memory(self, path: StrPath) -> Memory:
+        """Open what `Memory.save` wrote for this model."""
+        return load_memory(Path(path), self._stored)
+
+    def _generate(self, prompts: Sequence[str], settings: Generating) -> Iterator[tuple[int, str]]:
+        memory, adapt = settings.pop("memory", None), settings.pop("adapt", False)
+        sampling = Sampling(**{**settings, "stop": as_tuple(settings.get("stop") or ())})  # type: ignore[arg-type]
+        if not all(isinstance(prompt, str) for prompt in prompts):
+            raise InputError("Each prompt must be a string.")
+        start = self._starting_point(memory, adapt)
+        return generate(start, prompts, self._tokenizer, self._healer, sampling)
+
+    @functools.cached_property
+    def _healer(self) -> Healer | None:
+        """An Axiom model goes on from the prompt's own tokens, as it does in the engine."""
+        return None if start_token(self._network) is None else Healer(self._tokenizer)
+
+    def _starting_point(self, memory: Memory | None, adapt: bool | float) -> Memory:
+        if memory is None:
+            return Memory(self._stored, self._reader(adapt))
+        if identity(memory._stored) != identity(self._stored):
+            raise InputError("That is the memory of another model. Read the text with this one.")
+        learner = memory._reader.learner
+        if adapt and not (learner and (adapt is True or adapt == learner.rate)):
+            made = f"at the rate {learner.rate:g}" if learner else "without --adapt"
+            raise InputError(
+                f"The memory was made {made}, and goes on in the same way. Leave out --adapt and "
+                "--adapt-rate, or read the text again."
+            )
+        return memory
+
+    def _score_spans(self, sources: Sources, adapt: bool | float) -> Iterator[tuple[Span, Losses]]:
+        batches = encode_documents(sources.documents(), self._tokenizer, sources.live)
+        return watched(score_spans(batches, self._reader(adapt)), self._progress)
+
+    def _reader(self, adapt: bool | float) -> Reader:
+        rate = self._chosen_rate if adapt is True else float(adapt)
+        if not 0 <= rate < math.inf:
+            raise InputError(f"--adapt-rate must be 0 or more, not {adapt}. Try {DEFAULT_RATE}.")
+        return Reader(self._network, rate)
+
+    @functools.cached_property
+    def _chosen_rate(self) -> float:
+        try:
+            validation = self._validation(TRIAL_TOKENS)
+        except InputError as error:
+            log.info("%s Adapting at the rate %g; --adapt-rate sets another.", error, DEFAULT_RATE)
+            return DEFAULT_RATE
+        rate = choose_rate(self._network, validation, self._progress)
+        log.info("Adapting at the rate %g, chosen on the run's validation text.", rate)
+        return rate
+
+    def _validation(self, limit: int) -> list[Span]:
+        if self._run is None or not self._run.data.is_dir():
+            raise InputError("This model has no run folder with validation text.")
+        cache = TokenCache.open(self._run.data)
+        spans = cached_spans(cache.val, cache.tokenizer.start_token, limit)
+        if not spans or cache.tokenizer.digest != self._tokenizer.digest:
+            raise InputError(f"{self._run.data} has no validation text for this model.")
+        return spans
+
+
+def load(
+    path: StrPath, *, device: str | torch.device | None = None, tokenizer: StrPath | None = None
+) -> Model:
+    """Load a run's best model, a model folder or an Axiom `.bin` file.
+
+    Args:
+        device: Such as "cpu" or "cuda:1". The default is the fastest there is.
+        tokenizer: For a `.bin` file, a tokenizer.json to use in place of the one its sidecar names.
+    """
+    return Model(open_model(path, tokenizer), device or "auto", run=find_run(path))

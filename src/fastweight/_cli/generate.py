@@ -1,0 +1,92 @@
+"""`fastweight generate`"""
+
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from fastweight._cli.reading import DEFAULT_MODEL, DEFAULT_READING, ModelFlags, ReadingFlags
+from fastweight._cli.terminal import JsonFlag, harmless, show_json
+from fastweight._progress import log
+
+
+def generate(
+    model: Path,
+    /,
+    *,
+    prompt: Annotated[str, Parameter(allow_leading_hyphen=True)] = "",
+    max_tokens: int = 256,
+    temperature: float = 0.8,
+    top_k: int | None = None,
+    top_p: float = 1.0,
+    seed: int | None = None,
+    stop: Annotated[tuple[str, ...], Parameter(allow_leading_hyphen=True, json_list=False)] = (),
+    context: Annotated[tuple[str, ...], Parameter(consume_multiple=1, json_list=False)] = (),
+    memory: Path | None = None,
+    save_memory: Path | None = None,
+    json: JsonFlag = False,
+    using: ModelFlags = DEFAULT_MODEL,
+    reading: ReadingFlags = DEFAULT_READING,
+) -> None:
+    """Continue a prompt.
+
+    Args:
+        model: A run folder, a model folder or an Axiom .bin file.
+        prompt: The text to continue. Without one, the model starts a document.
+        max_tokens: The most tokens to add.
+        temperature: 0 always takes the likeliest token.
+        top_k: Draw only from this many of the likeliest tokens.
+        top_p: Draw only from the likeliest tokens that make up this share of the probability.
+        seed: The same seed gives the same text.
+        stop: End just before this text. May be repeated.
+        context: Files and folders to read before the prompt, or - for standard input.
+        memory: Start from what --save-memory stored.
+        save_memory: Store what was read, up to but not including the prompt, in this file.
+    """
+    from fastweight._inference.memory import check_destination
+    from fastweight._inference.sampling import Sampling
+
+    # Mistakes should show before a long context is read, not after.
+    settings = Sampling(
+        max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, stop=stop
+    )
+    if save_memory:
+        check_destination(save_memory)
+    loaded = using.load(model)
+    known = loaded._starting_point(memory and loaded.load_memory(memory), using.adaptation)
+    if context:
+        known = loaded.read(context, memory=known, **reading.keywords())
+    if save_memory:
+        known.save(save_memory)
+        log.info("Saved the memory in %s.", save_memory)
+    pieces = loaded.stream(prompt, memory=known, **vars(settings))
+    if json:
+        show_json({"text": "".join(pieces)})
+    elif sys.stdout.isatty():
+        _show(prompt, pieces)
+    else:
+        _pipe(pieces)
+
+
+def _show(prompt: str, pieces: Iterable[str]) -> None:
+    def write(text: str) -> None:
+        encoding = sys.stdout.encoding
+        sys.stdout.write(harmless(text).encode(encoding, "backslashreplace").decode(encoding))
+        sys.stdout.flush()
+
+    write(prompt)
+    try:
+        for piece in pieces:
+            write(piece)
+    finally:
+        write("\n")
+
+
+def _pipe(pieces: Iterable[str]) -> None:
+    """Exactly the continuation, as UTF-8 whatever the locale."""
+    if reconfigure := getattr(sys.stdout, "reconfigure", None):
+        reconfigure(encoding="utf-8", newline="")
+    for piece in pieces:
+        print(piece, end="", flush=True)

@@ -1,0 +1,63 @@
+"""The flags that the commands which read text with a model have in common."""
+
+import dataclasses
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from cyclopts import Parameter
+
+from fastweight._cli.terminal import terminal_progress
+from fastweight._progress import Progress
+
+if TYPE_CHECKING:
+    from fastweight._api.model import Model
+
+# A lone "-" is standard input.
+InputPath = Annotated[str, Parameter(required=True)]
+
+
+@Parameter(name="*", group="Reading files")
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ReadingFlags:
+    include: tuple[str, ...] = ()
+    """In folders, read only the files that match this glob. May be repeated."""
+    exclude: tuple[str, ...] = ()
+    """In folders, leave out the files that match this glob. May be repeated."""
+    text_field: str | None = None
+    """The field or column that holds the text in JSON, CSV or Parquet files."""
+    encoding: str | None = None
+    """The files' encoding, if it should not be detected."""
+    raw: bool = False
+    """Keep CRLF and CR line ends."""
+    strict: bool = False
+    """Stop at a file or record that cannot be read, rather than list it and go on."""
+
+    def keywords(self) -> Any:
+        return dataclasses.asdict(self)
+
+
+@Parameter(name="*", group="Model")
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelFlags:
+    adapt: bool = False
+    """Learn from the text already read, in a copy of the model."""
+    adapt_rate: float | None = None
+    """Adapt at this rate, rather than at one chosen on the run's validation text."""
+    device: str = "auto"
+    """Such as cpu or cuda:1."""
+    tokenizer: Path | None = None
+    """For an Axiom .bin file, a tokenizer.json in place of the one that its sidecar names."""
+
+    @property
+    def adaptation(self) -> bool | float:
+        return self.adapt if self.adapt_rate is None else self.adapt_rate
+
+    def load(self, path: Path, progress: Progress | None = None) -> "Model":
+        from fastweight._api.locate import find_run, open_model
+        from fastweight._api.model import Model
+
+        stored, progress = open_model(path, self.tokenizer), progress or terminal_progress()
+        return Model(stored, self.device, run=find_run(path), progress=progress)
+
+
+DEFAULT_READING, DEFAULT_MODEL = ReadingFlags(), ModelFlags()

@@ -1,0 +1,71 @@
+"""Adding up losses."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from fastweight._data.tokenizer import Tokenizer
+from fastweight._errors import InputError
+from fastweight._inference.rows import Losses
+from fastweight._inference.spans import Span
+from fastweight._progress import Progress
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation:
+    """How well a model predicted some text. Only what was scored is counted."""
+
+    documents: int = 0
+    tokens: int = 0
+    bytes: int = 0
+    nats: float = 0.0
+
+    @property
+    def loss(self) -> float:
+        """Nats per token."""
+        return self.nats / max(self.tokens, 1)
+
+    @property
+    def nats_per_byte(self) -> float:
+        return self.nats / max(self.bytes, 1)
+
+    @property
+    def bits_per_byte(self) -> float:
+        return self.nats_per_byte / math.log(2)
+
+
+def add_span(total: Evaluation, span: Span, losses: Losses, tokenizer: Tokenizer) -> Evaluation:
+    scored = span.ids[len(span.ids) - len(losses) :]
+    return Evaluation(
+        total.documents + span.ends_document,
+        total.tokens + len(scored),
+        total.bytes + int(tokenizer.byte_lengths[scored].sum()),
+        total.nats + float(losses.sum(dtype=np.float64)),
+    )
+
+
+def add_up(scored: Iterable[tuple[Span, Losses]], tokenizer: Tokenizer) -> Evaluation:
+    total = Evaluation()
+    for span, losses in scored:
+        total = add_span(total, span, losses, tokenizer)
+    return total
+
+
+def watched(
+    scored: Iterable[tuple[Span, Losses]], progress: Progress
+) -> Iterator[tuple[Span, Losses]]:
+    """Pass the spans on, showing progress and refusing an input with nothing to score."""
+    tokens, nats = 0, 0.0
+    with progress.task("Scoring", None) as update:
+        for span, losses in scored:
+            if len(losses):
+                tokens, nats = tokens + len(losses), nats + float(losses.sum())
+                update(tokens, f"{tokens:,} tokens, loss {nats / tokens:.3f}")
+            yield span, losses
+    if not tokens:
+        raise InputError(
+            "There is no text to score. Give files that hold some (for an Axiom model, at least "
+            "two tokens), and check --include and --exclude."
+        )

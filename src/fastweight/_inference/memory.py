@@ -1,0 +1,156 @@
+"""What a model has read, and the file that keeps it."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastweight._checkpoint.model_folder import StoredModel, weights_digest
+from fastweight._checkpoint.tensors import read_noted_tensors, write_tensors
+from fastweight._data.corpus import Document
+from fastweight._errors import InputError
+from fastweight._inference.reader import Reader
+from fastweight._inference.rows import start_token
+from fastweight._optim.state import optimizer_tensors, restore_optimizer
+from fastweight._progress import Progress
+
+FORMAT, VERSION = "fastweight-memory", 1
+
+
+class Memory:
+    """What a model has read: its fast weights and, if it adapted, all that it learned.
+
+    It comes from `Model.read` or `Model.load_memory`. Its size does not grow with the text, and
+    using it does not change it.
+    """
+
+    def __init__(self, stored: StoredModel, reader: Reader, tail: str = "") -> None:
+        self._stored, self._reader = stored, reader
+        self._tail = tail
+        """The end of the text, still unread because what follows may change its tokens."""
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one safetensors file, which only the same model can load."""
+        reader, learner = self._reader, self._reader.learner
+        check_destination(Path(path))
+        tensors = {"pending": torch.from_numpy(reader.pending)}
+        tensors |= _under("state", reader.state or {})
+        if learner:
+            tensors |= _under("weights", learner.network.state_dict())
+            tensors |= _under("optimizer", optimizer_tensors(learner.optimizer))
+            tensors["recent"] = torch.from_numpy(learner.recent)
+        note = {
+            "format": FORMAT,
+            "version": VERSION,
+            "model": identity(self._stored),
+            "tail": self._tail,
+            "rate": learner.rate if learner else 0.0,
+            "steps": learner.steps if learner else 0,
+        }
+        write_tensors(Path(path), tensors, json.dumps(note | {"sha256": _checksum(note, tensors)}))
+
+
+def identity(stored: StoredModel) -> list[str]:
+    return [stored.digest, stored.tokenizer.digest]
+
+
+def check_destination(path: Path) -> None:
+    if not path.parent.is_dir():
+        raise InputError(f"There is no folder {path.parent} to save the memory in. Create it.")
+    if path.is_dir() or (path.exists() and path.stat().st_size and not _holds_memory(path)):
+        raise InputError(f"{path} exists and is not a memory. Save the memory under another name.")
+
+
+def _holds_memory(path: Path) -> bool:
+    try:
+        _read_file(path)
+    except InputError:
+        return False
+    return True
+
+
+def _read_file(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    tensors, text = read_noted_tensors(path)
+    try:
+        note = json.loads(text)
+    except ValueError:
+        note = None
+    if not isinstance(note, dict) or note.get("format") != FORMAT:
+        raise InputError(f"{path} is not a memory. Make one with `generate --save-memory`.")
+    return tensors, note
+
+
+def load_memory(path: Path, stored: StoredModel) -> Memory:
+    tensors, note = _read_file(path)
+    if isinstance(version := note.get("version"), int) and version > VERSION:
+        raise InputError(
+            f"{path} has format version {version}, but this release reads up to {VERSION}. "
+            "Upgrade fastweight."
+        )
+    if note.pop("sha256", None) != _checksum(note, tensors):
+        raise InputError(f"{path} does not match its checksum. Read the text again to remake it.")
+    if note["model"] != identity(stored):
+        raise InputError(
+            f"{path} is the memory of another model, or of this one before it trained further. "
+            "Use that model, or read the text again with this one."
+        )
+    reader, device = Reader(stored.network, note["rate"]), stored.network.head.device
+    reader.pending = tensors["pending"].numpy()
+    reader.state = {name: x.to(device) for name, x in _within("state", tensors).items()} or None
+    if learner := reader.learner:
+        learner.network.load_state_dict(_within("weights", tensors))
+        restore_optimizer(learner.optimizer, _within("optimizer", tensors))
+        learner.steps, learner.recent = note["steps"], tensors["recent"].numpy()
+    return Memory(stored, reader, note["tail"])
+
+
+def _under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {f"{prefix}/{name}": tensor for name, tensor in tensors.items()}
+
+
+def _within(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    parts = {name.partition("/"): tensor for name, tensor in tensors.items()}
+    return {name: tensor for (start, _, name), tensor in parts.items() if start == prefix}
+
+
+def _checksum(note: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> str:
+    content = json.dumps([note, weights_digest(tensors)], sort_keys=True)
+    return hashlib.sha256(content.encode()).hexdigest()
+
+
+def continue_reading(reader: Reader, ids: list[int]) -> None:
+    """Read on in one endless document, opening it if these are its first tokens."""
+    if not len(reader.pending):
+        if (start := start_token(reader.network)) is not None:
+            ids = [start, *ids]
+        ids = [~ids[0], *ids[1:]] if ids else []
+    reader.read(np.array(ids, np.int64))
+
+
+def read_more(memory: Memory, documents: Iterable[Document], progress: Progress) -> Memory:
+    """A new memory, in which each document follows on a new line with no reset between them."""
+    reader, tokenizer = memory._reader.fork(), memory._stored.tokenizer
+    tail, tokens = "", 0
+    with progress.task("Reading", None) as update:
+        for segment in tokenizer.segments(_joined(memory._tail, documents)):
+            ids = tokenizer.encode(tail)
+            continue_reading(reader, ids)
+            tail, tokens = segment, tokens + len(ids)
+            update(tokens, f"{tokens:,} tokens")
+    return Memory(memory._stored, reader, tail)
+
+
+def _joined(last: str, documents: Iterable[Document]) -> Iterator[str]:
+    yield last
+    for document in documents:
+        if last and not last.endswith("\n"):
+            yield "\n"
+        for piece in document.pieces():
+            last = piece or last
+            yield piece

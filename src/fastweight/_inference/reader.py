@@ -1,0 +1,68 @@
+"""Feeds a network one long row of tokens, in constant memory, and says what each token cost."""
+
+import copy
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastweight._errors import FastweightError
+from fastweight._inference.learner import BLOCK, Learner
+from fastweight._inference.rows import Ids, Losses, as_batch, unmark
+from fastweight._model.network import Network, State
+from fastweight._ops.head import token_losses
+
+
+class Reader:
+    """The losses do not depend on how the row is divided among the calls to `read`."""
+
+    def __init__(self, network: Network, rate: float = 0.0) -> None:
+        """With a `rate`, it learns from what it has scored, on its own copy of the network."""
+        self.learner = Learner(network, rate) if rate else None
+        self.network = self.learner.network if self.learner else network
+        self.state: State | None = None
+        self.pending: Ids = np.empty(0, np.int64)
+        """Scored, but not yet in `state`: the last token, or a learner's unfinished block."""
+
+    def read(self, row: Ids) -> Losses:
+        """The loss of each token of `row` in nats, which is 0 for those marked as openers."""
+        tokens = np.concatenate([self.pending, row])
+        losses = np.zeros(len(tokens), np.float32)
+        # A CPU is fastest while the activations stay in its cache.
+        size = BLOCK if self.learner else 1024 if self.network.head.is_cpu else 16384
+        absorbed = 0
+        for start in range(0, len(tokens) - 1, size):
+            block = tokens[start : start + size + 1]
+            if self.learner and len(block) > size:
+                scored, state = self.learner.score_then_learn(block, self.state)
+            else:
+                scored, state = self._score(block)
+            losses[start + 1 : start + len(block)] = scored.cpu().numpy()
+            if len(block) > size or not self.learner:
+                self.state, absorbed = state, start + len(block) - 1
+        self.pending = tokens[absorbed:].copy()
+        if not np.isfinite(losses).all():
+            raise self.overflow()
+        return losses[len(tokens) - len(row) :]
+
+    @torch.no_grad()
+    def _score(self, block: Ids) -> tuple[Tensor, State]:
+        inputs, resets, targets = as_batch(block[None], self.network.head.device)
+        hidden, state = self.network(inputs, self.state, resets)
+        return token_losses(hidden, self.network.head, targets)[0], state
+
+    @torch.no_grad()
+    def predict(self) -> tuple[Tensor, State]:
+        """The logits [1, vocab] of the next token, and the state that it would meet."""
+        tokens, resets = unmark(self.pending[None], self.network.head.device)
+        hidden, state = self.network(tokens, self.state, resets)
+        return hidden[:, -1] @ self.network.head.T, state
+
+    def fork(self) -> Self:
+        """A reader that goes on from here and leaves this one as it is."""
+        return copy.deepcopy(self) if self.learner else copy.copy(self)
+
+    def overflow(self) -> FastweightError:
+        cure = "Give a lower --adapt-rate." if self.learner else "Train it with a lower --lr."
+        return FastweightError(f"The model's predictions are not finite numbers. {cure}")
