@@ -21,6 +21,7 @@ from tests.support.axiom_engine import engine_scores, run_engine
 
 SCORED_TOKENS = 512  # The engine reads no more of a text.
 BATCH, WINDOW = 8, 32  # The defaults of the engine's `--mode train`.
+LARGE_BATCH = 64  # Only we run this: the engine goes through a batch one window at a time.
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -72,20 +73,20 @@ def engine_training_seconds(steps: int) -> float:
     return seconds(lambda: run_engine(arguments.split()))
 
 
-def training_rate(gradient: str, window: int, steps: int) -> float:
+def training_rate(gradient: str, batch: int, steps: int) -> float:
     shape = AxiomShape(vocab_size=256, d_model=64, layers=2, start_token=-1, gradient=gradient)
     network = AxiomNetwork(shape)
     optimizer = AdamW(network, lr=1e-4, decay_all=True)
 
     def train(count: int) -> None:
-        for tokens in torch.randint(256, (count, BATCH, window + 1)):
+        for tokens in torch.randint(256, (count, batch, WINDOW + 1)):
             optimizer.zero_grad()
             hidden, _ = network(tokens[:, :-1])
-            (head_loss(hidden, network.head, tokens[:, 1:]) / (BATCH * window)).backward()
+            (head_loss(hidden, network.head, tokens[:, 1:]) / (batch * WINDOW)).backward()
             optimizer.step()
 
     train(3)
-    return steps * BATCH * window / seconds(lambda: train(steps))
+    return steps * batch * WINDOW / seconds(lambda: train(steps))
 
 
 def measure_training(steps: int) -> dict:
@@ -94,12 +95,12 @@ def measure_training(steps: int) -> dict:
     )
     figures = {"engine_tokens_per_second": engine}
     for gradient in ("token", "window"):
-        ours = training_rate(gradient, WINDOW, 10 * steps)
-        figures[gradient] = {
-            "tokens_per_second": ours,
-            "speedup": ours / engine,
-            "tokens_per_second_at_window_128": training_rate(gradient, 128, 5 * steps),
-        }
+        for batch in (BATCH, LARGE_BATCH):
+            ours = training_rate(gradient, batch, 5 * steps)
+            figures[f"{gradient}_gradient_batch_{batch}"] = {
+                "tokens_per_second": ours,
+                "speedup": ours / engine,
+            }
     return figures
 
 

@@ -15,8 +15,8 @@ T* skip(T* pointer, Index count) {
   return pointer ? pointer + count : nullptr;
 }
 
-// The first sequence of a batch. `keep` is null without a gate, `trace` and `clamped` when no
-// gradient is wanted.
+// One sequence, and by index those after it. `keep` is null without a gate; `trace` and `clamped`
+// are null when no gradient is wanted.
 struct Sequence {
   Index length, d;
   float eps;

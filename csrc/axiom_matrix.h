@@ -65,7 +65,7 @@ class Matrix {
     const Index width = width_;
     std::fill_n(left.into, width, 0.0f);
     Vec* tile = data_.data();
-    Vec peak = {};
+    Bits peak = {};
     for (Index i = 0; i < width; i += kLanes) {
       Vec across[kLanes] = {};
       for (Index j = 0; j < width; j += kLanes, tile += kLanes) {
@@ -74,14 +74,14 @@ class Matrix {
         const Vec second_row = Rank > 1 ? load(second.row + j) : Vec{};
         // Two sums halve the chain of additions that wait for each other.
         Vec down[2] = {load(left.into + j), Vec{}};
-        Vec largest = {};
+        Bits largest = {};
 #pragma GCC unroll 16
         for (int r = 0; r < kLanes; ++r) {
           Vec m = tile[r];
           if constexpr (Rank > 0) m = keep * m + first.column[i + r] * row;
           if constexpr (Rank > 1) m += second.column[i + r] * second_row;
           if constexpr (Rank > 0) tile[r] = m;
-          if constexpr (Watch) largest = larger(largest, (Vec)((Bits)m & 0x7fffffff));
+          if constexpr (Watch) largest = larger(largest, (Bits)m & 0x7fffffff);
           across[r] += m * by;
           down[r % 2] += m * left.by[i + r];
         }
@@ -90,7 +90,7 @@ class Matrix {
       }
       store(right.into + i, sum_each([&](int r) { return across[r]; }));
     }
-    return Watch && sum(peak > kStateLimit ? splat(1) : Vec{}) > 0;
+    return Watch && sum((Vec)peak > kStateLimit ? splat(1) : Vec{}) > 0;
   }
 
   // Limits every entry. `marks`, if given, grows by two bits for each: was it above, was it below.
@@ -99,7 +99,8 @@ class Matrix {
       Bits mark = {};
       for (int i = 0; i < kPerMark; ++i) {
         Vec& m = data_[group + i];
-        mark |= ((Bits)(m > kStateLimit) & (1u << 2 * i)) | ((Bits)(m < -kStateLimit) & (2u << 2 * i));
+        mark |= (Bits)(m > kStateLimit) & (1u << 2 * i);
+        mark |= (Bits)(m < -kStateLimit) & (2u << 2 * i);
         m = m > kStateLimit ? splat(kStateLimit) : m;
         m = m < -kStateLimit ? splat(-kStateLimit) : m;
       }
@@ -125,7 +126,8 @@ class Matrix {
  private:
   static constexpr int kPerMark = 16;
 
-  static INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
+  // Magnitudes sort as their bits do, and the integer maximum is one quick instruction.
+  static INLINE Bits larger(Bits a, Bits b) { return a > b ? a : b; }
 
   // Square tiles lie one after another, so a pass walks straight through memory.
   Vec& at(Index i, Index j) {

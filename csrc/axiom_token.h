@@ -87,7 +87,8 @@ class Token {
 
     const float of_size = error.size > 0 ? d_logit * sharpness_ / error.size : 0;
     const float of_target = gated_ ? eta : 0, of_error = eta * keep * error.scale;
-    fill(rows_[kWork], [&](Index j) { return of_size * row(kError, j) - of_error * load(d_write + j); });
+    fill(rows_[kWork],
+         [&](Index j) { return of_size * row(kError, j) - of_error * load(d_write + j); });
     const auto d_target = [&](Index j) { return of_target * load(d_write + j) - row(kWork, j); };
     emit(d_qkv + d_, [&](Index j) { return -d_target(j); });
     emit(d_qkv + 2 * d_, d_target);
@@ -131,7 +132,9 @@ class Token {
 
  private:
   // kReal is 1, and 0 in the padding.
-  enum Row { kGain, kBias, kReal, kNormed, kTarget, kError, kWork, kGainGradient, kBiasGradient, kRows };
+  enum Row {
+    kGain, kBias, kReal, kNormed, kTarget, kError, kWork, kGainGradient, kBiasGradient, kRows
+  };
 
   struct Error {
     float variance, scale, size, surprise;

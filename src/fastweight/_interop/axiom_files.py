@@ -164,7 +164,7 @@ def optimizer_path(weights: Path) -> Path:
 
 
 def read_optimizer(weights: Path, network: AxiomNetwork) -> dict[str, Tensor] | None:
-    """The AdamW state beside `weights`, as `restore_optimizer` takes it, or None if there is none."""
+    """The AdamW state beside `weights`, if there is one, as `restore_optimizer` takes it."""
     path = optimizer_path(weights)
     if not path.exists():
         return None

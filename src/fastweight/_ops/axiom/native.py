@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 from fastweight._ops import kernels
 from fastweight._ops.axiom.inner import Inner
 
-# The layout of what the forward kernel leaves for the backward one: see csrc/axiom_token.h.
+# The layout of what the forward kernel leaves for the backward one: see csrc/axiom_*.h.
 TRACE_ROWS = 4
 ROW_MULTIPLE = 16
 
