@@ -9,6 +9,7 @@ import logging
 import lzma
 import os
 import random
+import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -268,3 +269,14 @@ def test_a_compressed_table_on_standard_input(stdin):
     stdin.write(gzip.compress(table().encode()))
     stdin.close()
     assert read("-", text_field="text") == (TEXTS, [])
+
+
+def test_the_locale_does_not_matter(tmp_path):
+    write_files(tmp_path, {"é.txt": TEXT, "z.csv": table()})
+    script = (
+        "import json; from fastweight._data.corpus import *; "
+        "print(json.dumps([''.join(d.pieces()) for d in read_documents(['.'], ReadOptions(), [])]))"
+    )
+    ascii_only = {**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=ascii_only)
+    assert json.loads(output) == read(tmp_path)[0] == [*TEXTS, TEXT]

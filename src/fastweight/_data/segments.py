@@ -4,7 +4,7 @@
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 SEGMENT_CHARS = 8192
 
@@ -20,38 +20,33 @@ def cut_at(boundary: re.Pattern[str], pieces: Iterable[str]) -> Iterator[str]:
     A stretch with no boundary is cut every SEGMENT_CHARS from its start, so the cuts that can
     change the tokens depend on the text alone, not on the pieces that it came in.
     """
-    pending = ""
-    for piece in pieces:
-        pending += piece
-        start = 0
-        while True:
-            limit = start + SEGMENT_CHARS
-            if found := boundary.match(pending, start, limit + 1):
-                stop = found.end()
-            elif limit < len(pending):
-                stop = limit
-            else:
-                break
-            yield pending[start:stop]
-            start = stop
-        pending = pending[start:]
-    if pending:
-        yield pending
+
+    def find_end(text: str, start: int, limit: int) -> int | None:
+        found = boundary.match(text, start, limit + 1)
+        return found.end() if found else None
+
+    return _regroup(pieces, find_end)
 
 
 def by_line(pieces: Iterable[str]) -> Iterator[str]:
     """Regroup text into lines, and long lines into parts of SEGMENT_CHARS."""
+    return _regroup(pieces, lambda text, start, limit: text.find("\n", start, limit) + 1)
+
+
+def _regroup(
+    pieces: Iterable[str], find_end: Callable[[str, int, int], int | None]
+) -> Iterator[str]:
     pending = ""
     for piece in pieces:
         pending += piece
         start = 0
         while True:
             limit = start + SEGMENT_CHARS
-            stop = pending.find("\n", start, limit) + 1 or limit
-            if stop > len(pending):
+            stop = find_end(pending, start, limit)
+            if not stop and limit >= len(pending):
                 break
-            yield pending[start:stop]
-            start = stop
+            yield pending[start : stop or limit]
+            start = stop or limit
         pending = pending[start:]
     if pending:
         yield pending
