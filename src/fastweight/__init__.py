@@ -11,16 +11,21 @@ from fastweight._errors import FastweightError, InputError
 
 if TYPE_CHECKING:
     from fastweight._api.model import Model, load
-    from fastweight._api.training import TrainResult, prepare, train
+    from fastweight._api.training import TrainResult, train
+    from fastweight._inference.evaluate import Evaluation
+    from fastweight._inference.lines import Line
+    from fastweight._inference.memory import Memory
 
-__all__ = ["FastweightError", "InputError", "Model", "TrainResult", "load", "prepare", "train"]
+__all__ = ["Evaluation", "FastweightError", "InputError", "Line", "Memory", "Model", "TrainResult", "load", "train"]
 
 # Imported on first use, because torch takes seconds to load and `--help` needs none of it.
 _HOMES = {
+    "Evaluation": "model",
+    "Line": "model",
+    "Memory": "model",
     "Model": "model",
     "load": "model",
     "TrainResult": "training",
-    "prepare": "training",
     "train": "training",
 }
 

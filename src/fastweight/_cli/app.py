@@ -7,20 +7,21 @@ from typing import NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
 
+from fastweight._cli.startup import mark_start
 from fastweight._cli.terminal import show_error, show_notices
 from fastweight._errors import FastweightError, InputError
 
-# Each command's module is imported only if it is needed.
+# The module and function of each command, imported only when it runs, and its line in the help.
 COMMANDS = {
-    "train": "train:train",
-    "prepare": "prepare:prepare",
-    "eval": "evaluate:evaluate",
-    "generate": "generate:generate",
-    "score": "score:score",
-    "info": "info:info",
-    "report": "report:report",
-    "export": "export:export",
-    "train-semantic": "train_semantic:train_semantic",
+    "train": ("train", "Prepare, train and resume: the same command does all three."),
+    "prepare": ("prepare", "Only train the tokenizer and fill the token cache."),
+    "eval": ("evaluate", "Measure a model's loss on held-out text."),
+    "generate": ("generate", "Continue a prompt."),
+    "score": ("score", "Rank files and lines by how much they surprise a model."),
+    "info": ("info", "Show where a run stands."),
+    "report": ("report", "Write an HTML page about one run or several."),
+    "export": ("export", "Write a model for Hugging Face or the Axiom engine."),
+    "train-semantic": ("train_semantic", "Stand in for Axiom's trainer, set by AXIOM_* variables."),
 }
 
 
@@ -37,19 +38,19 @@ def _build_app() -> App:
         version=_version,
         default_parameter=Parameter(negative=()),
         result_action="return_value",
+        suppress_keyboard_interrupt=False,
     )
-    for order, (name, target) in enumerate(COMMANDS.items()):
-        app.command(f"fastweight._cli.{target}", name=name, sort_key=order)
+    for order, (name, (module, summary)) in enumerate(COMMANDS.items()):
+        app.command(f"fastweight._cli.{module}:{module}", name=name, help=summary, sort_key=order)
     return app
 
 
 def run(arguments: list[str]) -> int:
     """Run one command line and return its exit status. A command returns its own, or None for 0."""
+    mark_start()
     try:
         with show_notices():
-            status = _build_app()(
-                arguments, exit_on_error=False, print_error=False, suppress_keyboard_interrupt=False
-            )
+            status = _build_app()(arguments, exit_on_error=False, print_error=False)
         sys.stdout.flush()
         return status or 0
     except CycloptsError as error:

@@ -18,9 +18,7 @@ def logit_rows(vocab_size: int, device: torch.device) -> int:
     return max(256, (1 << 21 if device.type == "cpu" else 1 << 26) // vocab_size)
 
 
-def _portable_cross_entropy(
-    logits: Tensor, targets: Tensor, with_gradient: bool
-) -> Tensor:
+def _portable_cross_entropy(logits: Tensor, targets: Tensor, with_gradient: bool) -> Tensor:
     scored = targets >= 0
     chosen = targets.clamp(min=0)[:, None]
     log_chances = logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))

@@ -1,0 +1,53 @@
+"""`fastweight.train`."""
+
+import os
+import signal
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from fastweight._api.locate import StrPath, open_model
+from fastweight._checkpoint.layout import RunFolder
+from fastweight._config import Settings
+from fastweight._errors import InputError
+from fastweight._progress import SILENT, Progress
+from fastweight._train.launch import Request, launch
+from fastweight._train.process import STOP_SIGNALS
+from fastweight._train.summary import TrainResult
+
+__all__ = ["TrainResult", "train", "train_with"]
+
+
+def train(
+    corpus: StrPath | Sequence[StrPath] = (),
+    out: StrPath | None = None,
+    *,
+    config: StrPath | None = None,
+    **settings: Any,
+) -> TrainResult:
+    """Train on files and folders, or go on with the run in `out`, as `fastweight train` does.
+
+    The settings are the command's flags with underscores, such as `time="90s"` or `d_model=128`,
+    and they beat those in the TOML file `config`. On SIGINT or SIGTERM the run is saved, and then
+    the signal takes its usual course.
+    """
+    started = time.monotonic()
+    if out is None:
+        raise InputError("Name the run's folder, as in train('notes/', out='run').")
+    result = train_with(corpus, out, Settings.parse(settings, config), SILENT, started)
+    if result.stop_reason in ("SIGINT", "SIGTERM"):
+        signal.raise_signal(STOP_SIGNALS[result.stop_reason])
+    return result
+
+
+def train_with(
+    corpus: StrPath | Sequence[StrPath],
+    out: StrPath,
+    settings: Settings,
+    progress: Progress,
+    started: float,
+) -> TrainResult:
+    paths = [corpus] if isinstance(corpus, str | os.PathLike) else corpus
+    names = [os.fspath(path) for path in paths]
+    return launch(Request(names, RunFolder(Path(out)), settings, open_model, progress, started))

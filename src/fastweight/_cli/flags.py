@@ -1,0 +1,66 @@
+"""Turns the table of settings into command-line flags."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from cyclopts import Group, Parameter
+
+from fastweight._config import GLOBS, PATHS, SWITCH, Settings, flag
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+Corpus = Annotated[
+    str,
+    Parameter(
+        help="Files and folders of text, or - for standard input.", allow_leading_hyphen=False
+    ),
+]
+Out = Annotated[Path, Parameter(help="The run's folder.")]
+Config = Annotated[Path | None, Parameter(help="A TOML file of settings. Flags beat it.")]
+
+_GROUPS = {
+    name: Group(name, sort_key=order)
+    for order, name in enumerate(("Length", "Data", "Model", "Update", "Run"))
+}
+
+
+def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
+    kind = field.metadata["kind"]
+    # Values stay text here, so that flags get the same checks and messages as TOML and Python.
+    value_type: Any = bool if kind is SWITCH else list[str] if kind in (PATHS, GLOBS) else str
+    about = Parameter(
+        name=flag(field.name),
+        help=field.metadata["help"],
+        group=_GROUPS[field.metadata["group"]],
+        metavar=kind.placeholder,
+        json_list=False,
+    )
+    return inspect.Parameter(
+        field.name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=None,
+        annotation=Annotated[value_type | None, about],
+    )
+
+
+def with_settings(
+    groups: Collection[str] = _GROUPS, also: Collection[str] = ()
+) -> Callable[[Command], Command]:
+    """Replace a command's `**settings` with one flag for each setting of `groups`."""
+
+    def decorate(command: Command) -> Command:
+        signature = inspect.signature(command)
+        *own, _ = signature.parameters.values()
+        flags = [
+            _parameter(field)
+            for field in dataclasses.fields(Settings)
+            if field.metadata["group"] in groups or field.name in also
+        ]
+        command.__signature__ = signature.replace(parameters=[*own, *flags])  # type: ignore[attr-defined]
+        command.__annotations__ = {each.name: each.annotation for each in (*own, *flags)}
+        return command
+
+    return decorate

@@ -1,0 +1,38 @@
+"""`fastweight prepare`."""
+
+import dataclasses
+import shlex
+from typing import Any
+
+from fastweight._cli.flags import Config, Corpus, Out, with_settings
+from fastweight._cli.terminal import JsonFlag, say, show_json, terminal_progress
+from fastweight._config import Settings
+
+
+@with_settings(["Data"], also=["arch"])
+def prepare(
+    *corpus: Corpus, out: Out, config: Config = None, json: JsonFlag = False, **settings: Any
+) -> None:
+    """Only train the tokenizer and fill the token cache."""
+    from fastweight._checkpoint.layout import RunFolder
+    from fastweight._train.corpus import prepare_run
+
+    parsed = Settings.parse(settings, config)
+    cache = prepare_run(RunFolder(out), corpus, parsed, terminal_progress())
+    say(
+        f"Prepared {cache.documents:,} documents: {cache.bytes:,} bytes as {cache.tokens:,} tokens, "
+        f"from a vocabulary of {cache.tokenizer.vocab_size:,}.\n"
+        f"Next: fastweight train --out {shlex.quote(str(out))}"
+    )
+    if json:
+        show_json(
+            {
+                "documents": cache.documents,
+                "bytes": cache.bytes,
+                "tokens": cache.tokens,
+                "validation_tokens": len(cache.val),
+                "vocab_size": cache.tokenizer.vocab_size,
+                "skipped": [dataclasses.asdict(each) for each in cache.skipped],
+                "fingerprint": cache.fingerprint,
+            }
+        )

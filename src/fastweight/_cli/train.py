@@ -1,0 +1,64 @@
+"""`fastweight train`."""
+
+import dataclasses
+import shlex
+import signal
+import textwrap
+from typing import TYPE_CHECKING, Any
+
+from fastweight._cli.flags import Config, Corpus, Out, with_settings
+from fastweight._cli.startup import command_started, quick_imports
+from fastweight._cli.terminal import JsonFlag, is_leader, say, show_json, terminal_progress
+from fastweight._config import Settings
+
+if TYPE_CHECKING:
+    from fastweight._train.summary import TrainResult
+
+_SAMPLE_TOKENS = 100
+_FINISHED = ("steps", "epochs", "time", "patience")
+
+
+@with_settings()
+def train(
+    *corpus: Corpus, out: Out, config: Config = None, json: JsonFlag = False, **settings: Any
+) -> int:
+    """Prepare, train and resume: the same command does all three."""
+    parsed = Settings.parse(settings, config)
+    with quick_imports():
+        from fastweight._api.training import train_with
+
+    result = train_with(corpus, out, parsed, terminal_progress(), command_started())
+    if is_leader():
+        _summarise(result)
+        if json:
+            show_json(dataclasses.asdict(result) | {"run": str(result.run)})
+    is_signal = result.stop_reason.startswith("SIG")
+    return 128 + signal.Signals[result.stop_reason] if is_signal else 0
+
+
+def _summarise(result: "TrainResult") -> None:
+    run, is_finished = shlex.quote(str(result.run)), result.stop_reason in _FINISHED
+    say(
+        f"\n{'Finished' if is_finished else 'Paused'} at step {result.step:,} "
+        f"({result.stop_reason}), at {result.tokens_per_second:,.0f} tokens/s."
+    )
+    if result.best_loss is not None:
+        say(
+            f"Best validation loss: {result.best_loss:.4f} nats per token, at step "
+            f"{result.best_step:,}. That model is in {result.run / 'best'}."
+        )
+        # A process that was told to stop may have only seconds left.
+        if not result.stop_reason.startswith("SIG"):
+            say(f"\nSample:\n{textwrap.indent(_sample(result), '  | ', lambda line: True)}")
+    if is_finished:
+        say(f'\nNext: fastweight generate {run} --prompt "..."')
+    else:
+        say(f"\nTo go on: fastweight train --out {run}")
+
+
+def _sample(result: "TrainResult") -> str:
+    from fastweight._api.model import load
+
+    model = load(result.run, device="cpu")
+    # Starting on a new line gives typical text, where a document's start would give a header.
+    return model.generate("\n", max_tokens=_SAMPLE_TOKENS, seed=0).strip("\n")

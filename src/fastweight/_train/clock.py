@@ -1,0 +1,51 @@
+"""The wall clock of a run, over all the commands that have worked on it."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+from fastweight._train.plan import Plan
+
+# For the closing sample, and for the interpreter to exit.
+_EXIT_SECONDS = 0.3
+_LEAST_SECONDS_BETWEEN_SAVES = 30.0
+_SHARE_SPENT_SAVING = 0.01
+
+
+class Clock:
+    def __init__(self, started: float, earlier_seconds: float) -> None:
+        """`started` is when this command began, by `time.monotonic`."""
+        self._origin = started - earlier_seconds
+        self._last_save = time.monotonic()
+        self.durations = {"step": 0.0, "evaluation": 0.0, "save": 0.0}
+        """How long each took last time."""
+
+    def seconds(self) -> float:
+        return time.monotonic() - self._origin
+
+    @contextlib.contextmanager
+    def timing(self, what: str) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        self.durations[what] = time.monotonic() - start
+        if what == "save":
+            self._last_save = time.monotonic()
+
+    def is_save_due(self) -> bool:
+        interval = max(_LEAST_SECONDS_BETWEEN_SAVES, self.durations["save"] / _SHARE_SPENT_SAVING)
+        return time.monotonic() - self._last_save >= interval
+
+    def closing_seconds(self, evaluation_in_steps: float) -> float:
+        """What to keep back for the last evaluation, the best model and the last checkpoint."""
+        evaluation = self.durations["evaluation"] or evaluation_in_steps * self.durations["step"]
+        return evaluation + 2 * self.durations["save"] + _EXIT_SECONDS
+
+
+def advance_by_time(plan: Plan, position: float, spent: float, left: float) -> float:
+    """Use up the same share of the remaining schedule as a step did of the remaining time."""
+    end = plan.stages[-1].end
+    if left <= 0:
+        return end
+    advance = (end - position) * spent / (spent + left)
+    # The first steps are slow while libraries start, and must not swallow the warm-up.
+    return position + (min(advance, 1.0) if position < plan.warmup else advance)

@@ -1,0 +1,77 @@
+"""Every decision about a run. It is made once and stored, so later releases' rules cannot move it."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Self
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    """From position `start` on, the schedule is one that ends at `end`. Each extension adds one."""
+
+    start: float
+    end: float
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Plan:
+    """A field that shares its name with a setting holds that setting's final value."""
+
+    arch: str
+    shape: dict[str, Any]
+    parameters: int
+    data: str
+    """Identifies the token streams."""
+
+    stages: tuple[Stage, ...]
+    steps: int | None = None
+    """None if the run ends by the clock."""
+    epochs: float | None = None
+    time: float | None = None
+    samples: int | None = None
+    """The windows in all the epochs, if that is how the length was given."""
+
+    window: int
+    batch_size: int
+    micro_batch: int
+    shuffle: bool = True
+    seed: int = 0
+    init_from: str | None = None
+    dropout: float = 0.0
+    last_token_only: bool = False
+
+    optimizer: str
+    lr: float
+    adamw_lr: float
+    """For the parameters that AdamW trains, which under Muon is those outside the matrices."""
+    momentum: float = 0.95
+    betas: tuple[float, float]
+    weight_decay: float
+    adamw_weight_decay: float
+    decay_all: bool = False
+    schedule: str = "linear"
+    warmup: int
+    decay_share: float = 0.7
+    clip_norm: float = 1.0
+    clip_value: float = 0.0
+    precision: str = "auto"
+    loss_scaling: str = "auto"
+    loss_scale: float = 2.0**15
+
+    eval_every: int
+    checkpoint_every: int | None = None
+    keep_checkpoints: int = 3
+    patience: int = 0
+    min_improvement: float = 0.0
+    memory_budget: float | None = None
+    device: str = "auto"
+    parallel: str = "ddp"
+    tensorboard: bool = False
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_json(cls, content: Mapping[str, Any]) -> Self:
+        stages = tuple(Stage(**stage) for stage in content["stages"])
+        return cls(**{**content, "stages": stages, "betas": tuple(content["betas"])})

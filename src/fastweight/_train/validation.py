@@ -1,0 +1,79 @@
+"""The loss on the held-out tokens, measured as `eval` measures it, shared among the processes."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from fastweight._data.windows import Ids, Stream
+from fastweight._errors import InputError
+from fastweight._model.network import Network
+from fastweight._ops.head import IGNORED, token_losses
+from fastweight._train.team import Team
+
+Span = tuple[int, int]
+"""Tokens that are read from a fresh state. All but the first are targets."""
+
+# Short documents are joined up to the first length. One past the second is cut, so that a single
+# huge document is still shared out. Neither depends on the number of processes.
+_SHORTEST_SPAN, _LONGEST_SPAN = 1 << 12, 1 << 17
+_ENGINE_CONTEXT = 512
+
+
+def blocks(start: int, stop: int, size: int) -> Iterator[Span]:
+    """Spans of `size` that overlap by one token, so that each target is in exactly one."""
+    return ((first, min(first + size, stop)) for first in range(start, stop - 1, size - 1))
+
+
+def _document_edges(stream: Stream, start_token: int) -> list[int]:
+    starts = (
+        first + np.flatnonzero(stream.read(first, first + _LONGEST_SPAN) == start_token)
+        for first in range(0, len(stream), _LONGEST_SPAN)
+    )
+    return [*np.concatenate(list(starts)).tolist(), len(stream)]
+
+
+def document_spans(stream: Stream, start_token: int, arch: str) -> list[Span]:
+    edges = _document_edges(stream, start_token)
+    if arch == "axiom":  # The engine has no start token, and reads a limited length.
+        documents = itertools.pairwise(edges)
+        return [span for a, b in documents for span in blocks(a + 1, b, _ENGINE_CONTEXT)]
+    cuts = [0]
+    for edge in edges:
+        if edge - cuts[-1] >= _SHORTEST_SPAN or edge == edges[-1]:
+            cuts.append(edge)
+    return [span for a, b in itertools.pairwise(cuts) for span in blocks(a, b, _LONGEST_SPAN)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Validation:
+    stream: Stream
+    spans: list[Span]
+    byte_lengths: Ids
+
+    def __post_init__(self) -> None:
+        if not self.spans:
+            raise InputError("The validation text is too short to score. Give more text.")
+
+    @torch.no_grad()
+    def measure(self, network: Network, team: Team, at_once: int) -> tuple[float, float]:
+        """Nats per token and nats per byte."""
+        device = network.head.device
+        nats, tokens, size = torch.zeros(()), 0, 0
+        network.eval()
+        for span in self.spans[team.rank :: team.size]:
+            state = None
+            for start, stop in blocks(*span, at_once + 1):
+                ids = self.stream.read(start, stop)
+                scored = ids[1:] != network.shape.start_token
+                inputs = torch.from_numpy(ids[None, :-1]).to(device)
+                targets = torch.from_numpy(np.where(scored, ids[1:], IGNORED)[None]).to(device)
+                hidden, state = network(inputs, state)
+                nats = nats + token_losses(hidden, network.head, targets).sum()
+                tokens += int(scored.sum())
+                size += int(self.byte_lengths[ids[1:]].sum())
+        network.train()
+        total, all_tokens, all_bytes = team.total(nats.item(), tokens, size)
+        return total / all_tokens, total / max(1, all_bytes)
