@@ -104,7 +104,7 @@ def measure_training(steps: int) -> dict:
     return figures
 
 
-def measure(texts: int = 4, steps: int = 20) -> dict:
+def measure(texts: int = 2, steps: int = 20) -> dict:
     torch.manual_seed(0)
     return {"scoring": measure_scoring(texts), "training": measure_training(steps)}
 
