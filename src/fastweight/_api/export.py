@@ -1,0 +1,38 @@
+"""Writing a model for another program."""
+
+import json
+import math
+from pathlib import Path
+from typing import Literal
+
+from fastweight._api.locate import open_model
+from fastweight._checkpoint.layout import RunFolder
+from fastweight._checkpoint.model_folder import WEIGHTS
+from fastweight._checkpoint.tensors import read_noted_tensors
+from fastweight._interop.axiom_files import export_axiom
+from fastweight._interop.axiom_sidecar import read_sidecar
+
+
+def export_model(
+    model: Path, format: Literal["hf", "axiom"], out: Path, tokenizer: Path | None = None
+) -> list[str]:
+    """Fill the new or empty folder `out`, and return the names of its files."""
+    stored = open_model(model, tokenizer)
+    if format == "hf":
+        from fastweight._interop.hugging_face.export import export_hugging_face
+
+        export_hugging_face(stored, out)
+    else:
+        loss = _validation_loss(model)
+        if loss is None:  # The sidecar needs a number. That of a blind guess claims nothing.
+            loss = math.log(stored.network.shape.vocab_size)
+        export_axiom(stored.network, stored.tokenizer.to_json(), out, loss)
+    return sorted(file.name for file in out.resolve().iterdir())
+
+
+def _validation_loss(model: Path) -> float | None:
+    if model.is_file():
+        return read_sidecar(model).val_ce
+    best = RunFolder(model).best
+    folder = best if (best / WEIGHTS).is_file() else model
+    return json.loads(read_noted_tensors(folder / WEIGHTS)[1]).get("val_loss")
