@@ -16,7 +16,17 @@ if TYPE_CHECKING:
     from fastweight._inference.lines import Line
     from fastweight._inference.memory import Memory
 
-__all__ = ["Evaluation", "FastweightError", "InputError", "Line", "Memory", "Model", "TrainResult", "load", "train"]
+__all__ = [
+    "Evaluation",
+    "FastweightError",
+    "InputError",
+    "Line",
+    "Memory",
+    "Model",
+    "TrainResult",
+    "load",
+    "train",
+]
 
 # Imported on first use, because torch takes seconds to load and `--help` needs none of it.
 _HOMES = {

@@ -13,16 +13,32 @@ from fastweight._api.sources import Paths, Reading, Sources, Texts, as_tuple
 from fastweight._checkpoint.layout import RunFolder
 from fastweight._checkpoint.model_folder import StoredModel
 from fastweight._data.cache import TokenCache
+from fastweight._data.tokenizer import Tokenizer
 from fastweight._errors import InputError
 from fastweight._inference.evaluate import Evaluation, add_up, watched
 from fastweight._inference.generate import generate
 from fastweight._inference.healing import Healer
+from fastweight._inference.lines import (
+    CALIBRATION_TOKENS,
+    FileScore,
+    Line,
+    break_tokens,
+    percentile_of,
+    split_lines,
+)
 from fastweight._inference.memory import Memory, identity, load_memory, read_more
 from fastweight._inference.rate import DEFAULT_RATE, TRIAL_TOKENS, choose_rate
 from fastweight._inference.reader import Reader
-from fastweight._inference.rows import Losses, start_token
+from fastweight._inference.rows import start_token
 from fastweight._inference.sampling import Sampling
-from fastweight._inference.spans import Span, cached_spans, encode_documents, score_spans
+from fastweight._inference.spans import (
+    Scored,
+    Span,
+    as_the_engine_reads,
+    cached_spans,
+    encode_documents,
+    score_spans,
+)
 from fastweight._ops.device import choose_device
 from fastweight._progress import SILENT, Progress, log
 
@@ -102,7 +118,33 @@ class Model:
         **reading: Unpack[Reading],
     ) -> Evaluation:
         """The loss on files and folders, or on `text`: one document or several."""
-        return add_up(self._score_spans(Sources(paths, text, reading), adapt), self._tokenizer)
+        return self._evaluate(Sources(paths, text, reading), adapt)
+
+    def score(
+        self,
+        paths: Paths = (),
+        *,
+        text: Texts | None = None,
+        adapt: bool | float = False,
+        **reading: Unpack[Reading],
+    ) -> Iterator[Line]:
+        """Every line of files and folders, or of `text`, with its surprise, as it is read."""
+        results = self._score(Sources(paths, text, reading), adapt)
+        return (result for result in results if isinstance(result, Line))
+
+    def calibrate(self, percentile: float, *, adapt: bool | float = False) -> float:
+        """The bits per byte within which this percentage of the run's validation lines stay."""
+        if not 0 <= percentile <= 100:
+            raise InputError(f"A percentile must be from 0 to 100, not {percentile}.")
+        try:
+            validation = self._validation(CALIBRATION_TOKENS)
+        except InputError as error:
+            raise InputError(
+                f"{error} To calibrate, give the run folder; or give a number of bits per byte."
+            ) from error
+        scored = score_spans(([span] for span in validation), self._line_reader(adapt))
+        results = split_lines(watched(scored, self._progress), self._scoring_tokenizer)
+        return percentile_of((each for each in results if isinstance(each, Line)), percentile)
 
     def read(
         self,
@@ -134,6 +176,11 @@ class Model:
         """An Axiom model goes on from the prompt's own tokens, as it does in the engine."""
         return None if start_token(self._network) is None else Healer(self._tokenizer)
 
+    @functools.cached_property
+    def _scoring_tokenizer(self) -> Tokenizer:
+        is_axiom = start_token(self._network) is None
+        return as_the_engine_reads(self._tokenizer) if is_axiom else self._tokenizer
+
     def _starting_point(self, memory: Memory | None, adapt: bool | float) -> Memory:
         if memory is None:
             return Memory(self._stored, self._reader(adapt))
@@ -148,9 +195,21 @@ class Model:
             )
         return memory
 
-    def _score_spans(self, sources: Sources, adapt: bool | float) -> Iterator[tuple[Span, Losses]]:
-        batches = encode_documents(sources.documents(), self._tokenizer, sources.live)
-        return watched(score_spans(batches, self._reader(adapt)), self._progress)
+    def _evaluate(self, sources: Sources, adapt: bool | float) -> Evaluation:
+        return add_up(self._scored(sources, self._reader(adapt)), self._scoring_tokenizer)
+
+    def _score(self, sources: Sources, adapt: bool | float) -> Iterator[Line | FileScore]:
+        return split_lines(self._scored(sources, self._line_reader(adapt)), self._scoring_tokenizer)
+
+    def _scored(self, sources: Sources, reader: Reader) -> Iterator[Scored]:
+        batches = encode_documents(sources.documents(), self._scoring_tokenizer, sources.live)
+        return watched(score_spans(batches, reader), self._progress)
+
+    def _line_reader(self, adapt: bool | float) -> Reader:
+        reader = self._reader(adapt)
+        if breaks := break_tokens(self._tokenizer):
+            reader.breaks = torch.tensor(breaks, device=self._network.head.device)
+        return reader
 
     def _reader(self, adapt: bool | float) -> Reader:
         rate = self._chosen_rate if adapt is True else float(adapt)

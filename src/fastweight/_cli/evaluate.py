@@ -32,10 +32,9 @@ def evaluate(
         paths: Files and folders, or - for standard input.
     """
     from fastweight._api.sources import Sources
-    from fastweight._inference.evaluate import add_up
 
     loaded, sources = using.load(model), Sources(paths, None, reading.keywords())
-    total = add_up(loaded._score_spans(sources, using.adaptation), loaded._tokenizer)
+    total = loaded._evaluate(sources, using.adaptation)
     if json:
         skipped = [dataclasses.asdict(each) for each in sources.skipped]
         show_json({"documents": total.documents, **figures(total), "skipped": skipped})

@@ -7,7 +7,13 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from fastweight._cli.reading import DEFAULT_MODEL, DEFAULT_READING, ModelFlags, ReadingFlags
+from fastweight._cli.reading import (
+    DEFAULT_MODEL,
+    DEFAULT_READING,
+    ModelFlags,
+    ReadingFlags,
+    Repeatable,
+)
 from fastweight._cli.terminal import JsonFlag, harmless, show_json
 from fastweight._progress import log
 
@@ -22,8 +28,8 @@ def generate(
     top_k: int | None = None,
     top_p: float = 1.0,
     seed: int | None = None,
-    stop: Annotated[tuple[str, ...], Parameter(allow_leading_hyphen=True, json_list=False)] = (),
-    context: Annotated[tuple[str, ...], Parameter(consume_multiple=1, json_list=False)] = (),
+    stop: Annotated[Repeatable, Parameter(allow_leading_hyphen=True)] = (),
+    context: Annotated[Repeatable, Parameter(consume_multiple=1)] = (),
     memory: Path | None = None,
     save_memory: Path | None = None,
     json: JsonFlag = False,
@@ -50,7 +56,12 @@ def generate(
 
     # Mistakes should show before a long context is read, not after.
     settings = Sampling(
-        max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, stop=stop
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        seed=seed,
+        stop=stop,
     )
     if save_memory:
         check_destination(save_memory)

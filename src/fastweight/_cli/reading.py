@@ -1,27 +1,39 @@
 """The flags that the commands which read text with a model have in common."""
 
 import dataclasses
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
 
 from fastweight._cli.terminal import terminal_progress
+from fastweight._errors import InputError
 from fastweight._progress import Progress
 
 if TYPE_CHECKING:
     from fastweight._api.model import Model
 
-# A lone "-" is standard input.
-InputPath = Annotated[str, Parameter(required=True)]
+
+def _refuse_flags(_: object, value: str | tuple[str, ...]) -> None:
+    """To let "-" through, the parser has to be told to take unknown flags for paths too."""
+    for path in [value] if isinstance(value, str) else value:
+        if path.startswith("-") and path != "-" and not os.path.exists(path):
+            raise InputError(f"Unknown option {path}. See --help.")
+
+
+PATH_OR_STDIN = Parameter(allow_leading_hyphen=True, validator=_refuse_flags)
+InputPath = Annotated[str, PATH_OR_STDIN, Parameter(required=True)]
+# A value such as "[abc]*" is not a JSON list.
+Repeatable = Annotated[tuple[str, ...], Parameter(json_list=False, show_default=False)]
 
 
 @Parameter(name="*", group="Reading files")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ReadingFlags:
-    include: tuple[str, ...] = ()
+    include: Repeatable = ()
     """In folders, read only the files that match this glob. May be repeated."""
-    exclude: tuple[str, ...] = ()
+    exclude: Repeatable = ()
     """In folders, leave out the files that match this glob. May be repeated."""
     text_field: str | None = None
     """The field or column that holds the text in JSON, CSV or Parquet files."""

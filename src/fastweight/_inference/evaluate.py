@@ -8,8 +8,7 @@ import numpy as np
 
 from fastweight._data.tokenizer import Tokenizer
 from fastweight._errors import InputError
-from fastweight._inference.rows import Losses
-from fastweight._inference.spans import Span
+from fastweight._inference.spans import Scored
 from fastweight._progress import Progress
 
 
@@ -36,7 +35,8 @@ class Evaluation:
         return self.nats_per_byte / math.log(2)
 
 
-def add_span(total: Evaluation, span: Span, losses: Losses, tokenizer: Tokenizer) -> Evaluation:
+def add_span(total: Evaluation, part: Scored, tokenizer: Tokenizer) -> Evaluation:
+    span, losses = part.span, part.losses
     scored = span.ids[len(span.ids) - len(losses) :]
     return Evaluation(
         total.documents + span.ends_document,
@@ -46,24 +46,22 @@ def add_span(total: Evaluation, span: Span, losses: Losses, tokenizer: Tokenizer
     )
 
 
-def add_up(scored: Iterable[tuple[Span, Losses]], tokenizer: Tokenizer) -> Evaluation:
+def add_up(scored: Iterable[Scored], tokenizer: Tokenizer) -> Evaluation:
     total = Evaluation()
-    for span, losses in scored:
-        total = add_span(total, span, losses, tokenizer)
+    for part in scored:
+        total = add_span(total, part, tokenizer)
     return total
 
 
-def watched(
-    scored: Iterable[tuple[Span, Losses]], progress: Progress
-) -> Iterator[tuple[Span, Losses]]:
+def watched(scored: Iterable[Scored], progress: Progress) -> Iterator[Scored]:
     """Pass the spans on, showing progress and refusing an input with nothing to score."""
     tokens, nats = 0, 0.0
     with progress.task("Scoring", None) as update:
-        for span, losses in scored:
-            if len(losses):
+        for part in scored:
+            if len(losses := part.losses):
                 tokens, nats = tokens + len(losses), nats + float(losses.sum())
                 update(tokens, f"{tokens:,} tokens, loss {nats / tokens:.3f}")
-            yield span, losses
+            yield part
     if not tokens:
         raise InputError(
             "There is no text to score. Give files that hold some (for an Axiom model, at least "

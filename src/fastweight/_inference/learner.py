@@ -1,6 +1,7 @@
 """Gradient steps on a network's ordinary weights, over text that it has already scored."""
 
 import copy
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from fastweight._inference.rows import Ids, as_batch
 from fastweight._model.network import Network, State
-from fastweight._ops.head import head_loss, token_losses
+from fastweight._ops.head import head_loss
 from fastweight._optim.adamw import AdamW
 
 BLOCK = 64
@@ -20,6 +21,7 @@ BETAS = (0.0, 0.999)
 
 
 class Learner:
+    @torch.inference_mode(False)
     def __init__(self, network: Network, rate: float) -> None:
         self.rate = rate
         self.network = copy.deepcopy(network).requires_grad_()
@@ -27,8 +29,11 @@ class Learner:
         self.steps = 0
         self.recent: Ids = np.empty(0, np.int64)
 
+    @torch.inference_mode(False)
     @torch.enable_grad()
-    def score_then_learn(self, block: Ids, state: State | None) -> tuple[Tensor, State]:
+    def score_then_learn(
+        self, block: Ids, state: State | None, measure: Callable[[Tensor, Tensor], Tensor]
+    ) -> tuple[Tensor, State]:
         """The losses of `block[1:]` before the step, and the state after `block[:-1]`."""
         network = self.network
         self.recent = np.concatenate([self.recent[-REPLAY_TOKENS:-1], block])
@@ -37,9 +42,9 @@ class Learner:
         inputs, resets, targets = as_batch(rows, network.head.device)
         resets[1:, 0] = True
         if state is not None:
-            state = {name: part.expand(len(rows), *part.shape[1:]) for name, part in state.items()}
+            state = {name: torch.cat([part] * len(rows)) for name, part in state.items()}
         hidden, state = network(inputs, state, resets)
-        losses = token_losses(hidden[0], network.head, targets[0])
+        losses = measure(hidden[0], targets[0])
         (head_loss(hidden, network.head, targets) / targets.numel()).backward()
         self.optimizer.step()
         self.optimizer.zero_grad()

@@ -39,12 +39,12 @@ class Memory:
         """Write one safetensors file, which only the same model can load."""
         reader, learner = self._reader, self._reader.learner
         check_destination(Path(path))
-        tensors = {"pending": torch.from_numpy(reader.pending)}
+        tensors = {"pending": torch.tensor(reader.pending.tolist(), dtype=torch.int64)}
         tensors |= _under("state", reader.state or {})
         if learner:
             tensors |= _under("weights", learner.network.state_dict())
             tensors |= _under("optimizer", optimizer_tensors(learner.optimizer))
-            tensors["recent"] = torch.from_numpy(learner.recent)
+            tensors["recent"] = torch.tensor(learner.recent.tolist(), dtype=torch.int64)
         note = {
             "format": FORMAT,
             "version": VERSION,
@@ -86,6 +86,7 @@ def _read_file(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     return tensors, note
 
 
+@torch.inference_mode(False)
 def load_memory(path: Path, stored: StoredModel) -> Memory:
     tensors, note = _read_file(path)
     if isinstance(version := note.get("version"), int) and version > VERSION:

@@ -25,7 +25,7 @@ def choose_rate(network: Network, validation: list[Span], progress: Progress) ->
             update(0, f"trying {rate:g}")
             try:
                 scored = score_spans([validation], Reader(network, rate))
-                return sum(float(losses.sum()) for _, losses in scored)
+                return sum(float(part.losses.sum()) for part in scored)
             except FastweightError:  # It diverged.
                 return math.inf
 

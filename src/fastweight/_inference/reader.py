@@ -1,7 +1,7 @@
 """Feeds a network one long row of tokens, in constant memory, and says what each token cost."""
 
 import copy
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -14,6 +14,14 @@ from fastweight._model.network import Network, State
 from fastweight._ops.head import token_losses
 
 
+class Costs(NamedTuple):
+    """In nats, for each token. Those of openers mean nothing."""
+
+    losses: Losses
+    break_losses: Losses
+    """What it would have cost to learn only that the token starts with a line break."""
+
+
 class Reader:
     """The losses do not depend on how the row is divided among the calls to `read`."""
 
@@ -24,33 +32,47 @@ class Reader:
         self.state: State | None = None
         self.pending: Ids = np.empty(0, np.int64)
         """Scored, but not yet in `state`: the last token, or a learner's unfinished block."""
+        self.breaks: Tensor | None = None
+        """The tokens that start with a line break. Without them, the break losses are 0."""
 
-    def read(self, row: Ids) -> Losses:
-        """The loss of each token of `row` in nats, which is 0 for those marked as openers."""
+    def read(self, row: Ids) -> Costs:
         tokens = np.concatenate([self.pending, row])
-        losses = np.zeros(len(tokens), np.float32)
+        costs = np.zeros((2, len(tokens)), np.float32)
         # A CPU is fastest while the activations stay in its cache.
         size = BLOCK if self.learner else 1024 if self.network.head.is_cpu else 16384
         absorbed = 0
         for start in range(0, len(tokens) - 1, size):
             block = tokens[start : start + size + 1]
             if self.learner and len(block) > size:
-                scored, state = self.learner.score_then_learn(block, self.state)
+                scored, state = self.learner.score_then_learn(block, self.state, self._measure)
             else:
                 scored, state = self._score(block)
-            losses[start + 1 : start + len(block)] = scored.cpu().numpy()
+            costs[:, start + 1 : start + len(block)] = scored.cpu().numpy()
             if len(block) > size or not self.learner:
                 self.state, absorbed = state, start + len(block) - 1
         self.pending = tokens[absorbed:].copy()
-        if not np.isfinite(losses).all():
+        if not np.isfinite(costs).all():
             raise self.overflow()
-        return losses[len(tokens) - len(row) :]
+        return Costs(*costs[:, len(tokens) - len(row) :])
 
     @torch.no_grad()
     def _score(self, block: Ids) -> tuple[Tensor, State]:
         inputs, resets, targets = as_batch(block[None], self.network.head.device)
         hidden, state = self.network(inputs, self.state, resets)
-        return token_losses(hidden, self.network.head, targets)[0], state
+        return self._measure(hidden[0], targets[0]), state
+
+    @torch.no_grad()
+    def _measure(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        head = self.network.head
+        losses = token_losses(hidden, head, targets)
+        if self.breaks is None:
+            return torch.stack([losses, torch.zeros_like(losses)])
+        normaliser = losses + (hidden * head[targets.clamp(min=0)]).sum(-1)
+        return torch.stack([losses, normaliser - (hidden @ head[self.breaks].T).logsumexp(-1)])
+
+    def next_break_loss(self) -> float:
+        logits = self.predict()[0][0]
+        return float(logits.logsumexp(0) - logits[self.breaks].logsumexp(0))
 
     @torch.no_grad()
     def predict(self) -> tuple[Tensor, State]:
@@ -59,6 +81,7 @@ class Reader:
         hidden, state = self.network(tokens, self.state, resets)
         return hidden[:, -1] @ self.network.head.T, state
 
+    @torch.inference_mode(False)
     def fork(self) -> Self:
         """A reader that goes on from here and leaves this one as it is."""
         return copy.deepcopy(self) if self.learner else copy.copy(self)

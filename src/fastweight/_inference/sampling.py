@@ -47,7 +47,9 @@ def sample(logits: Logits, settings: Sampling, chance: np.random.Generator) -> i
     kept = None
     if settings.top_k and settings.top_k < len(logits):
         kept = np.sort(np.argpartition(logits, -settings.top_k)[-settings.top_k :])
-    weights = np.exp(((logits if kept is None else logits[kept]) - logits[best]) / settings.temperature)
+    weights = np.exp(
+        ((logits if kept is None else logits[kept]) - logits[best]) / settings.temperature
+    )
     if settings.top_p < 1:
         order = np.argsort(-weights)
         mass = weights[order].cumsum(dtype=np.float64)

@@ -1,9 +1,12 @@
 """From documents to their tokens' losses, as a stream of short spans."""
 
 import dataclasses
+import json
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
+import tokenizers
 
 from fastweight._data.cache import TokenStream
 from fastweight._data.corpus import Document
@@ -23,6 +26,23 @@ class Span:
     ends_document: bool = False
     before_break: bool = False
     """Whether a line break is known to follow, though its token is not known yet."""
+
+
+class Scored(NamedTuple):
+    span: Span
+    losses: Losses
+    """In nats. They are one short where the span's first token is not scored."""
+    break_losses: Losses
+    next_break_loss: float | None
+    """Given if a line break follows, and its token may be a long time coming."""
+
+
+def as_the_engine_reads(tokenizer: Tokenizer) -> Tokenizer:
+    """To the Axiom engine, the spelling of a special token is that token."""
+    spec = json.loads(tokenizer.to_json())
+    for token in spec["added_tokens"]:
+        token["special"] = False
+    return Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(spec)))
 
 
 def encode_documents(
@@ -73,8 +93,7 @@ def cached_spans(stream: TokenStream, start_token: int | None, limit: int) -> li
     return [Span("validation", part[part != start_token], True) for part in parts if len(part) > 1]
 
 
-def score_spans(batches: Iterable[list[Span]], reader: Reader) -> Iterator[tuple[Span, Losses]]:
-    """Each span with its losses, which are one short where its first token is not scored."""
+def score_spans(batches: Iterable[list[Span]], reader: Reader) -> Iterator[Scored]:
     framer = Framer(reader.network)
     for spans in batches:
         rows = []
@@ -82,7 +101,10 @@ def score_spans(batches: Iterable[list[Span]], reader: Reader) -> Iterator[tuple
             rows.append(framer.frame(span.ids))
             if span.ends_document:
                 framer = Framer(reader.network)
-        losses, start = reader.read(np.concatenate(rows)), 0
+        costs, start = reader.read(np.concatenate(rows)), 0
         for span, row in zip(spans, rows, strict=True):
-            yield span, losses[start : start + len(row)][row >= 0]
+            places = start + np.flatnonzero(row >= 0)
             start += len(row)
+            is_waiting = span is spans[-1] and span.before_break and reader.breaks is not None
+            coming = reader.next_break_loss() if is_waiting else None
+            yield Scored(span, costs.losses[places], costs.break_losses[places], coming)

@@ -1,0 +1,64 @@
+"""What learning while reading gains on unseen modules, beside xz primed with the training text."""
+
+import lzma
+import math
+import random
+import string
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import fastweight
+from benchmarks.corpora import print_figures, read_texts, sample_texts, temporary_split
+
+SYMBOLS = string.ascii_lowercase
+
+
+def xz_size(data):
+    # pb=0 suits text. The dictionary holds all of the training text.
+    lzma2 = {"id": lzma.FILTER_LZMA2, "preset": 9 | lzma.PRESET_EXTREME, "pb": 0}
+    return len(lzma.compress(data, lzma.FORMAT_RAW, filters=[lzma2 | {"dict_size": 1 << 25}]))
+
+
+def primed_xz(primer, text):
+    """The nats per byte by which `text` lengthens the compressed `primer`."""
+    with ThreadPoolExecutor() as pool:
+        before, after = pool.map(xz_size, (primer, primer + text))
+    return (after - before) * 8 * math.log(2) / len(text)
+
+
+def timed(model, texts, adapt):
+    start = time.perf_counter()
+    total = model.evaluate(text=texts, adapt=adapt)
+    seconds = time.perf_counter() - start
+    return {"nats_per_byte": total.nats_per_byte, "tokens_per_second": total.tokens / seconds}
+
+
+def measure(run: Path, characters=300_000, symbols=40_000) -> dict:
+    with temporary_split() as (train, held_out):
+        primer, texts = "".join(read_texts(train)).encode(), sample_texts(held_out, characters)
+    model, data = fastweight.load(run), "".join(texts).encode()
+    start = time.perf_counter()
+    rate = model._chosen_rate
+    choosing = time.perf_counter() - start
+    frozen, adapted = timed(model, texts, False), timed(model, texts, True)
+    noise = "".join(random.Random(0).choices(SYMBOLS, k=symbols))
+    return {
+        "files": len(texts),
+        "bytes": len(data),
+        "rate": rate,
+        "seconds_choosing_rate": choosing,
+        "frozen": frozen,
+        "adapted": adapted,
+        "reduction": 1 - adapted["nats_per_byte"] / frozen["nats_per_byte"],
+        "primed_xz_nats_per_byte": primed_xz(primer, data),
+        "random_symbols_nats_per_byte": {
+            "entropy": math.log(len(SYMBOLS)),
+            "frozen": model.evaluate(text=noise).nats_per_byte,
+            "adapted": model.evaluate(text=noise, adapt=True).nats_per_byte,
+        },
+    }
+
+
+if __name__ == "__main__":
+    print_figures(measure)

@@ -1,0 +1,178 @@
+"""`fastweight score`"""
+
+import dataclasses
+import math
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from cyclopts import Parameter
+
+from fastweight._cli.evaluate import figures
+from fastweight._cli.reading import (
+    DEFAULT_MODEL,
+    DEFAULT_READING,
+    InputPath,
+    ModelFlags,
+    ReadingFlags,
+)
+from fastweight._cli.terminal import JsonFlag, harmless, say, show_json
+from fastweight._errors import InputError
+from fastweight._files import write_atomic
+from fastweight._progress import SILENT, log
+
+if TYPE_CHECKING:
+    from fastweight._inference.lines import Line
+    from fastweight._inference.ranking import Ranking
+
+GATE_STATUS = 3
+_SHOWN_BY_DEFAULT = 20
+# Black on ever deeper backgrounds reads well in both light and dark terminals.
+_HEAT = ("", "38;5;16;48;5;229", "38;5;16;48;5;221", "38;5;16;48;5;208", "38;5;231;48;5;160")
+
+
+def score(
+    model: Path,
+    /,
+    *paths: InputPath,
+    top: int | None = None,
+    in_order: Annotated[bool, Parameter(name="--all")] = False,
+    fail_above: str | None = None,
+    html: Path | None = None,
+    json: JsonFlag = False,
+    using: ModelFlags = DEFAULT_MODEL,
+    reading: ReadingFlags = DEFAULT_READING,
+) -> int:
+    """Rank files and lines by how much they surprise a model, in bits per byte.
+
+    Args:
+        model: A run folder, a model folder or an Axiom .bin file.
+        paths: Files and folders, or - for standard input, whose lines are shown as they arrive.
+        top: How many files and lines to rank; 0 is all. The default is 20, or all with --json.
+        in_order: Show every line as it is scored, rather than a ranking.
+        fail_above: Exit with status 3 if a line has more bits per byte than this number, or than
+            a percentile of the run's validation lines, such as p99.9.
+        html: Also write a heat map to this file.
+        json: Print the result as one JSON object.
+    """
+    if top is not None and top < 0:
+        raise InputError(f"--top must be 0 (all) or more, not {top}.")
+    threshold, is_percentile = _parse_limit(fail_above)
+    if html:
+        _check_destination(html)
+
+    from fastweight._api.sources import Sources
+    from fastweight._inference.lines import Line
+    from fastweight._inference.ranking import Ranking
+    from fastweight._report.heat_map import HeatMap
+
+    sources = Sources(paths, None, reading.keywords())
+    as_read = not json and (in_order or (sources.live and top is None))
+    loaded = using.load(model, SILENT if as_read else None)
+    if threshold is not None and is_percentile:
+        threshold = loaded.calibrate(threshold, adapt=using.adaptation)
+        log.info("%s of the validation lines is %.2f bits per byte.", fail_above, threshold)
+    ranking = Ranking(_SHOWN_BY_DEFAULT if top is None and not json else top, threshold)
+    heat_map = HeatMap(ranking, harmless)
+    for result in loaded._score(sources, using.adaptation):
+        ranking.add(result)
+        if isinstance(result, Line):
+            if html:
+                heat_map.add(result)
+            if as_read and (in_order or threshold is None or ranking.is_above(result)):
+                _show_line(result, ranking, width=len(result.path) + 5)
+    if html:
+        write_atomic(html, heat_map.page().encode())
+        log.info("Wrote %s.", html)
+    if json:
+        skipped = [dataclasses.asdict(each) for each in sources.skipped]
+        show_json(_as_json(ranking) | {"skipped": skipped})
+    elif as_read:
+        say(ranking.summary())
+    else:
+        _show_ranking(ranking)
+    return GATE_STATUS if ranking.lines_above else 0
+
+
+def _parse_limit(text: str | None) -> tuple[float | None, bool]:
+    if text is None:
+        return None, False
+    is_percentile = text.startswith(("p", "P"))
+    try:
+        number = float(text[is_percentile:])
+    except ValueError:
+        number = math.nan
+    if not 0 <= number <= (100 if is_percentile else sys.float_info.max):
+        raise InputError(
+            f"--fail-above takes bits per byte, such as 4.5, or a percentile up to 100, such as "
+            f"p99.9, not {text!r}."
+        )
+    return number, is_percentile
+
+
+def _check_destination(path: Path) -> None:
+    if not path.parent.is_dir():
+        raise InputError(f"There is no folder {path.parent} to write the page in. Create it.")
+    if path.is_dir() or (path.exists() and path.suffix.lower() not in (".html", ".htm")):
+        raise InputError(f"{path} exists and is not an HTML file. Give --html another name.")
+
+
+def _as_json(ranking: "Ranking") -> dict[str, Any]:
+    fields = ("path", "number", "text", "bytes", "bits", "bits_per_byte")
+    return {
+        "documents": ranking.total.documents,
+        **figures(ranking.total),
+        "threshold": ranking.threshold,
+        "lines_above": ranking.lines_above,
+        "files": [{"path": path, **figures(total)} for path, total in ranking.files()],
+        "lines": [{name: getattr(line, name) for name in fields} for line in ranking.lines()],
+    }
+
+
+def _show_ranking(ranking: "Ranking") -> None:
+    if len(files := ranking.files()) > 1:
+        _write(_paint("Most surprising files, in bits per byte", "1"))
+        for path, total in files:
+            _write(f"{total.bits_per_byte:6.2f}  {_one_line(path)}")
+        _write("")
+    if lines := ranking.lines():
+        _write(_paint("Most surprising lines, in bits per byte", "1"))
+        width = max(len(_place(line)) for line in lines)
+        for line in lines:
+            _show_line(line, ranking, width)
+        _write("")
+    _write(ranking.summary())
+
+
+def _show_line(line: "Line", ranking: "Ranking", width: int) -> None:
+    from fastweight._report.heat_map import levelled
+
+    figure = f"{line.bits_per_byte:6.2f}"
+    figure = _paint(f"{figure}!", "1;31") if ranking.is_above(line) else f"{figure} "
+    parts = levelled(line) if _has_colour() else [(line.text, 0)]
+    text = "".join(_paint(harmless(text), _HEAT[level]) for text, level in parts)
+    _write(f"{figure} {_paint(_place(line).ljust(width), '2')}  {text}")
+
+
+def _place(line: "Line") -> str:
+    return f"{_one_line(line.path)}:{line.number}"
+
+
+def _one_line(path: str) -> str:
+    return harmless(path).replace("\n", r"\n")
+
+
+def _has_colour() -> bool:
+    return (
+        sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    )
+
+
+def _paint(text: str, style: str) -> str:
+    return f"\x1b[{style}m{text}\x1b[0m" if style and _has_colour() else text
+
+
+def _write(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)

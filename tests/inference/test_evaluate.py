@@ -1,0 +1,122 @@
+import json
+import math
+import random
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import fastweight
+from fastweight._checkpoint.model_folder import weights_digest
+from fastweight._inference.learner import BLOCK
+from fastweight._inference.reader import Reader
+from fastweight._inference.rows import Framer
+from support import axiom
+from support.models import plain_losses, prose, random_model, stored, tokenizer, trained_model
+from support.networks import random_network
+
+CASES = json.loads((axiom.GOLDEN / "expected.json").read_text(encoding="utf-8"))["cases"]
+
+
+def test_each_document_is_scored_from_a_fresh_state_and_each_token_once():
+    model = random_model()
+    texts = ["a", prose(300), "<|endoftext|> stays text \0 👩‍🔬", *(prose(1, n) for n in range(30))]
+    rows = [[tokenizer().start_token, *tokenizer().encode(text)] for text in texts]
+    expected = np.concatenate([plain_losses(model._network, row) for row in rows])
+    size = sum(len(text.encode()) for text in texts)
+
+    total = model.evaluate(text=texts)
+    assert (total.documents, total.tokens, total.bytes) == (len(texts), len(expected), size)
+    assert total.loss == pytest.approx(expected.mean(), rel=1e-5)
+    assert total.bits_per_byte == pytest.approx(expected.sum() / size / math.log(2), rel=1e-5)
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
+def test_axiom_models_score_as_the_engine_does_and_then_go_on(case):
+    model = fastweight.load(axiom.GOLDEN / case["checkpoint"])
+    for prompt in case["prompts"]:
+        ids, total = prompt["token_ids"], model.evaluate(text=prompt["text"])
+        rest = [ids[start : start + 512] for start in range(511, len(ids) - 1, 511)]
+        expected = prompt["cross_entropy_f32"] * (prompt["tokens_scored"] - 1)
+        expected += sum(plain_losses(model._network, block).sum() for block in rest)
+        assert total.tokens == len(ids) - 1
+        assert total.bytes == len(prompt["text"].encode()) - model._tokenizer.byte_lengths[ids[0]]
+        assert total.loss == pytest.approx(expected / total.tokens, abs=1e-4)
+
+
+def test_an_axiom_run_is_scored_without_the_start_token_that_it_trained_with():
+    shape = {"vocab_size": tokenizer().vocab_size, "start_token": tokenizer().start_token}
+    network, text = axiom.random_network(**shape), prose(2)
+    total = fastweight.Model(stored(network)).evaluate(text=text)
+    assert total.nats == pytest.approx(plain_losses(network, tokenizer().encode(text)).sum())
+
+
+@given(st.integers(2, 1600), st.lists(st.sampled_from([0, 1, 2, 511, 512, 513, 1023])))
+def test_engine_blocks_overlap_by_one_however_the_ids_arrive(length, cuts):
+    ids, framer = np.arange(length), Framer(axiom.random_network(layers=1))
+    row = np.concatenate([framer.frame(part) for part in np.split(ids, sorted(cuts))])
+    blocks = [[~start, *ids[start + 1 : start + 512]] for start in range(0, length - 1, 511)]
+    assert row.tolist() == [id for block in blocks for id in block]
+
+
+def random_row(length):
+    row = np.random.default_rng(0).integers(1, 50, length)
+    row[[0, BLOCK, 100]] = ~0
+    return row
+
+
+@pytest.mark.parametrize("rate", [0, 0.003])
+def test_losses_do_not_depend_on_how_the_text_arrives(rate):
+    network, row = random_network(d_model=32), random_row(300)
+    whole = Reader(network, rate).read(row).losses
+    reader = Reader(network, rate)
+    parts = np.split(row, [0, 1, 2, 2, BLOCK, BLOCK + 1, BLOCK + 2, 250])
+    pieces = np.concatenate([reader.read(part).losses for part in parts])
+    np.testing.assert_allclose(pieces, whole, atol=1e-4)
+
+
+def test_adapting_never_looks_ahead_and_leaves_the_model_alone():
+    network, row = random_network(d_model=32), random_row(5 * BLOCK)
+    digest, frozen = weights_digest(network.state_dict()), Reader(network).read(row).losses
+    adapted = Reader(network, 0.01).read(row).losses
+    np.testing.assert_allclose(adapted[: BLOCK + 1], frozen[: BLOCK + 1], atol=1e-5)
+    assert not np.allclose(adapted[BLOCK + 1 :], frozen[BLOCK + 1 :], atol=1e-2)
+    for place in (2 * BLOCK, 2 * BLOCK + 1, 3 * BLOCK + 9):
+        changed = np.concatenate([row[:place], row[place:] % 49 + 1])
+        assert (Reader(network, 0.01).read(changed).losses[:place] == adapted[:place]).all()
+    assert weights_digest(network.state_dict()) == digest
+    assert all(parameter.grad is None for parameter in network.parameters())
+
+
+def test_adapting_learns_new_text_across_documents():
+    model, texts = trained_model(), ["SELECT name FROM ships WHERE tons > 40;\n"] * 40
+    with torch.inference_mode():
+        adapted = model.evaluate(text=texts, adapt=0.003)
+    assert adapted.loss < 0.6 * model.evaluate(text=texts).loss
+
+
+def test_adapting_to_random_symbols_comes_near_their_entropy_but_not_below():
+    text = "".join(random.Random(0).choices("0123456789ABCDEF", k=12_000))
+    assert 4 < random_model().evaluate(text=text, adapt=0.003).bits_per_byte < 4.5
+
+
+def test_a_rate_that_diverges_is_reported():
+    with pytest.raises(fastweight.FastweightError, match="lower --adapt-rate"):
+        random_model().evaluate(text=prose(100), adapt=1e30)
+
+
+def test_nothing_is_kept_of_documents_that_are_done():
+    model, text = trained_model(), prose(300)
+
+    def peak(count):
+        tracemalloc.start()
+        try:
+            model.evaluate(text=(text + str(n) for n in range(count)))
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(80) < 1.3 * peak(20)

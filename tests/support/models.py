@@ -1,0 +1,86 @@
+"""Small models to read and generate with, made in well under a second."""
+
+import functools
+import random
+
+import numpy as np
+import torch
+
+from fastweight._api.model import Model
+from fastweight._checkpoint.layout import RunFolder
+from fastweight._checkpoint.model_folder import StoredModel, save_model, weights_digest
+from fastweight._data.prepare import prepare
+from fastweight._data.tokenizer import train_tokenizer
+from fastweight._model.ttt import TTTNetwork, TTTShape
+from fastweight._ops.head import head_loss
+from fastweight._optim.adamw import AdamW
+from support.networks import random_network
+
+WORDS = ("import", "harbour", "lantern", "quietly", "window", "漢字")
+LOG_LINES = ("the lamp was lit at dusk", "    the tide went out again", "a ferry crossed the sound")
+
+
+def prose(lines, seed=0):
+    """Text that the trained model knows well."""
+    chance = random.Random(seed)
+    return "".join(f"{chance.choice(LOG_LINES)} {chance.choice(WORDS)}\n" for _ in range(lines))
+
+
+@functools.cache
+def tokenizer():
+    return train_tokenizer([prose(200)], 350)
+
+
+def stored(network):
+    return StoredModel(network.eval(), tokenizer(), 32, weights_digest(network.state_dict()))
+
+
+def random_model(seed=0):
+    network = random_network(tokenizer().vocab_size, 32, 2, tokenizer().start_token, seed)
+    return Model(stored(network))
+
+
+@functools.cache
+def trained_model():
+    """It has read documents of three lines of `prose`."""
+    torch.manual_seed(0)
+    start = tokenizer().start_token
+    network = TTTNetwork(
+        TTTShape(vocab_size=tokenizer().vocab_size, d_model=32, layers=1, start_token=start)
+    )
+    ids = [id for seed in range(200) for id in (start, *tokenizer().encode(prose(3, seed)))]
+    windows = torch.tensor(ids).unfold(0, 33, 1)
+    optimizer = AdamW(network.named_parameters(), lr=0.01)
+    for _ in range(120):
+        batch = windows[torch.randint(len(windows), (8,))]
+        head_loss(network(batch[:, :-1])[0], network.head, batch[:, 1:]).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return Model(stored(network))
+
+
+def save(model, folder):
+    save_model(folder, model._network, tokenizer(), {"window": 32})
+    return folder
+
+
+def plain_losses(network, ids):
+    """The loss of each token but the first, from one ordinary forward pass."""
+    tokens = torch.tensor(ids)
+    with torch.no_grad():
+        logits = network(tokens[None, :-1])[0][0] @ network.head.T
+    return np.array(
+        torch.nn.functional.cross_entropy(logits, tokens[1:], reduction="none").tolist()
+    )
+
+
+def make_run(model, folder):
+    """A run folder with `model` as its best, and `prose` as its validation text."""
+    run = RunFolder(folder / "run")
+    run.path.mkdir()
+    run.run_file.write_text("{}")
+    save(model, run.best)
+    for name, seed in (("train.txt", 1), ("val.txt", 2)):
+        (folder / name).write_text(prose(150, seed), encoding="utf-8")
+    prepare([folder / "train.txt"], run.data, val=[folder / "val.txt"], tokenizer=tokenizer())
+    return run.path
