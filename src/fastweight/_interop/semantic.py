@@ -1,0 +1,185 @@
+"""One invocation of `train-semantic`: resume the last if it was interrupted, or begin another."""
+
+import dataclasses
+import os
+from pathlib import Path
+
+import torch
+
+from fastweight._checkpoint.step_folder import Checkpoint
+from fastweight._checkpoint.store import CheckpointStore
+from fastweight._data.tokenizer import Tokenizer
+from fastweight._errors import FastweightError, InputError
+from fastweight._interop import semantic_recipe as recipe
+from fastweight._interop.axiom_files import optimizer_path, read_axiom, read_optimizer
+from fastweight._interop.axiom_sidecar import find_tokenizer, read_sidecar
+from fastweight._interop.semantic_corpus import Corpus, load_corpus
+from fastweight._interop.semantic_environment import Environment
+from fastweight._interop.semantic_trainer import SemanticTrainer
+from fastweight._interop.semantic_workspace import Workspace, open_workspace
+from fastweight._model.axiom import AxiomNetwork, AxiomShape
+from fastweight._progress import Progress, log
+from fastweight._train.loop import MOST_SKIPS_IN_A_ROW, Job
+from fastweight._train.plan import Plan
+from fastweight._train.process import keep_freed_memory, private_randomness
+from fastweight._train.state import read_tally
+from fastweight._train.step import finite_or_none
+from fastweight._train.team import Team
+
+DEFAULT_TOKENIZER = Path("checkpoints/axiom_bpe.json")
+_TOKENS_AT_ONCE = 1024
+_ENDINGS = {"steps": "AXIOM_STEP_CAP", "epochs": "AXIOM_EPOCHS", "patience": "AXIOM_PATIENCE"}
+
+
+def invoke(
+    environment: Environment, progress: Progress, started: float
+) -> tuple[str, float | None]:
+    """Why it stopped, and the validation loss of the model in the files."""
+    with open_workspace(environment.checkpoint) as workspace:
+        trainer = _set_up(environment, workspace)
+        keep_freed_memory()
+        reason = trainer.run(started, progress)
+        if reason.startswith("SIG"):
+            return reason, workspace.record.loss
+        workspace.finish(next_window=trainer.next_window())
+    cure = "Lower AXIOM_LR or AXIOM_INNER_LR, or set AXIOM_TTT_STABILIZE=1."
+    if reason == "non_finite":
+        raise FastweightError(
+            f"The loss or gradient was not finite in {MOST_SKIPS_IN_A_ROW} steps in a row. None of "
+            f"them was applied, and any model saved before is intact. {cure}"
+        )
+    if workspace.record.loss is None:
+        raise FastweightError(f"The validation loss was not finite, so nothing was saved. {cure}")
+    log.info(
+        f"Stopped by {_ENDINGS[reason]} after {trainer.state.tally.step:,} steps. The best model "
+        f"is in {environment.checkpoint}."
+    )
+    return reason, workspace.record.loss
+
+
+def _set_up(environment: Environment, workspace: Workspace) -> SemanticTrainer:
+    device = Team().device("auto")
+    stored = None
+    if workspace.record.files["weights"] is None:
+        tokenizer_path = environment.tokenizer or DEFAULT_TOKENIZER
+        corpus = load_corpus(environment, tokenizer_path)
+        shape = _new_shape(environment, workspace, corpus, device)
+    else:
+        tokenizer_path = _own_tokenizer(environment, workspace)
+        stored, _, sidecar = read_axiom(workspace.weights, tokenizer_path)
+        shape = recipe.continued_shape(environment, stored.shape)
+        if environment.last_token_only is None:
+            environment = dataclasses.replace(environment, last_token_only=sidecar.last_token_only)
+        corpus = load_corpus(environment, tokenizer_path)
+
+    with private_randomness(torch.device("cpu")):
+        torch.default_generator.manual_seed(0)
+        network = AxiomNetwork(shape)
+    plan = recipe.make_plan(environment, network, corpus)
+    log.info(
+        f"Model:  width {shape.d_model}, {shape.layers} layers, {plan.parameters:,} parameters, "
+        f"on {device}; {len(corpus.windows):,} steps in an epoch"
+    )
+    if interrupted := _find_interrupted(workspace, corpus, shape):
+        plan = _with_a_last_evaluation(plan, interrupted)
+    job = Job(workspace.run, plan, corpus.tokenizer, corpus.windows, corpus.validation)
+    trainer = SemanticTrainer(
+        job, network, device, workspace, tokenizer_path, environment.log_every
+    )
+    if interrupted:
+        trainer.resume(interrupted)
+    else:
+        _begin(trainer, workspace, corpus, stored, device)
+    return trainer
+
+
+def _new_shape(
+    environment: Environment, workspace: Workspace, corpus: Corpus, device: torch.device
+) -> AxiomShape:
+    vocab_size, budget = corpus.tokenizer.vocab_size, recipe.memory_budget(environment, device)
+    begun = workspace.record.unfinished
+    if begun and environment.budget_mib is None and device.type == "cuda":
+        # Free memory comes and goes, and must not move an interrupted invocation to another rung.
+        rung = begun["d_model"], begun["layers"]
+        budget = recipe.ladder_bytes(*rung, vocab_size, environment.window)
+    return recipe.new_shape(environment, vocab_size, budget)
+
+
+def _own_tokenizer(environment: Environment, workspace: Workspace) -> Path:
+    """With another tokenizer a good model would score badly, and be replaced at once."""
+    weights = workspace.weights
+    sidecar = read_sidecar(weights)
+    try:
+        named = find_tokenizer(weights, sidecar)
+    except InputError:
+        named = None
+    path = environment.tokenizer or named or DEFAULT_TOKENIZER
+    cure = (
+        "Set AXIOM_BPE to the tokenizer that it was trained with, or AXIOM_BPE_CKPT to a new path."
+    )
+    if not os.path.isfile(path):
+        raise InputError(f"{weights} exists, but the tokenizer {path} does not. {cure}")
+    expected = workspace.record.tokenizer or (named and named != path and _digest(named))
+    if expected and expected != _digest(path):
+        raise InputError(f"{path} is not the tokenizer of {weights}. {cure}")
+    return path
+
+
+def _digest(tokenizer: Path) -> str:
+    return Tokenizer.load(tokenizer, add_start_token=False).digest
+
+
+def _find_interrupted(workspace: Workspace, corpus: Corpus, shape: AxiomShape) -> Checkpoint | None:
+    record = workspace.record
+    if record.unfinished is None:
+        return None
+    now = corpus.digest, corpus.tokenizer.digest, dataclasses.asdict(shape)
+    if (record.corpus, record.tokenizer, record.unfinished) != now:
+        log.warning(
+            "The last invocation was interrupted, but the text, window or model has changed "
+            "since. The steps that it had not saved in %s are dropped.",
+            workspace.weights,
+        )
+        return None
+    return CheckpointStore(workspace.run.checkpoints).load_latest()
+
+
+def _with_a_last_evaluation(plan: Plan, interrupted: Checkpoint) -> Plan:
+    """If the length was lowered to less than is done, one more step leads to an evaluation."""
+    if read_tally(interrupted).stop_reason in _ENDINGS:
+        return plan
+    return dataclasses.replace(plan, steps=max(plan.steps or 0, interrupted.step + 1))
+
+
+def _begin(
+    trainer: SemanticTrainer,
+    workspace: Workspace,
+    corpus: Corpus,
+    stored: AxiomNetwork | None,
+    device: torch.device,
+) -> None:
+    moments, updates, loss, next_window = {}, 0, None, 0
+    if stored is not None:
+        weights, record = workspace.weights, workspace.record
+        trainer.state.network.load_state_dict(stored.state_dict())
+        if moments := read_optimizer(weights, stored) or {}:
+            updates = int(moments["lm_head.weight.step"])
+        else:
+            log.warning("There is no %s, so the optimizer starts anew.", optimizer_path(weights))
+        # The sidecar's figure may be from other text, or a placeholder.
+        measured, _ = corpus.validation.measure(stored.to(device), Team(), _TOKENS_AT_ONCE)
+        loss = finite_or_none(measured)
+        is_known = record.corpus == corpus.digest
+        next_window = record.next_window if is_known else updates % len(corpus.windows)
+        log.info(
+            f"Continuing from {weights} after {updates:,} updates, at window {next_window:,}. "
+            f"Its validation loss is {measured:.4f}."
+        )
+    workspace.begin(
+        dataclasses.asdict(trainer.state.network.shape),
+        loss=loss,
+        tokenizer=corpus.tokenizer.digest,
+        corpus=corpus.digest,
+        next_window=next_window,
+    )
+    trainer.start_from(moments, updates)
