@@ -1,0 +1,1 @@
+"""Folders that Hugging Face transformers can load."""

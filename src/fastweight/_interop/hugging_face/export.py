@@ -1,0 +1,101 @@
+"""Writes a folder that transformers loads without fastweight. Writing needs no transformers."""
+
+import dataclasses
+import re
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers.processors import TemplateProcessing
+
+from fastweight._checkpoint.model_folder import StoredModel
+from fastweight._checkpoint.tensors import write_tensors
+from fastweight._errors import InputError
+from fastweight._files import encode_json, explain_write_errors, staged_folder
+from fastweight._model.ttt import TTTNetwork
+
+VERSION = 1
+WRAPPER = "modeling_fastweight"
+# Each module that exported code may import, and the file of ours that stands for it.
+SOURCES = {
+    f"fastweight._interop.hugging_face.{WRAPPER}": f"_interop/hugging_face/{WRAPPER}.py",
+    "fastweight._model.ttt": "_model/ttt.py",
+    "fastweight._model.network": "_model/network.py",
+    "fastweight._ops.dispatch": "_ops/portable.py",
+    "fastweight._ops.portable": "_ops/portable.py",
+}
+_OUR_IMPORT = re.compile(r"(?<=from )fastweight\S*(?= import)")
+
+
+def export_hugging_face(model: StoredModel, folder: Path) -> None:
+    """Write all the files at once, into a new or empty folder."""
+    if not isinstance(model.network, TTTNetwork):
+        raise InputError(
+            "Only ttt models can be exported for Hugging Face, and this is an Axiom model. "
+            "Export it with --format axiom, or train one with --arch ttt."
+        )
+    with explain_write_errors(folder):
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise InputError(f"{folder} already holds something. Give a new or empty folder.")
+    weights = {f"network.{name}": each for name, each in model.network.state_dict().items()}
+    files = _code_files() | _config_files(model) | _tokenizer_files(model)
+    with staged_folder(folder.resolve()) as staged:
+        write_tensors(staged / "model.safetensors", weights)
+        for name, content in files.items():
+            (staged / name).write_bytes(content)
+
+
+def _code_files() -> dict[str, bytes]:
+    """Our own source, with its imports pointed at the copies beside it."""
+    files = {}
+    for source in SOURCES.values():
+        code = resources.files("fastweight").joinpath(source).read_text(encoding="utf-8")
+        code = _OUR_IMPORT.sub(lambda module: f".{Path(SOURCES[module[0]]).stem}", code)
+        files[Path(source).name] = code.encode()
+    return files
+
+
+def _config_files(model: StoredModel) -> dict[str, bytes]:
+    shape = model.network.shape
+    token_ids = {f"{role}_token_id": shape.start_token for role in ("bos", "eos", "pad")}
+    config: dict[str, Any] = {
+        "model_type": "fastweight",
+        "format_version": VERSION,
+        "architectures": ["FastweightForCausalLM"],
+        "auto_map": {
+            "AutoConfig": f"{WRAPPER}.FastweightConfig",
+            "AutoModelForCausalLM": f"{WRAPPER}.FastweightForCausalLM",
+        },
+        "shape": dataclasses.asdict(shape),
+        "dtype": "float32",
+        # The model reads only `shape`. Other tools look for these names.
+        "vocab_size": shape.vocab_size,
+        "hidden_size": shape.d_model,
+        "num_hidden_layers": shape.layers,
+    }
+    return {
+        "config.json": encode_json(config | token_ids),
+        "generation_config.json": encode_json(token_ids),
+    }
+
+
+def _tokenizer_files(model: StoredModel) -> dict[str, bytes]:
+    backend = tokenizers.Tokenizer.from_str(model.tokenizer.to_json())
+    start_id = model.network.shape.start_token
+    start = backend.id_to_token(start_id)
+    backend.post_processor = TemplateProcessing(
+        single=[start, "$A"], pair=[start, "$A", "$B"], special_tokens=[(start, start_id)]
+    )
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        **{f"{role}_token": start for role in ("bos", "eos", "pad")},
+        "split_special_tokens": True,  # A special token's name in the text is only text.
+        "clean_up_tokenization_spaces": False,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "padding_side": "left",
+    }
+    return {
+        "tokenizer.json": backend.to_str().encode(),
+        "tokenizer_config.json": encode_json(config),
+    }
