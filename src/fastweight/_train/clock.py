@@ -8,6 +8,7 @@ from fastweight._train.plan import Plan
 
 # For the closing sample, and for the interpreter to exit.
 _EXIT_SECONDS = 0.3
+_STARTING_STEPS = 10
 _LEAST_SECONDS_BETWEEN_SAVES = 30.0
 _SHARE_SPENT_SAVING = 0.01
 
@@ -48,4 +49,5 @@ def advance_by_time(plan: Plan, position: float, spent: float, left: float) -> f
         return end
     advance = (end - position) * spent / (spent + left)
     # The first steps are slow while libraries start, and must not swallow the warm-up.
-    return position + (min(advance, 1.0) if position < plan.warmup else advance)
+    is_starting = position < min(plan.warmup, _STARTING_STEPS) and left > 2 * _STARTING_STEPS * spent
+    return position + (min(advance, 1.0) if is_starting else advance)

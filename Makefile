@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
+BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*)
+STDLIB = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('stdlib'))")
+
+.PHONY: demo test lint setup
+
+demo: .venv/installed
+	$(BIN)/fastweight train "$(STDLIB)" --out runs/demo --time 60s --include '*.py' \
+		--exclude site-packages --exclude dist-packages --exclude test --exclude tests \
+		--exclude encodings --exclude pydoc_data
+
+# Two workers of one thread each: most tests are too small to gain from torch's threads.
+test: lint
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+lint: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+setup: .venv/installed-dev
+
+$(BIN)/python:
+	$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and 'Python 3.11 or later is needed. Try: make PYTHON=python3.12')"
+	$(PYTHON) -m venv .venv
+
+.venv/installed: $(BUILD_INPUTS) | $(BIN)/python
+	@echo "Installing fastweight into .venv. The first time takes a few minutes."
+	$(INSTALL) . --quiet
+	touch $@
+
+.venv/installed-dev: $(BUILD_INPUTS) | $(BIN)/python
+	@echo "Installing fastweight and its checks into .venv. The first time takes a few minutes."
+	$(INSTALL) '.[dev]' --quiet
+	touch $@ .venv/installed
