@@ -144,6 +144,7 @@ def test_pipeline_continues_text_as_we_do(folder, tmp_path):
     pipe = transformers.pipeline("text-generation", tmp_path / "trained", trust_remote_code=True)
     text = pipe(prompt, max_new_tokens=2, do_sample=False)[0]["generated_text"]
     assert text == prompt + " at dusk"
+    assert pipe.preprocess(prompt)["input_ids"].tolist() == [our_ids(prompt)]
     assert trained.generate(prompt, temperature=0).startswith(" at dusk")
 
 

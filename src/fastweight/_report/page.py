@@ -111,7 +111,7 @@ def _headlines(run: RunFacts) -> dict[str, tuple[str, str]]:
     return {
         "Best bits per byte": (
             _shown(history.best("val_bits_per_byte"), ".3f"),
-            f"on validation text, step {_shown(history.best('step'))}",
+            f"validation, step {_shown(history.best('step'))}",
         ),
         "Steps": (
             _shown(history.last("step")) + (f" / {plan.steps:,}" if plan and plan.steps else ""),
@@ -175,7 +175,7 @@ def _flat_settings(run: RunFacts) -> dict[str, str]:
         for internal in ("shape", "stages", "data"):
             del settings[internal]
     return {
-        _text(name): _text(f"{value:.4g}" if isinstance(value, float) else value)
+        _text(name): _text(f"{value:.6g}" if isinstance(value, float) else value)
         for name, value in (run.reading | settings).items()
         if value not in (None, [], ())
     }
