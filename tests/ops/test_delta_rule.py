@@ -33,7 +33,9 @@ def problem(length, keys=32, values=32, forget="open", seed=0):
 
 def check_against_float64(backend, inputs, resets):
     rule = functools.partial(gated_delta_rule, resets=resets)
-    exact = results_and_gradients(functools.partial(rule, backend="reference"), inputs, torch.double)
+    exact = results_and_gradients(
+        functools.partial(rule, backend="reference"), inputs, torch.double
+    )
     found = results_and_gradients(functools.partial(rule, backend=backend), inputs)
     assert_all_close(found, exact, 2e-5)
 

@@ -43,7 +43,9 @@ def test_pauses_leave_no_trace(corpus, tmp_path, options):
     )
     assert (first["step"], first["best_step"], first["stop_reason"]) == (3, 3, "stop_after")
     for step in (10, 23, 23, 24):
-        assert fastweight_json("train", "--out", tmp_path / "b", "--stop-after", step)["step"] == step
+        assert (
+            fastweight_json("train", "--out", tmp_path / "b", "--stop-after", step)["step"] == step
+        )
         assert "val_loss" in metrics(tmp_path / "b")[-1]
     resumed = fastweight_json("train", corpus, "--out", tmp_path / "b", *RECIPE, *options)
     assert_same_run(tmp_path / "b", tmp_path / "a")
@@ -188,7 +190,9 @@ def test_conflicts_are_named_and_change_nothing(corpus, run, tmp_path):
 
 @pytest.mark.parametrize("schedule", ["linear", "cosine", "step", "constant"])
 def test_a_longer_run_goes_on_without_a_jump_in_the_rate(corpus, tmp_path, schedule):
-    fastweight_json("train", corpus, "--out", tmp_path, *RECIPE, "--steps", 40, "--schedule", schedule)
+    fastweight_json(
+        "train", corpus, "--out", tmp_path, *RECIPE, "--steps", 40, "--schedule", schedule
+    )
     before = metrics(tmp_path)
     outcome = fastweight("train", "--out", tmp_path, "--steps", 100, "--stop-after", 45)
     assert "the rate moves smoothly" in outcome.stderr

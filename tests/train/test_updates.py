@@ -52,7 +52,9 @@ def test_random_symbols_are_never_scored_below_their_entropy(tmp_path):
 
 def test_an_epoch_trains_on_every_token_once(corpus, tmp_path, patch_loss):
     seen = []
-    patch_loss(lambda hidden, head, targets: seen.append(targets) or head_loss(hidden, head, targets))
+    patch_loss(
+        lambda hidden, head, targets: seen.append(targets) or head_loss(hidden, head, targets)
+    )
     assert train(corpus, tmp_path, "--epochs", 2)["stop_reason"] == "epochs"
     stream = TokenCache.open(tmp_path / "data").train
     targets = torch.cat(seen).flatten()
@@ -163,4 +165,7 @@ def test_the_seed_decides_and_the_callers_generator_is_left_alone(corpus, tmp_pa
     for name, seed in (("a", 1), ("b", 1), ("c", 2)):
         train(corpus, tmp_path / name, "--steps", 3, "--seed", seed, "--dropout", 0.1)
     assert torch.equal(torch.get_rng_state(), state)
-    assert [x == y for x, y in itertools.pairwise(losses(tmp_path / n) for n in "abc")] == [True, False]
+    assert [x == y for x, y in itertools.pairwise(losses(tmp_path / n) for n in "abc")] == [
+        True,
+        False,
+    ]

@@ -31,7 +31,7 @@ def _version() -> str:
     return version("fastweight")
 
 
-def _build_app() -> App:
+def _build_app(chosen: list[str]) -> App:
     app = App(
         name="fastweight",
         help="Turn a folder of text or code into a test-time-training language model.",
@@ -41,7 +41,9 @@ def _build_app() -> App:
         suppress_keyboard_interrupt=False,
     )
     for order, (name, (module, summary)) in enumerate(COMMANDS.items()):
-        app.command(f"fastweight._cli.{module}:{module}", name=name, help=summary, sort_key=order)
+        # A summary would hide the command's own, longer help.
+        about = None if name in chosen else summary
+        app.command(f"fastweight._cli.{module}:{module}", name=name, help=about, sort_key=order)
     return app
 
 
@@ -50,7 +52,7 @@ def run(arguments: list[str]) -> int:
     mark_start()
     try:
         with show_notices():
-            status = _build_app()(arguments, exit_on_error=False, print_error=False)
+            status = _build_app(arguments[:1])(arguments, exit_on_error=False, print_error=False)
         sys.stdout.flush()
         return status or 0
     except CycloptsError as error:

@@ -49,5 +49,7 @@ def advance_by_time(plan: Plan, position: float, spent: float, left: float) -> f
         return end
     advance = (end - position) * spent / (spent + left)
     # The first steps are slow while libraries start, and must not swallow the warm-up.
-    is_starting = position < min(plan.warmup, _STARTING_STEPS) and left > 2 * _STARTING_STEPS * spent
+    is_starting = (
+        position < min(plan.warmup, _STARTING_STEPS) and left > 2 * _STARTING_STEPS * spent
+    )
     return position + (min(advance, 1.0) if is_starting else advance)

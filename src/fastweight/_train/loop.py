@@ -126,6 +126,13 @@ class Trainer:
 
         self._team.on_leader(open_journal)
         tally.seconds = self._team.highest(self._clock.seconds())[0]
+        if plan.time and not tally.step and tally.seconds > 0.75 * plan.time and self._journal:
+            log.warning(
+                "Starting and reading the text took %.0f s of the %g s, which leaves little for "
+                "training. Run this again with a longer --time to go on.",
+                tally.seconds,
+                plan.time,
+            )
 
     def _iterate(self, status: Status, interruption: Interruption, stop_after: int | None) -> None:
         plan, tally, clock = self._plan, self.state.tally, self._clock

@@ -1,0 +1,164 @@
+import contextlib
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+import fastweight as api
+from support.commands import COMMAND, fastweight, fastweight_json, fastweight_process, refusal
+from support.runs import TINY, metrics, snapshot, write_corpus
+
+
+@pytest.fixture
+def notes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return write_corpus(tmp_path / "notes")
+
+
+def test_help_does_not_import_torch():
+    script = """
+import sys
+from fastweight._cli.app import COMMANDS, run
+assert all(run([*command, "--help"]) == 0 for command in [[], *([name] for name in COMMANDS)])
+assert "torch" not in sys.modules
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "--memory-budget" in done.stdout
+
+
+def test_one_command_from_a_folder_to_a_model(notes, tmp_path):
+    outcome = fastweight_process("train", "notes", "--out", "run", "--json")
+    assert outcome.status == 0, outcome.stderr
+    result = json.loads(outcome.stdout)
+    assert result["stop_reason"] == "steps"
+    assert result["tokens_per_second"] > 0
+    for expected in ("Model:", "Plan:", "bits/byte", "Sample:", "Next: fastweight generate run"):
+        assert expected in outcome.stderr
+    assert "\x1b" not in outcome.stderr
+    assert [line["step"] for line in metrics(tmp_path / "run")] == [*range(1, result["step"] + 1)]
+
+    facts = fastweight_json("info", "run")
+    assert all(
+        facts[key] == result[key] for key in ("step", "parameters", "best_step", "best_loss")
+    )
+    assert f"{result['parameters']:,}" in fastweight("info", "run").stdout
+    os.rename("run/best", "model")
+    text = fastweight_json("generate", "model", "--prompt", "my aunt", "--temperature", 0)["text"]
+    assert re.match(" (sees|likes|paints) (fish|naïve art)", text)
+
+
+def test_a_terminal_gets_a_live_bar(notes):
+    pty = pytest.importorskip("pty")
+    ours, theirs = pty.openpty()
+    command = [*COMMAND, "train", "notes", "--out", "run", "--steps", "20", *map(str, TINY)]
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "100"}
+    with subprocess.Popen(command, stdin=theirs, stderr=theirs, env=environment) as process:
+        os.close(theirs)
+        screen = b""
+        with contextlib.suppress(OSError):  # Linux ends a terminal's output with an error.
+            while data := os.read(ours, 4096):
+                screen += data
+    os.close(ours)
+    assert process.returncode == 0
+    assert re.search(
+        r"━.*step 20  loss [\d.]+  val [\d.]+ bits/byte .* tokens/s .* left", screen.decode()
+    )
+
+
+def test_training_starts_without_torchs_slow_modules(notes):
+    script = """
+import sys
+from fastweight._cli.app import run
+assert run(["train", "notes", "--out", "run", "--steps", "2"]) == 0
+print([name for name in ("torch._dynamo", "sympy", "matplotlib") if name in sys.modules])
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
+
+
+def test_prepare_then_train_then_use_from_python(notes):
+    (notes / "picture.png").write_bytes(b"\x89PNG\r\n\x1a\n" + bytes(200))
+    prepared = fastweight_json("prepare", "notes", "--out", "run", "--vocab-size", 270)
+    assert (prepared["documents"], prepared["vocab_size"]) == (30, 270)
+    assert [each["path"] for each in prepared["skipped"]] == [os.path.join("notes", "picture.png")]
+    assert fastweight_json("info", "run")["step"] == 0
+    result = api.train(out="run", steps=3)
+    assert (result.step, result.stop_reason) == (3, "steps")
+    assert api.load(result.run).evaluate(text="the cat sees fish.").tokens > 0
+
+
+def test_flags_beat_the_config_file(notes, tmp_path):
+    config = 'time = "1h"\nd-model = 48\nlayers = 1\nlr = 0.005\nexclude = ["0*"]\n'
+    (tmp_path / "a.toml").write_text(config, encoding="utf-8-sig")
+    fastweight_json(
+        "train", "notes", "--out", "run", "--config", "a.toml", "--steps", 2, "--layers", 2
+    )
+    plan = fastweight_json("info", "run")["settings"]
+    assert (plan["shape"]["d_model"], plan["shape"]["layers"]) == (48, 2)
+    assert (plan["steps"], plan["time"], plan["lr"]) == (2, None, 0.005)
+    assert fastweight_json("prepare", "notes", "--out", "run")["documents"] == 20
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("absent", "absent"),
+        ("empty", "is empty"),
+        ("tiny.txt", "small"),
+        ("", "no text yet"),
+        ("notes --val absent", "absent"),
+        ("notes --tokenizer tiny.txt", "not a usable tokenizer"),
+        ("notes --init-from notes", "not a model"),
+        ("notes --steps many", "--steps cannot be 'many'"),
+        ("notes --steps 0", "at least 1"),
+        ("notes --lr nan", "--lr cannot be"),
+        ("notes --dropout 1", "below 1"),
+        ("notes --time soon", "such as 90s"),
+        ("notes --steps 5 --time 9s", "cannot be combined"),
+        ("notes --stpes 5", "--stpes"),
+        ("notes --optimizer sgd", "muon or adamw"),
+        ("notes --device tpu", "no device 'tpu'"),
+        ("notes --stabilize", "--arch axiom"),
+        ("notes --config absent.toml", "Cannot read absent.toml"),
+        ("notes --config tiny.txt", "not valid TOML"),
+        ("notes --config typo.toml", "Did you mean steps?"),
+        ("notes --config wrong.toml", "steps in wrong.toml cannot be True"),
+    ],
+)
+def test_bad_input_gets_one_message_and_leaves_nothing(notes, tmp_path, arguments, cause):
+    (tmp_path / "empty").mkdir()
+    for name, text in (
+        ("tiny.txt", "Hi."),
+        ("typo.toml", "step = 5"),
+        ("wrong.toml", "steps=true"),
+    ):
+        (tmp_path / name).write_text(text)
+    assert cause in refusal("train", *arguments.split(), "--out", "runs/new")
+    assert not (tmp_path / "runs").exists()
+
+
+def test_other_things_are_not_taken_for_a_run(notes):
+    before = snapshot(notes)
+    assert "holds other things" in refusal("train", "notes", "--out", "notes")
+    assert "Cannot use" in refusal("train", "notes", "--out", notes / "00.txt")
+    assert "not a run folder" in refusal("info", "notes")
+    assert "--out" in refusal("train", "notes")
+    assert snapshot(notes) == before
+    assert not (notes / ".lock").exists()
+
+
+def test_python_saves_and_then_lets_ctrl_c_through(notes, monkeypatch):
+    from fastweight._ops.head import head_loss
+
+    def interrupted(*arguments):
+        os.kill(os.getpid(), 2)
+        return head_loss(*arguments)
+
+    monkeypatch.setattr("fastweight._train.step.head_loss", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        api.train(notes, "run", steps=50)
+    facts = fastweight_json("info", "run")
+    assert (facts["step"], facts["stop_reason"]) == (1, "SIGINT")
