@@ -34,7 +34,7 @@ def timed(model, texts, adapt):
     return {"nats_per_byte": total.nats_per_byte, "tokens_per_second": total.tokens / seconds}
 
 
-def measure(run: Path, characters=300_000, symbols=40_000) -> dict:
+def measure(run: Path, characters=120_000, symbols=15_000) -> dict:
     with temporary_split() as (train, held_out):
         primer, texts = "".join(read_texts(train)).encode(), sample_texts(held_out, characters)
     model, data = fastweight.load(run), "".join(texts).encode()

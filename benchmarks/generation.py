@@ -1,4 +1,4 @@
-"""Tokens per second after a long prompt, beside a transformers GPT-2 of equal size with its cache."""
+"""Tokens per second after a long prompt, beside a cached transformers GPT-2 of equal size."""
 
 import statistics
 import time
@@ -78,8 +78,8 @@ def gpt2_bare_loop(gpt2, ids):
     """Greedy, without any of what `generate` adds."""
     cache, times = None, []
     for _ in range(NEW_TOKENS):
-        output = gpt2(ids, past_key_values=cache, use_cache=True)
-        cache, ids = output.past_key_values, output.logits[:, -1:].argmax(-1)
+        output = gpt2(ids, cache=cache, use_cache=True)
+        cache, ids = output.cache, output.logits[:, -1:].argmax(-1)
         times.append(time.perf_counter())
     return times
 

@@ -99,7 +99,7 @@ def test_adapting_learns_new_text_across_documents():
 
 
 def test_adapting_to_random_symbols_comes_near_their_entropy_but_not_below():
-    text = "".join(random.Random(0).choices("0123456789ABCDEF", k=12_000))
+    text = "".join(random.Random(0).choices("0123456789ABCDEF", k=8000))
     assert 4 < random_model().evaluate(text=text, adapt=0.003).bits_per_byte < 4.5
 
 

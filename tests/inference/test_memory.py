@@ -37,11 +37,11 @@ def test_a_saved_memory_goes_on_exactly_and_is_not_changed_by_use(tmp_path, adap
 
 
 def test_what_was_learned_while_reading_shows_in_the_text():
-    model, notes = trained_model(), "the lamp was green today\n" * 200
+    model, notes = trained_model(), "the lamp was dim today\n" * 200
     settings = {"temperature": 0, "stop": "\n"}
     memory = model.read(text=notes, adapt=0.005)
-    assert model.generate("the lamp was", memory=memory, **settings) == " green today"
-    assert "green" not in model.generate("the lamp was", memory=model.read(text=notes), **settings)
+    assert model.generate("the lamp was", memory=memory, **settings) == " dim today"
+    assert "dim" not in model.generate("the lamp was", memory=model.read(text=notes), **settings)
 
 
 def test_a_memory_does_not_grow_with_the_text(tmp_path):

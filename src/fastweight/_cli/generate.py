@@ -47,7 +47,7 @@ def generate(
         top_p: Draw only from the likeliest tokens that make up this share of the probability.
         seed: The same seed gives the same text.
         stop: End just before this text. May be repeated.
-        context: Files and folders to read before the prompt, or - for standard input.
+        context: Files and folders to read before the prompt. --context=- reads standard input.
         memory: Start from what --save-memory stored.
         save_memory: Store what was read, up to but not including the prompt, in this file.
     """
@@ -66,7 +66,7 @@ def generate(
     if save_memory:
         check_destination(save_memory)
     loaded = using.load(model)
-    known = loaded._starting_point(memory and loaded.load_memory(memory), using.adaptation)
+    known = loaded._starting_point(loaded.load_memory(memory) if memory else None, using.adaptation)
     if context:
         known = loaded.read(context, memory=known, **reading.keywords())
     if save_memory:

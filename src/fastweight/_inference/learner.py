@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,12 +11,15 @@ from fastweight._model.network import Network, State
 from fastweight._ops.head import head_loss
 from fastweight._optim.adamw import AdamW
 
-BLOCK = 64
-"""Tokens between steps."""
-REPLAYS = 1
-"""How many earlier blocks join each step, so that the newest does not wash out the rest."""
-REPLAY_TOKENS = 1 << 16
+BLOCK = 32
+"""Tokens between steps. Fewer predict better, and take longer."""
+# What was read last says most about what comes next, so momentum only blurs it.
 BETAS = (0.0, 0.999)
+# Adam's epsilon, as the norm of a whole gradient. It spares weights that the text hardly touches.
+DAMPING = 0.3
+# Most of what a step teaches holds only nearby. So now and then the weights fall back towards a
+# slow copy, which moves a little towards them: a fifth of each step stays, and the rest fades.
+SETTLE_EVERY, FALL_BACK, KEEP = 8, 0.04, 0.01
 
 
 class Learner:
@@ -25,28 +27,32 @@ class Learner:
     def __init__(self, network: Network, rate: float) -> None:
         self.rate = rate
         self.network = copy.deepcopy(network).requires_grad_()
-        self.optimizer = AdamW(self.network.named_parameters(), rate, BETAS, weight_decay=0.0)
+        weights = dict(self.network.named_parameters())
+        self.slow_weights = {name: weight.detach().clone() for name, weight in weights.items()}
+        eps = DAMPING / sum(weight.numel() for weight in weights.values()) ** 0.5
+        self.optimizer = AdamW(weights.items(), rate, BETAS, eps, weight_decay=0.0)
         self.steps = 0
-        self.recent: Ids = np.empty(0, np.int64)
 
     @torch.inference_mode(False)
     @torch.enable_grad()
     def score_then_learn(
         self, block: Ids, state: State | None, measure: Callable[[Tensor, Tensor], Tensor]
     ) -> tuple[Tensor, State]:
-        """The losses of `block[1:]` before the step, and the state after `block[:-1]`."""
+        """The costs of `block[1:]` before the step, and the state after `block[:-1]`."""
         network = self.network
-        self.recent = np.concatenate([self.recent[-REPLAY_TOKENS:-1], block])
-        starts = np.random.default_rng(self.steps).integers(len(self.recent) - BLOCK, size=REPLAYS)
-        rows = np.stack([block, *(self.recent[start : start + BLOCK + 1] for start in starts)])
-        inputs, resets, targets = as_batch(rows, network.head.device)
-        resets[1:, 0] = True
-        if state is not None:
-            state = {name: torch.cat([part] * len(rows)) for name, part in state.items()}
+        inputs, resets, targets = as_batch(block[None], network.head.device)
         hidden, state = network(inputs, state, resets)
-        losses = measure(hidden[0], targets[0])
-        (head_loss(hidden, network.head, targets) / targets.numel()).backward()
+        costs = measure(hidden[0], targets[0])
+        (head_loss(hidden, network.head, targets) / BLOCK).backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
         self.steps += 1
-        return losses, {name: part[:1].detach() for name, part in state.items()}
+        if self.steps % SETTLE_EVERY == 0:
+            self._settle()
+        return costs, {name: part.detach() for name, part in state.items()}
+
+    @torch.no_grad()
+    def _settle(self) -> None:
+        for name, weight in self.network.named_parameters():
+            slow = self.slow_weights[name]
+            weight.lerp_(slow.lerp_(weight, KEEP), FALL_BACK)

@@ -39,12 +39,12 @@ class Memory:
         """Write one safetensors file, which only the same model can load."""
         reader, learner = self._reader, self._reader.learner
         check_destination(Path(path))
-        tensors = {"pending": torch.tensor(reader.pending.tolist(), dtype=torch.int64)}
+        tensors = {"pending": torch.from_numpy(reader.pending)}
         tensors |= _under("state", reader.state or {})
         if learner:
             tensors |= _under("weights", learner.network.state_dict())
+            tensors |= _under("slow_weights", learner.slow_weights)
             tensors |= _under("optimizer", optimizer_tensors(learner.optimizer))
-            tensors["recent"] = torch.tensor(learner.recent.tolist(), dtype=torch.int64)
         note = {
             "format": FORMAT,
             "version": VERSION,
@@ -101,13 +101,15 @@ def load_memory(path: Path, stored: StoredModel) -> Memory:
             f"{path} is the memory of another model, or of this one before it trained further. "
             "Use that model, or read the text again with this one."
         )
-    reader, device = Reader(stored.network, note["rate"]), stored.network.head.device
+    reader = Reader(stored.network, note["rate"])
     reader.pending = tensors["pending"].numpy()
-    reader.state = {name: x.to(device) for name, x in _within("state", tensors).items()} or None
+    tensors = {name: tensor.to(stored.network.head.device) for name, tensor in tensors.items()}
+    reader.state = _within("state", tensors) or None
     if learner := reader.learner:
         learner.network.load_state_dict(_within("weights", tensors))
         restore_optimizer(learner.optimizer, _within("optimizer", tensors))
-        learner.steps, learner.recent = note["steps"], tensors["recent"].numpy()
+        learner.slow_weights = _within("slow_weights", tensors)
+        learner.steps = note["steps"]
     return Memory(stored, reader, note["tail"])
 
 
@@ -121,7 +123,9 @@ def _within(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _checksum(note: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> str:
-    content = json.dumps([note, weights_digest(tensors)], sort_keys=True)
+    # Even contiguous, a tensor of one element or none may have a stride that hides its bytes.
+    dense = {name: x.clone(memory_format=torch.contiguous_format) for name, x in tensors.items()}
+    content = json.dumps([note, weights_digest(dense)], sort_keys=True)
     return hashlib.sha256(content.encode()).hexdigest()
 
 

@@ -9,8 +9,8 @@ from fastweight._inference.spans import Span, score_spans
 from fastweight._model.network import Network
 from fastweight._progress import Progress
 
-DEFAULT_RATE = 1e-3
-TRIAL_TOKENS = 1 << 13
+DEFAULT_RATE = 8e-4
+TRIAL_TOKENS = 1 << 12
 """How much validation text each candidate reads."""
 _MOST_DOUBLINGS = 6
 
