@@ -78,17 +78,20 @@ def auroc(scores, labels):
     return float((np.sign(planted[:, None] - ordinary).mean() + 1) / 2)
 
 
-def measure(run: Path, characters=600_000) -> dict:
+def measure(run: Path, characters=400_000) -> dict:
     with temporary_split() as (train, held_out):
         baseline = NGram("".join(read_texts(train)).encode())
         texts = sample_texts(held_out, characters, longest=math.inf)
     model, chance, foreign = fastweight.load(run), random.Random(0), foreign_lines()
+    code = [line for line in foreign if not line.startswith(("//", "/*", "*"))]
 
     def shuffled(parts):
         return chance.sample(parts, len(parts))
 
     changes = {
-        "swapped_in": lambda line: chance.choice(foreign),
+        "code_swapped_in": lambda line: chance.choice(code),
+        # Harder: a comment is English, as docstrings are.
+        "code_or_comment_swapped_in": lambda line: chance.choice(foreign),
         "tokens_shuffled": lambda line: model._tokenizer.decode(
             shuffled(model._tokenizer.encode(line))
         ),

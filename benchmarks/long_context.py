@@ -52,7 +52,7 @@ def memory_by_position(model, text, megabytes):
     }
 
 
-def measure(run: Path, targets=100, megabytes=4) -> dict:
+def measure(run: Path, targets=60, megabytes=2) -> dict:
     with temporary_split() as (_, held_out):
         text = "".join(read_texts(held_out))
     model = fastweight.load(run, device="cpu")

@@ -38,22 +38,29 @@ class Reader:
     def read(self, row: Ids) -> Costs:
         tokens = np.concatenate([self.pending, row])
         costs = np.zeros((2, len(tokens)), np.float32)
-        # A CPU is fastest while the activations stay in its cache.
-        size = BLOCK if self.learner else 1024 if self.network.head.is_cpu else 16384
-        absorbed = 0
-        for start in range(0, len(tokens) - 1, size):
+        start = absorbed = 0
+        while start < len(tokens) - 1:
+            size = self._block_size(len(tokens) - 1 - start)
             block = tokens[start : start + size + 1]
-            if self.learner and len(block) > size:
+            if self.learner and size == BLOCK:
                 scored, state = self.learner.score_then_learn(block, self.state, self._measure)
             else:
                 scored, state = self._score(block)
             costs[:, start + 1 : start + len(block)] = scored.cpu().numpy()
-            if len(block) > size or not self.learner:
-                self.state, absorbed = state, start + len(block) - 1
+            start += size
+            if size == BLOCK or not self.learner:
+                self.state, absorbed = state, start
         self.pending = tokens[absorbed:].copy()
         if not np.isfinite(costs).all():
             raise self.overflow()
         return Costs(*costs[:, len(tokens) - len(row) :])
+
+    def _block_size(self, left: int) -> int:
+        if self.learner or left <= BLOCK:
+            return min(left, BLOCK)
+        # Powers of two, because torch keeps megabytes for each new shape of matrix product. A CPU
+        # is fastest while the activations stay in its cache.
+        return min(1 << left.bit_length() - 1, 1024 if self.network.head.is_cpu else 16384)
 
     @torch.no_grad()
     def _score(self, block: Ids) -> tuple[Tensor, State]:
