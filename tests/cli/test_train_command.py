@@ -90,6 +90,12 @@ def test_prepare_then_train_then_use_from_python(notes):
     assert api.load(result.run).evaluate(text="the cat sees fish.").tokens > 0
 
 
+def test_standard_input_is_a_corpus(notes):
+    text = "".join(path.read_text("utf-8") for path in notes.iterdir())
+    outcome = fastweight_process("prepare", "-", "--out", "run", "--json", input=text)
+    assert json.loads(outcome.stdout)["bytes"] == len(text.encode())
+
+
 def test_flags_beat_the_config_file(notes, tmp_path):
     config = 'time = "1h"\nd-model = 48\nlayers = 1\nlr = 0.005\nexclude = ["0*"]\n'
     (tmp_path / "a.toml").write_text(config, encoding="utf-8-sig")

@@ -8,15 +8,13 @@ from typing import Annotated, Any, TypeVar
 
 from cyclopts import Group, Parameter
 
+from fastweight._cli.reading import PATH_OR_STDIN
 from fastweight._config import GLOBS, PATHS, SWITCH, Settings, flag
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 Corpus = Annotated[
-    str,
-    Parameter(
-        help="Files and folders of text, or - for standard input.", allow_leading_hyphen=False
-    ),
+    str, PATH_OR_STDIN, Parameter(help="Files and folders of text, or - for standard input.")
 ]
 Out = Annotated[Path, Parameter(help="The run's folder.")]
 Config = Annotated[Path | None, Parameter(help="A TOML file of settings. Flags beat it.")]

@@ -20,8 +20,8 @@ def prepare(
     parsed = Settings.parse(settings, config)
     cache = prepare_run(RunFolder(out), corpus, parsed, terminal_progress())
     say(
-        f"Prepared {cache.documents:,} documents: {cache.bytes:,} bytes as {cache.tokens:,} tokens, "
-        f"from a vocabulary of {cache.tokenizer.vocab_size:,}.\n"
+        f"Prepared {cache.documents:,} documents: {cache.bytes:,} bytes as "
+        f"{cache.tokens:,} tokens, from a vocabulary of {cache.tokenizer.vocab_size:,}.\n"
         f"Next: fastweight train --out {shlex.quote(str(out))}"
     )
     if json:

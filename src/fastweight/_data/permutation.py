@@ -43,7 +43,7 @@ def _feistel(
         # Multiply and shift scales 32 random bits to [0, side) without a division.
         total = left + ((_mix(right ^ key) >> 32) * side >> 32)
         left, right = right, np.where(total < side, total, total - side)
-    return left * side + right
+    return (left * side + right).astype(np.uint64, copy=False)
 
 
 def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:

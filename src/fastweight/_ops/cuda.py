@@ -60,10 +60,10 @@ def _results(rule: portable.Rule, device: torch.device) -> list[Tensor]:
 
 def passes_check(name: str, rule: portable.Rule, device: torch.device) -> bool:
     try:
-        with torch.inference_mode(False), torch.enable_grad():
-            with torch.autocast(device.type, enabled=False):
-                expected = _results(reference.delta_rule, torch.device("cpu"))
-                found = _results(rule, device)
+        without_autocast = torch.autocast(device.type, enabled=False)
+        with torch.inference_mode(False), torch.enable_grad(), without_autocast:
+            expected = _results(reference.delta_rule, torch.device("cpu"))
+            found = _results(rule, device)
         errors = [(x - y).norm() / y.norm() for x, y in zip(found, expected, strict=True)]
         error = float(torch.stack(errors).max())
         if error <= _TOLERANCE:

@@ -166,12 +166,12 @@ class _Mlp(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    @torch.autocast("cpu", enabled=False)
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         x, up, down, hidden = ctx.saved_tensors
-        inner = matmul(grad.contiguous(), down)
-        kernels.call("squared_relu_backward", _is_bfloat16(hidden), *hidden.shape, hidden, inner)
-        return matmul(inner, up), matmul(inner.T, x), matmul(grad.T, hidden)
+        with torch.autocast("cpu", enabled=False):  # The kernel needs both in the same type.
+            inner = matmul(grad.contiguous(), down)
+            kernels.call("squared_relu_backward", _is_bfloat16(x), *hidden.shape, hidden, inner)
+            return matmul(inner, up), matmul(inner.T, x), matmul(grad.T, hidden)
 
 
 def mlp(x: Tensor, up: Tensor, down: Tensor) -> Tensor:

@@ -104,7 +104,7 @@ def mix(
 def add_norm(
     stream: Tensor | None, branch: Tensor, weight: Tensor, dropout: float
 ) -> tuple[Tensor, Tensor]:
-    """Add a branch to the residual stream. Returns the stream, and its RMS norm for the next one."""
+    """Add a branch to the residual stream. Returns the stream and its RMS norm."""
     total = F.dropout(branch.to(weight.dtype), dropout)
     if stream is not None:
         total = stream + total

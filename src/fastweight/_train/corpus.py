@@ -42,7 +42,7 @@ def open_corpus(
     progress: Progress,
 ) -> TokenCache:
     stored = RunFile.read(run)
-    given = {
+    given: dict[str, Any] = {
         name: list(value) if isinstance(value, tuple) else value
         for name, value in recipe.settings.given("Data").items()
         if name != "tokenizer"

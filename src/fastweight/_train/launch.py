@@ -111,8 +111,9 @@ def _new_plan(request: Request, hardware: Hardware) -> Plan:
     work = settings.time and settings.time * hardware.training_flops()
     recipe = Recipe(settings, hardware.device.type, work)
     cache = open_corpus(request.run, request.corpus, recipe, tokenizer, request.progress)
+    documents = "1 document" if cache.documents == 1 else f"{cache.documents:,} documents"
     log.info(
-        f"Text:   {cache.documents:,} document{'s' * (cache.documents != 1)}, {cache.bytes:,} bytes; "
+        f"Text:   {documents}, {cache.bytes:,} bytes; "
         f"{len(cache.train):,} tokens to train on and {len(cache.val):,} to validate on, "
         f"from a vocabulary of {cache.tokenizer.vocab_size:,}"
     )

@@ -60,7 +60,7 @@ class Replica:
             self._wrapper(self._zero).backward()
 
 
-def _shard(network: Network, team: Team, device: torch.device) -> nn.Module:
+def _shard(network: Network, team: Team, device: torch.device) -> Any:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 

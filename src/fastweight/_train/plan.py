@@ -1,4 +1,4 @@
-"""Every decision about a run. It is made once and stored, so later releases' rules cannot move it."""
+"""Every decision about a run. It is stored, so that a later release's rules cannot move it."""
 
 import dataclasses
 from collections.abc import Mapping

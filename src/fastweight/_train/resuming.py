@@ -59,13 +59,19 @@ def extend(plan: Plan, settings: Settings, tally: Tally, windows: int) -> Plan:
     if not is_longer:
         planned = f"{plan.steps:,} steps" if plan.time is None else f"{plan.time:g} s"
         raise InputError(
-            f"{flag(name)} {getattr(settings, name):g} would shorten this run, which is planned for "
-            f"{planned} and has done {tally.step:,} steps in {tally.seconds:.0f} s. Leave it out "
-            "to go on, pause with --stop-after, or choose a new --out."
+            f"{flag(name)} {getattr(settings, name):g} would shorten this run, which is planned "
+            f"for {planned} and has done {tally.step:,} steps in {tally.seconds:.0f} s. Leave it "
+            "out to go on, pause with --stop-after, or choose a new --out."
         )
     stage = Stage(tally.position, tally.position + to_go)
-    length = {"steps": steps, "epochs": settings.epochs, "time": settings.time, "samples": samples}
-    longer = dataclasses.replace(plan, stages=(*plan.stages, stage), **length)
+    longer = dataclasses.replace(
+        plan,
+        stages=(*plan.stages, stage),
+        steps=steps,
+        epochs=settings.epochs,
+        time=settings.time,
+        samples=samples,
+    )
     share, ramp = rate_share(longer), min(to_go, ramp_length(stage))
     log.info(
         "Extending the run. Over about %d steps the rate moves smoothly from %.2g to %.2g, "

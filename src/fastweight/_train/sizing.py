@@ -23,7 +23,8 @@ _MOST_CPU_TOKENS_AT_ONCE = 4096
 def adopt_shape(settings: Settings, network: Network) -> Settings:
     """The settings of a run that fine-tunes `network`."""
     arch, shape = describe(network)
-    inherited = {"arch": arch} | {name: shape[name] for name in _SHAPE_SETTINGS if name in shape}
+    inherited = {name: shape[name] for name in _SHAPE_SETTINGS if name in shape}
+    inherited["arch"] = arch
     for name, value in inherited.items():
         if getattr(settings, name) not in (None, value) and name != "gradient":
             raise InputError(

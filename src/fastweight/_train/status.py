@@ -49,7 +49,8 @@ class Status:
         self._update(
             done,
             f"step {tally.step:,}  loss {math.nan if self._loss is None else self._loss:.3f}  "
-            f"val {self._validation} bits/byte  {speed:,.0f} tokens/s  {format_duration(left)} left",
+            f"val {self._validation} bits/byte  {speed:,.0f} tokens/s  "
+            f"{format_duration(left)} left",
         )
 
     def _mark_speed(self, journal: Journal) -> None:

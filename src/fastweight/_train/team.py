@@ -81,12 +81,14 @@ def join_team() -> Iterator[Team]:
         yield Team()
         return
     if is_ours:
-        store, rank, size = next(dist.rendezvous("env://"))
+        from torch.distributed.rendezvous import rendezvous
+
+        store, rank, size = next(rendezvous("env://"))
         # torchrun's store outlives its workers, and still has the addresses of the dead ones.
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo",
-            store=dist.PrefixStore(f"fastweight/{attempt}", store),
+            store=dist.PrefixStore(f"fastweight/{attempt}", store),  # type: ignore[attr-defined]
             rank=rank,
             world_size=size,
         )

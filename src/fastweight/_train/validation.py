@@ -6,9 +6,11 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from fastweight._data.windows import Ids, Stream
 from fastweight._errors import InputError
+from fastweight._inference.rows import ENGINE_BLOCK
 from fastweight._model.network import Network
 from fastweight._ops.head import IGNORED, token_losses
 from fastweight._train.team import Team
@@ -19,7 +21,7 @@ Span = tuple[int, int]
 # Short documents are joined up to the first length. One past the second is cut, so that a single
 # huge document is still shared out. Neither depends on the number of processes.
 _SHORTEST_SPAN, _LONGEST_SPAN = 1 << 12, 1 << 17
-_ENGINE_CONTEXT = 512
+_LENGTH_STEP = 256
 
 
 def blocks(start: int, stop: int, size: int) -> Iterator[Span]:
@@ -39,7 +41,7 @@ def document_spans(stream: Stream, start_token: int, arch: str) -> list[Span]:
     edges = _document_edges(stream, start_token)
     if arch == "axiom":  # The engine has no start token, and reads a limited length.
         documents = itertools.pairwise(edges)
-        return [span for a, b in documents for span in blocks(a + 1, b, _ENGINE_CONTEXT)]
+        return [span for a, b in documents for span in blocks(a + 1, b, ENGINE_BLOCK)]
     cuts = [0]
     for edge in edges:
         if edge - cuts[-1] >= _SHORTEST_SPAN or edge == edges[-1]:
@@ -68,8 +70,15 @@ class Validation:
             for start, stop in blocks(*span, at_once + 1):
                 ids = self.stream.read(start, stop)
                 scored = ids[1:] != network.shape.start_token
-                inputs = torch.from_numpy(ids[None, :-1]).to(device)
-                targets = torch.from_numpy(np.where(scored, ids[1:], IGNORED)[None]).to(device)
+                # Only a span's last block is short. oneDNN keeps memory for every length it meets.
+                padding = (0, min(at_once - len(scored), -len(scored) % _LENGTH_STEP))
+                inputs, targets = (
+                    F.pad(torch.from_numpy(row)[None], padding, value=filler).to(device)
+                    for row, filler in (
+                        (ids[:-1], 0),
+                        (np.where(scored, ids[1:], IGNORED), IGNORED),
+                    )
+                )
                 hidden, state = network(inputs, state)
                 nats = nats + token_losses(hidden, network.head, targets).sum()
                 tokens += int(scored.sum())

@@ -1,0 +1,36 @@
+"""Running the command line as a user would, and timing it."""
+
+import json
+import subprocess
+import sys
+import time
+
+FASTWEIGHT = ("-m", "fastweight")
+
+
+def python(*arguments: object, environment: dict[str, str] | None = None) -> dict:
+    """Run a program that prints one JSON object, and add its wall clock and its stderr to that."""
+    start = time.perf_counter()
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    seconds = time.perf_counter() - start
+    if done.returncode:
+        raise RuntimeError(f"{' '.join(command)} failed:\n{done.stderr}")
+    return json.loads(done.stdout) | {"wall_seconds": seconds, "stderr": done.stderr}
+
+
+def fastweight(*arguments: object) -> dict:
+    return python(*FASTWEIGHT, *arguments, "--json")
+
+
+# A child starts with its parent's peak, so the parent that asks for it must be a small one.
+_WITH_PEAK = """
+import json, resource, subprocess, sys
+result = json.loads(subprocess.check_output([sys.executable, *sys.argv[1:]]))
+peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+print(json.dumps(result | {"peak_mib": peak / (1 << 20 if sys.platform == "darwin" else 1 << 10)}))
+"""
+
+
+def with_peak_memory(*arguments: object) -> dict:
+    return python("-c", _WITH_PEAK, *arguments)

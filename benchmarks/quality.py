@@ -1,0 +1,101 @@
+"""Loss against wall clock: default settings, the attention baseline and nanoGPT's CPU recipe."""
+
+import math
+import statistics
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmarks.commands import FASTWEIGHT, python
+
+ATTENTION = ("-m", "benchmarks.attention")
+
+
+def train_and_score(
+    program: Sequence[str], train: Path, test: Path, seconds: float, seed: int, *flags: object
+) -> dict:
+    with tempfile.TemporaryDirectory() as run:
+        length = ("--time", f"{seconds:.1f}s", "--seed", seed)
+        trained = python(*program, "train", train, "--out", run, *length, *flags, "--json")
+        scored = python(*program, "eval", run, test, "--json")
+    kept = ("wall_seconds", "step", "parameters", "tokens_per_second")
+    return {"nats_per_byte": scored["nats_per_byte"], **{key: trained[key] for key in kept}}
+
+
+def summarise(runs: list[dict]) -> dict:
+    losses = [run["nats_per_byte"] for run in runs]
+    return {
+        "nats_per_byte": statistics.median(losses),
+        "lowest": min(losses),
+        "highest": max(losses),
+        "wall_seconds": statistics.median(run["wall_seconds"] for run in runs),
+        "runs": runs,
+    }
+
+
+def over_seeds(
+    seeds: int, program: Sequence[str], train: Path, test: Path, seconds: float, *flags: object
+) -> dict:
+    return summarise(
+        [train_and_score(program, train, test, seconds, seed, *flags) for seed in range(seeds)]
+    )
+
+
+def measure_race(train: Path, val: Path, seeds: int) -> dict:
+    """The short run gets a little under a tenth of the time that the baseline has just taken."""
+    baseline = summarise([python("-m", "benchmarks.gpt2", train, val, n) for n in range(seeds)])
+    for run in baseline["runs"]:
+        del run["stderr"]
+    short = over_seeds(
+        seeds, FASTWEIGHT, train, val, math.floor(0.9 * baseline["wall_seconds"]) / 10
+    )
+    ratio = short["wall_seconds"] / baseline["wall_seconds"]
+    return {"gpt2": baseline, "fastweight": short, "share_of_time": ratio}
+
+
+def measure_against_attention(train: Path, test: Path, seconds: float, seeds: int) -> dict:
+    runs = {"fastweight": [], "attention": []}
+    for seed in range(seeds):
+        for name, program in (("fastweight", FASTWEIGHT), ("attention", ATTENTION)):
+            runs[name].append(train_and_score(program, train, test, seconds, seed))
+    return {name: summarise(each) for name, each in runs.items()}
+
+
+def measure_axiom_gradients(train: Path, test: Path, seconds: float = 15) -> dict:
+    modes = {"plain": (), "gated": ("--stabilize", "--learned-gate", "--inner-lr", 0.1)}
+    return {
+        f"{mode}, {gradient}": train_and_score(
+            FASTWEIGHT, train, test, seconds, 0, "--arch", "axiom", "--gradient", gradient, *flags
+        )["nats_per_byte"]
+        for mode, flags in modes.items()
+        for gradient in ("window", "token")
+    }
+
+
+def plot(results: dict, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    race, short = results["race"], results["shakespeare"]
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    for index, run in enumerate(race["gpt2"]["runs"]):
+        label = None if index else "GPT-2, nanoGPT's CPU recipe, as it trains"
+        axes.plot(*zip(*run["curve"], strict=True), color="tab:gray", linewidth=1, label=label)
+    series = {
+        "fastweight, whole commands": [race["fastweight"], short["fastweight"], results["long"]],
+        "the same with attention": [short["attention"]],
+    }
+    for label, points in series.items():
+        seconds, losses = (
+            [each[key] for each in points] for key in ("wall_seconds", "nats_per_byte")
+        )
+        spread = [
+            [abs(p[end] - p["nats_per_byte"]) for p in points] for end in ("lowest", "highest")
+        ]
+        axes.errorbar(seconds, losses, spread, marker="o", markersize=4, capsize=3, label=label)
+    axes.axhline(1.4697, color="black", linestyle=":", label="nanoGPT on an A100 (published)")
+    axes.set(xscale="log", xlabel="seconds", ylabel="nats per byte", title="Tiny Shakespeare")
+    axes.set_xticks([5, 10, 20, 50, 100, 200], ["5", "10", "20", "50", "100", "200"])
+    axes.legend(frameon=False, loc="upper left", fontsize="small")
+    axes.set_ylim(top=2.8)
+    figure.savefig(path, dpi=110)

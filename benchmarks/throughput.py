@@ -1,0 +1,104 @@
+"""Tokens per second: against the matmul peak, with a long window, and on two processes."""
+
+import os
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from benchmarks.commands import FASTWEIGHT, fastweight, python, with_peak_memory
+from benchmarks.quality import ATTENTION
+from fastweight._ops.linear import matmul
+
+SHAPE = ("--d-model", 256, "--layers", 4, "--vocab-size", 4096, "--eval-every", 10**6)
+
+
+def matmul_peaks() -> dict:
+    """The best GFLOP/s seen in float32: of `torch.mm`, and of the library that fastweight picks."""
+    peaks = {"torch.mm": 0.0, "fastest": 0.0}
+    for rows, inner, columns in ((2048, 256, 1024), (2048, 1024, 256), (2048, 2048, 2048)):
+        a, b = torch.randn(rows, inner), torch.randn(columns, inner).T
+        for name, product in (("torch.mm", torch.mm), ("fastest", matmul)):
+            for _ in range(8):
+                start = time.perf_counter()
+                product(a, b)
+                speed = 2e-9 * rows * inner * columns / (time.perf_counter() - start)
+                peaks[name] = max(peaks[name], speed)
+    return peaks | {"fastest": max(peaks.values())}
+
+
+def measure_efficiency(corpus: Path, steps: int = 60) -> dict:
+    results = {"peak_gflops": matmul_peaks()}
+    for precision in ("fp32", "auto"):
+        with tempfile.TemporaryDirectory() as run:
+            flags = ("--batch-size", 16, "--window", 128, "--optimizer", "adamw", "--steps", steps)
+            result = fastweight(
+                "train", corpus, "--out", run, *SHAPE, *flags, "--precision", precision
+            )
+            weights = load_file(Path(run, "best", "model.safetensors"))
+        matrices = sum(
+            w.numel() for name, w in weights.items() if w.ndim == 2 and "taps" not in name
+        )
+        gflops = 6e-9 * matrices * result["tokens_per_second"]
+        shares = {
+            f"share_of_{name}": gflops / peak for name, peak in results["peak_gflops"].items()
+        }
+        results[precision] = {
+            "tokens_per_second": result["tokens_per_second"],
+            "gflops": gflops,
+            **shares,
+        }
+    return results
+
+
+def measure_windows(corpus: Path, steps: int = 12) -> dict:
+    """Each step is 8,192 tokens, all held at once."""
+    results = {}
+    for name, program, window in (
+        ("ttt 128", FASTWEIGHT, 128),
+        ("ttt 8192", FASTWEIGHT, 8192),
+        ("attention 8192", ATTENTION, 8192),
+    ):
+        batch = (
+            "--window",
+            window,
+            "--batch-size",
+            8192 // window,
+            "--micro-batch",
+            8192 // window,
+        )
+        length = ("--steps", steps if program is FASTWEIGHT else steps // 3)
+        with tempfile.TemporaryDirectory() as run:
+            Path(run, "val").write_text("import os\n")
+            out = ("--out", Path(run, "run"), "--val", Path(run, "val"), "--max-tokens", 8192 * 16)
+            result = with_peak_memory(
+                *program, "train", corpus, *out, *SHAPE, *batch, *length, "--json"
+            )
+        results[name] = {key: result[key] for key in ("tokens_per_second", "peak_mib")}
+    short, long, attention = results.values()
+    return results | {
+        "cost_ratio": short["tokens_per_second"] / long["tokens_per_second"],
+        "memory_ratio": long["peak_mib"] / short["peak_mib"],
+        "speed_up_over_attention": long["tokens_per_second"] / attention["tokens_per_second"],
+    }
+
+
+def measure_processes(corpus: Path, batch: int = 64, steps: int = 10, rounds: int = 3) -> dict:
+    """The same global batch on one process and on two, each with one thread."""
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    if sys.platform == "linux":
+        environment["GLOO_SOCKET_IFNAME"] = "lo"
+    torchrun = ("-m", "torch.distributed.run", "--master-addr", "127.0.0.1", "--nproc-per-node", 2)
+    speeds = {1: [], 2: []}
+    for _ in range(rounds):
+        for size, launcher in ((1, ()), (2, torchrun)):
+            with tempfile.TemporaryDirectory() as run:
+                flags = ("--batch-size", batch, "--steps", steps, "--max-tokens", 200_000, "--json")
+                command = (*launcher, *FASTWEIGHT, "train", corpus, "--out", run, *SHAPE, *flags)
+                speeds[size].append(python(*command, environment=environment)["tokens_per_second"])
+    ratios = [two / one for one, two in zip(*speeds.values(), strict=True)]
+    return {"tokens_per_second": speeds, "speed_ups": ratios, "speed_up": statistics.median(ratios)}
