@@ -16,6 +16,7 @@ constexpr int D = 32;
 constexpr int kVectors = D / kLanes;
 constexpr int kTaps = 4;
 constexpr int kPast = kTaps - 1;
+constexpr int kShare = D * D / kRun;  // Of a checkpoint, to prefetch with each token.
 constexpr float kUnitEpsilon = 1e-6f;
 constexpr float kNormEpsilon = 1e-5f;
 
@@ -77,6 +78,13 @@ struct Head {
   Vec load_raw(Index t, int part, int j) const {
     return t < 0 ? load(in.history + remembered(t + kPast, part) + j)
                  : load(in.projected + token(t) * stride + channel(part) + j);
+  }
+
+  // A head's values lie a page apart from token to token, which no processor foresees.
+  INLINE void prefetch_token(const T* projected, Index t) const {
+    if (t < 0 || t >= in.length) return;
+    for (int part = 0; part < 4; ++part) prefetch(projected + token(t) * stride + channel(part), D);
+    prefetch(projected + logit(t, 0), 1);
   }
 
   int read(Index first) {
@@ -145,7 +153,12 @@ void forward(const Inputs<T>& in, Index task, const float* state, T* out, float*
   for (Index r = 0; r < runs; ++r) {
     if (checkpoints) std::memcpy(checkpoints + (task * runs + r) * D * D, &current, sizeof current);
     const int count = h.read(r * kRun);
-    advance<D, false>(h.run, count, &current);
+    advance<D, false>(h.run, count, &current, [&](int t) {
+      h.prefetch_token(in.projected, (r + 1) * kRun + t);
+      prefetch(out + h.token(r * kRun + t) * h.width + h.channel(0), D);
+      if (checkpoints && r + 1 < runs)
+        prefetch(checkpoints + (task * runs + r + 1) * D * D + t * kShare, kShare);
+    });
     float inverse_rms[kRun];
     h.measure_outputs(count, inverse_rms);
     for (int t = 0; t < count; ++t)
@@ -281,9 +294,15 @@ void backward(const Inputs<T>& in, Index task, const float* checkpoints, const G
     const Index first = r * kRun;
     std::memcpy(&states[0], checkpoints + (task * runs + r) * D * D, sizeof states[0]);
     const int count = g.h.read(first);
-    advance<D, true>(g.h.run, count, states);
+    advance<D, true>(g.h.run, count, states, [&](int t) {
+      g.h.prefetch_token(grads.projected, first + t);
+      prefetch(grads.out + g.h.token(first + t) * g.h.width + g.h.channel(0), D);
+    });
     g.through_output(first, count);
-    retreat<D>(g.h.run, count, states, g.grad, grad_state);
+    retreat<D>(g.h.run, count, states, g.grad, grad_state, [&](int t) {
+      g.h.prefetch_token(in.projected, first - kRun + t);
+      if (r > 0) prefetch(checkpoints + (task * runs + r - 1) * D * D + t * kShare, kShare);
+    });
     g.through_gates(first, count);
     g.through_norm(count, g.h.run.q, g.h.inverse_norm[0], 1, g.grad.q);
     g.through_norm(count, g.h.run.k, g.h.inverse_norm[1], 1, g.grad.k);

@@ -28,10 +28,15 @@ struct alignas(64) Matrix {
   float rows[D][D];
 };
 
+struct Nothing {
+  void operator()(int) const {}
+};
+
 // Reads `count` tokens from states[0]. With KeepAll, states[t + 1] gets the state after token t;
-// otherwise states[0] is updated in place.
-template <int D, bool KeepAll>
-void advance(Run<D>& run, int count, Matrix<D>* states) {
+// otherwise states[0] is updated in place. `meanwhile(t)` is called once for each token: this loop
+// touches no new memory, so it is the place to prefetch.
+template <int D, bool KeepAll, class Meanwhile = Nothing>
+void advance(Run<D>& run, int count, Matrix<D>* states, const Meanwhile& meanwhile = {}) {
   // The columns of S do not interact, so take as many at a time as suit the registers.
   constexpr int kWide = D / kLanes >= 2 ? 2 : 1;
   for (int column = 0; column < D; column += kWide * kLanes) {
@@ -44,6 +49,7 @@ void advance(Run<D>& run, int count, Matrix<D>* states) {
       const Matrix<D>& before = states[KeepAll ? t : 0];
       Matrix<D>& after = states[KeepAll ? t + 1 : 0];
       const float forget = run.forget[t];
+      if (column == 0) meanwhile(t);
       Vec update[kWide], out[kWide] = {};
       for (int j = 0; j < kWide; ++j) {
         const Vec error = load(&run.v[t][column + j * kLanes]) - forget * recalled[j];
@@ -69,14 +75,24 @@ void advance(Run<D>& run, int count, Matrix<D>* states) {
 
 // Takes `grad.out` and the gradient of the state after the run. Fills in the rest of `grad`, and
 // leaves the gradient of the state before the run. `states` is from advance<D, true>.
-template <int D>
+template <int D, class Meanwhile = Nothing>
 void retreat(const Run<D>& run, int count, const Matrix<D>* states, Run<D>& grad,
-             Matrix<D>& grad_state) {
+             Matrix<D>& grad_state, const Meanwhile& meanwhile = {}) {
   constexpr int kVectors = D / kLanes;
   for (int t = count - 1; t >= 0; --t) {
+    meanwhile(t);
     const float rate = run.rate[t], forget = run.forget[t];
     Vec grad_out[kVectors], grad_update[2][kVectors] = {};
     for (int j = 0; j < kVectors; ++j) grad_out[j] = load(&grad.out[t][j * kLanes]);
+    const auto query_terms = [&](int i) __attribute__((always_inline)) {
+      Vec terms = {};
+      for (int j = 0; j < kVectors; ++j)
+        terms += load(&states[t + 1].rows[i][j * kLanes]) * grad_out[j];
+      return terms;
+    };
+    for (int first = 0; first < D; first += kLanes)
+      store(&grad.q[t][first], sum_each(query_terms, first));
+
     for (int pair = 0; pair < D; pair += 2)
       for (int half = 0; half < 2; ++half) {
         const int i = pair + half;
@@ -88,45 +104,36 @@ void retreat(const Run<D>& run, int count, const Matrix<D>* states, Run<D>& grad
         }
       }
 
-    Vec update[kVectors], grad_v[kVectors], grad_rate = {};
+    Vec update[kVectors], grad_recalled[kVectors], grad_rate = {};
     for (int j = 0; j < kVectors; ++j) {
       const Vec error = load(&run.error[t][j * kLanes]);
       const Vec both = grad_update[0][j] + grad_update[1][j];
       grad_rate += both * error;
       update[j] = rate * error;
-      grad_v[j] = rate * both;
-      store(&grad.v[t][j * kLanes], grad_v[j]);
+      store(&grad.v[t][j * kLanes], rate * both);
+      grad_recalled[j] = -forget * (rate * both);
     }
     grad.rate[t] = sum(grad_rate);
 
-    Vec grad_forget[kVectors] = {};
-    for (int first = 0; first < D; first += kLanes) {
-      const auto query_terms = [&](int i) __attribute__((always_inline)) {
-        Vec terms = {};
-        for (int j = 0; j < kVectors; ++j)
-          terms += load(&states[t + 1].rows[first + i][j * kLanes]) * grad_out[j];
-        return terms;
-      };
-      const auto key_terms = [&](int i) __attribute__((always_inline)) {
-        const float key = run.k[t][first + i];
-        Vec terms = {};
-        for (int j = 0; j < kVectors; ++j) {
-          float* cell = &grad_state.rows[first + i][j * kLanes];
-          const Vec before = load(&states[t].rows[first + i][j * kLanes]);
-          const Vec row = load(cell);
-          const Vec passed_back = forget * (row - key * grad_v[j]);
-          terms += row * update[j];
-          terms -= before * (forget * grad_v[j]);
-          grad_forget[j] += passed_back * before;
-          store(cell, passed_back);
-        }
-        return terms;
-      };
-      store(&grad.q[t][first], sum_each(query_terms));
-      store(&grad.k[t][first], sum_each(key_terms));
-    }
-    for (int j = 1; j < kVectors; ++j) grad_forget[0] += grad_forget[j];
-    grad.forget[t] = sum(grad_forget[0]);
+    // Two sums rather than one per vector leave AVX2 with enough registers.
+    Vec grad_forget[2] = {};
+    const auto key_terms = [&](int i) __attribute__((always_inline)) {
+      const float key = run.k[t][i];
+      Vec terms = {};
+      for (int j = 0; j < kVectors; ++j) {
+        float* cell = &grad_state.rows[i][j * kLanes];
+        const Vec before = load(&states[t].rows[i][j * kLanes]), row = load(cell);
+        const Vec passed_back = forget * row + key * grad_recalled[j];
+        terms += row * update[j];
+        terms += before * grad_recalled[j];
+        grad_forget[j % 2] += passed_back * before;
+        store(cell, passed_back);
+      }
+      return terms;
+    };
+    for (int first = 0; first < D; first += kLanes)
+      store(&grad.k[t][first], sum_each(key_terms, first));
+    grad.forget[t] = sum(grad_forget[0] + grad_forget[1]);
   }
 }
 

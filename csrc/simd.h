@@ -75,6 +75,15 @@ INLINE void store_some(T* to, Vec x, Index count) {
   for (Index i = 0; i < count; ++i) to[i] = padded[i];
 }
 
+// Asks for `count` values to be brought as near as the second cache.
+template <class T>
+INLINE void prefetch(const T* from, Index count) {
+  const char *bytes = (const char*)from, *last = (const char*)(from + count) - 1;
+  for (; bytes < last; bytes += 64) __builtin_prefetch(bytes, 0, 2);
+  __builtin_prefetch(last, 0, 2);
+  asm volatile("");  // GCC drops calls to a function whose only effect is to prefetch.
+}
+
 INLINE float widen(float x) { return x; }
 
 INLINE float widen(BFloat16 x) {
@@ -100,8 +109,11 @@ INLINE float sum(Vec x) {
 #define EVEN_LANES 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30
 #define ODD_LANES 1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31
 #elif defined(__AVX2__)
-#define EVEN_LANES 0, 2, 4, 6, 8, 10, 12, 14
-#define ODD_LANES 1, 3, 5, 7, 9, 11, 13, 15
+// Crossing between a vector's halves is slow here, so only the last round of sums does it.
+#define EVEN_LANES 0, 2, 8, 10, 4, 6, 12, 14
+#define ODD_LANES 1, 3, 9, 11, 5, 7, 13, 15
+#define LOW_HALVES 0, 1, 2, 3, 8, 9, 10, 11
+#define HIGH_HALVES 4, 5, 6, 7, 12, 13, 14, 15
 #else
 #define EVEN_LANES 0, 2, 4, 6
 #define ODD_LANES 1, 3, 5, 7
@@ -120,6 +132,9 @@ INLINE Vec sum_each(const Row& row, int first = 0) {
   } else {
     const Vec low = sum_each<Count / 2>(row, first);
     const Vec high = sum_each<Count / 2>(row, first + Count / 2);
+#if defined(LOW_HALVES)
+    if (Count == kLanes) return SHUFFLE(low, high, LOW_HALVES) + SHUFFLE(low, high, HIGH_HALVES);
+#endif
     return SHUFFLE(low, high, EVEN_LANES) + SHUFFLE(low, high, ODD_LANES);
   }
 }
