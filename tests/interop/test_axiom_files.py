@@ -93,6 +93,27 @@ def test_the_tokenizer_is_found_as_given_or_beside_the_weights(weights, tmp_path
     assert read_axiom(weights, beside)[1] == beside
 
 
+def test_another_projects_tokenizer_at_the_same_relative_path_is_not_taken(
+    weights, tmp_path, monkeypatch, caplog
+):
+    decoy = Path(tmp_path.name, "tokenizer.json")
+    (tmp_path / "other" / decoy.parent).mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "other")
+    decoy.write_text(TOKENIZER.to_str())
+    edit_sidecar(weights, tokenizer=str(decoy))
+    assert read_axiom(weights)[1] == tmp_path / "tokenizer.json"
+    assert not caplog.text
+
+
+def test_a_choice_between_different_tokenizers_is_pointed_out(weights, tmp_path, caplog):
+    edit_sidecar(weights, tokenizer=str(GOLDEN / "tokenizer.json"))
+    read_axiom(weights)
+    assert not caplog.text
+    shutil.copy(GOLDEN / "tokenizer_bytes.json", tmp_path / "tokenizer.json")
+    assert read_axiom(weights)[1] == GOLDEN / "tokenizer.json"
+    assert f"different one at {tmp_path / 'tokenizer.json'}" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -107,6 +128,7 @@ def test_the_tokenizer_is_found_as_given_or_beside_the_weights(weights, tmp_path
         ({"lr_inner": ...}, "lacks lr_inner"),
         ({"schema_version": 2}, "Upgrade fastweight"),
         ({"tokenizer": "gone.json"}, "--tokenizer"),
+        ({"tokenizer": ""}, "--tokenizer"),
         ({"tokenizer": str(GOLDEN / "tokenizer_bytes.json")}, "has 256 tokens"),
         ({"tokenizer": "gate.bin"}, "cannot be parsed"),
     ],

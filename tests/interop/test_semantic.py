@@ -210,18 +210,44 @@ def test_a_checkpoint_that_does_not_fit_or_load_is_left_alone(project):
         path.write_bytes(whole)
 
 
+def write_another_tokenizer(path):
+    """Of the same size, so that only its content gives it away."""
+    spec = json.loads((GOLDEN / "tokenizer.json").read_bytes())
+    vocabulary = spec["model"]["vocab"]
+    vocabulary["a"], vocabulary["e"] = vocabulary["e"], vocabulary["a"]
+    path.write_text(json.dumps(spec))
+
+
 def test_a_checkpoint_is_never_trained_with_another_tokenizer(project, tmp_path):
     project.train()
     other = tmp_path / "other.json"
     assert "does not" in project.refusal(bpe=other)
     assert not other.exists()
-    spec = json.loads((GOLDEN / "tokenizer.json").read_bytes())
-    vocabulary = spec["model"]["vocab"]
-    vocabulary["a"], vocabulary["e"] = vocabulary["e"], vocabulary["a"]
-    other.write_text(json.dumps(spec))
+    write_another_tokenizer(other)
     assert "is not the tokenizer" in project.refusal(bpe=other)
     shutil.rmtree(project.run)
     assert "is not the tokenizer" in project.refusal(bpe=other)
+
+
+@pytest.mark.parametrize("has_working_state", [True, False])
+def test_a_copy_keeps_its_tokenizer_when_the_named_one_is_replaced(
+    project, tmp_path, has_working_state
+):
+    named = Path(shutil.copy(GOLDEN / "tokenizer.json", tmp_path))
+    project.train(bpe=named)
+    beside = Path(shutil.copy(named, project.weights.parent))
+    write_another_tokenizer(named)
+    if not has_working_state:
+        shutil.rmtree(project.run)
+        assert f"may be {named} or {beside}" in project.refusal(bpe=None)
+    project.train(bpe=None if has_working_state else beside)
+    assert Path(project.meta()["tokenizer"]) == beside
+
+
+def test_a_broken_tokenizer_is_explained_by_variable_and_not_by_flag(project):
+    message = project.refusal(bpe=project.corpus / "a.txt")
+    assert "AXIOM_BPE" in message
+    assert "--tokenizer" not in message
 
 
 def test_a_tokenizer_that_the_engine_cannot_read_is_pointed_out(project, tmp_path):

@@ -1,6 +1,8 @@
 """The `.meta.json` file from which the Axiom engine learns a model's size and mode."""
 
+import contextlib
 import dataclasses
+import filecmp
 import json
 import os
 import sys
@@ -8,6 +10,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from fastweight._errors import InputError
+from fastweight._progress import log
 
 NEWEST_SCHEMA = 1
 _DESCRIPTIONS = {
@@ -82,17 +85,31 @@ def read_sidecar(weights: Path) -> Sidecar:
         raise InputError(f"In {path}, {error} Correct it, or restore it from a copy.") from error
 
 
+def named_tokenizers(weights: Path, sidecar: Sidecar) -> list[Path]:
+    """The files that the sidecar may mean: its path as given, then that name beside the weights."""
+    *folders, name = PureWindowsPath(sidecar.tokenizer).parts or [""]  # Splits at either slash.
+    given, beside = Path(sidecar.tokenizer), weights.parent / name
+    found = [path for path in dict.fromkeys([given, beside]) if os.path.isfile(path)]
+    # The path is relative to wherever training ran. If it describes the weights' own folder, as
+    # the default one does, then what it finds from the working folder is another project's.
+    home = Path(os.path.abspath(weights)).parent.parts
+    if beside in found and list(home[len(home) - len(folders) :]) == folders:
+        return [beside]
+    return found
+
+
 def find_tokenizer(weights: Path, sidecar: Sidecar) -> Path:
-    """The sidecar's path as given, or a file of that name beside the weights."""
-    name = PureWindowsPath(sidecar.tokenizer).name  # Splits at either kind of slash.
-    candidates = [Path(sidecar.tokenizer), weights.parent / name]
-    if name == sidecar.tokenizer:
-        # The working folder may well hold some other model's tokenizer.json.
-        candidates.reverse()
-    for candidate in candidates:
-        if os.path.isfile(candidate):
-            return candidate
-    raise InputError(
-        f"{sidecar_path(weights)} names the tokenizer {sidecar.tokenizer!r}, which is neither "
-        f"there nor beside {weights.name}. Give it with --tokenizer."
-    )
+    found = named_tokenizers(weights, sidecar)
+    if not found:
+        raise InputError(
+            f"{sidecar_path(weights)} names the tokenizer {sidecar.tokenizer!r}, which is neither "
+            f"there nor beside {weights.name}. Give it with --tokenizer."
+        )
+    with contextlib.suppress(OSError):  # Reading the chosen one will say what is wrong.
+        if len(found) > 1 and not filecmp.cmp(found[0], found[1], shallow=False):
+            log.warning(
+                "Using the tokenizer %s, which the sidecar names, and not the different one at "
+                "%s. If that is the model's, give it with --tokenizer.",
+                *found,
+            )
+    return found[0]

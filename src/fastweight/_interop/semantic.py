@@ -1,6 +1,7 @@
 """One invocation of `train-semantic`: resume the last if it was interrupted, or begin another."""
 
 import dataclasses
+import functools
 import os
 from pathlib import Path
 
@@ -8,12 +9,11 @@ import torch
 
 from fastweight._checkpoint.step_folder import Checkpoint
 from fastweight._checkpoint.store import CheckpointStore
-from fastweight._data.tokenizer import Tokenizer
 from fastweight._errors import FastweightError, InputError
 from fastweight._interop import semantic_recipe as recipe
 from fastweight._interop.axiom_files import optimizer_path, read_axiom, read_optimizer
-from fastweight._interop.axiom_sidecar import find_tokenizer, read_sidecar
-from fastweight._interop.semantic_corpus import Corpus, load_corpus
+from fastweight._interop.axiom_sidecar import named_tokenizers, read_sidecar
+from fastweight._interop.semantic_corpus import Corpus, load_corpus, load_tokenizer
 from fastweight._interop.semantic_environment import Environment
 from fastweight._interop.semantic_trainer import SemanticTrainer
 from fastweight._interop.semantic_workspace import Workspace, open_workspace
@@ -107,26 +107,23 @@ def _new_shape(
 
 def _own_tokenizer(environment: Environment, workspace: Workspace) -> Path:
     """With another tokenizer a good model would score badly, and be replaced at once."""
-    weights = workspace.weights
-    sidecar = read_sidecar(weights)
-    try:
-        named = find_tokenizer(weights, sidecar)
-    except InputError:
-        named = None
-    path = environment.tokenizer or named or DEFAULT_TOKENIZER
+    weights, given = workspace.weights, environment.tokenizer
+    named = named_tokenizers(weights, read_sidecar(weights))
+    choices = [given] if given else named or [DEFAULT_TOKENIZER]
     cure = (
         "Set AXIOM_BPE to the tokenizer that it was trained with, or AXIOM_BPE_CKPT to a new path."
     )
-    if not os.path.isfile(path):
-        raise InputError(f"{weights} exists, but the tokenizer {path} does not. {cure}")
-    expected = workspace.record.tokenizer or (named and named != path and _digest(named))
-    if expected and expected != _digest(path):
-        raise InputError(f"{path} is not the tokenizer of {weights}. {cure}")
-    return path
-
-
-def _digest(tokenizer: Path) -> str:
-    return Tokenizer.load(tokenizer, add_start_token=False).digest
+    if not os.path.isfile(choices[0]):
+        raise InputError(f"{weights} exists, but the tokenizer {choices[0]} does not. {cure}")
+    digest = functools.cache(lambda path: load_tokenizer(path).digest)
+    recorded = workspace.record.tokenizer
+    expected = {recorded} if recorded else set(map(digest, named))
+    if len(expected) > 1 and not given:
+        raise InputError(f"The tokenizer of {weights} may be {named[0]} or {named[1]}. {cure}")
+    for path in choices:
+        if not expected or digest(path) in expected:
+            return path
+    raise InputError(f"{choices[0]} is not the tokenizer of {weights}. {cure}")
 
 
 def _find_interrupted(workspace: Workspace, corpus: Corpus, shape: AxiomShape) -> Checkpoint | None:

@@ -84,7 +84,8 @@ def load_corpus(environment: Environment, tokenizer_path: Path) -> Corpus:
         pieces = (piece for file in files for piece in _read(file, quiet=True))
         tokenizer = train_tokenizer(pieces, _VOCABULARY, _SPECIAL_TOKENS)
     else:
-        tokenizer = _load_tokenizer(tokenizer_path)
+        tokenizer = load_tokenizer(tokenizer_path)
+        _check_for_the_engine(tokenizer, tokenizer_path)
 
     ids = _encode(files, tokenizer, environment.max_tokens)
     split = len(ids) * _TRAINING_PERCENT // 100
@@ -111,8 +112,15 @@ def load_corpus(environment: Environment, tokenizer_path: Path) -> Corpus:
     )
 
 
-def _load_tokenizer(path: Path) -> Tokenizer:
-    tokenizer = Tokenizer.load(path, add_start_token=False)
+def load_tokenizer(path: Path) -> Tokenizer:
+    try:
+        return Tokenizer.load(path, add_start_token=False)
+    except InputError as error:
+        cure = str(error).replace("leave out --tokenizer", "set AXIOM_BPE to a new path")
+        raise InputError(cure) from error
+
+
+def _check_for_the_engine(tokenizer: Tokenizer, path: Path) -> None:
     content = path.read_bytes()
     check_vocabulary(parse_tokenizer(content, path), tokenizer.vocab_size, path)
     if any(isinstance(merge, list) for merge in json.loads(content)["model"].get("merges", [])):
@@ -121,7 +129,6 @@ def _load_tokenizer(path: Path) -> Tokenizer:
             "Give it the tokenizer that `fastweight export CHECKPOINT --format axiom` writes.",
             path,
         )
-    return tokenizer
 
 
 def _find_files(folder: Path) -> list[Path]:
