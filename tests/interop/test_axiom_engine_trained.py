@@ -8,7 +8,7 @@ from support.commands import fastweight, fastweight_json
 from support.corpora import prose, write_files
 from support.semantic import Project, one_thread  # noqa: F401
 
-TEXT = prose(99, 12)
+TEXT = f"{prose(99, 6)}<eos>{prose(98, 6)}"  # The token, but the state goes on through it.
 SHAPE = ("--arch", "axiom", "--d-model", 16, "--layers", 2, "--vocab-size", 300, "--inner-lr", 0.05)
 RECIPE = ("--window", 32, "--batch-size", 4, "--steps", 30)
 

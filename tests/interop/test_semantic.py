@@ -98,6 +98,14 @@ def test_it_follows_the_original_recipe_into_a_second_epoch(project, last_token_
     assert "c.md" in outcome.stderr
 
 
+def test_a_special_token_spelled_in_the_corpus_is_that_token(project):
+    write_files(project.corpus, {"a.txt": f"One.<eos>Two <pad>\n<eos>\n{prose(1, 3)}"})
+    original = Original(project)
+    assert 2 in original.train[0]
+    original.advance(10)
+    original.check(project, project.train(inner_lr=0.1).stdout)
+
+
 def test_it_goes_on_from_the_originals_files_as_if_never_stopped(project):
     original = Original(project)
     original.advance(3)

@@ -19,6 +19,7 @@ from fastweight._data.tokenizer import Tokenizer, train_tokenizer
 from fastweight._data.windows import Ids, Windows
 from fastweight._errors import InputError
 from fastweight._files import explain_write_errors
+from fastweight._inference.spans import as_the_engine_reads
 from fastweight._interop.axiom_tokenizer import (
     check_vocabulary,
     parse_tokenizer,
@@ -165,9 +166,11 @@ def _read(path: Path, quiet: bool = False) -> Iterator[str]:
 
 def _encode(files: list[Path], tokenizer: Tokenizer, limit: int) -> npt.NDArray[np.uint32]:
     segments = (segment for file in files for segment in tokenizer.segments(_read(file)))
+    # Nothing separates the files, so a corpus can mark its documents only by spelling out <eos>.
+    encoder = as_the_engine_reads(tokenizer)
     parts, count = [np.empty(0, np.uint32)], 0
     while count <= limit and (batch := list(itertools.islice(segments, _SEGMENTS_AT_ONCE))):
-        ids = itertools.chain.from_iterable(tokenizer.encode_segments(batch))
+        ids = itertools.chain.from_iterable(encoder.encode_segments(batch))
         parts.append(np.fromiter(ids, np.uint32))
         count += len(parts[-1])
     if count > limit:
