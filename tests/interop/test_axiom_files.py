@@ -125,6 +125,7 @@ def test_a_choice_between_different_tokenizers_is_pointed_out(weights, tmp_path,
         ({"stabilize": 1}, "stabilize must be true or false"),
         ({"val_ce": None}, "val_ce must be a finite number"),
         ({"val_ce": math.inf}, "val_ce must be a finite number"),
+        ({"lr_inner": -1}, "gate.meta.json, lr_inner must be 0 or more"),
         ({"lr_inner": ...}, "lacks lr_inner"),
         ({"schema_version": 2}, "Upgrade fastweight"),
         ({"tokenizer": "gone.json"}, "--tokenizer"),
@@ -216,7 +217,7 @@ def test_a_bad_optimizer_file_is_refused(weights, changes, message):
     network, _, _ = read_axiom(weights)
     write_optimizer(weights, optimizer_tensors(AdamW(network)))
     edit_tensors(weights.with_name("gate.bin.optim"), changes)
-    with pytest.raises(InputError, match=message):
+    with pytest.raises(InputError, match=f"{message}.*delete it"):
         read_optimizer(weights, network)
 
 

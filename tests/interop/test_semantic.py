@@ -198,6 +198,9 @@ def test_a_malformed_variable_is_refused(name, text):
 
 def test_impossible_requests_are_refused(project):
     assert "AXIOM_BPE_CKPT" in project.refusal(bpe_ckpt=project.corpus)
+    assert "AXIOM_BPE_CKPT" in project.refusal(bpe_ckpt=f"{project.weights.parent}/")
+    assert "AXIOM_BPE_CKPT" in project.refusal(bpe_ckpt=project.corpus / ("x" * 300))
+    assert "own three files" in project.refusal(bpe=project.sidecar)
     assert "AXIOM_CORPUS_OUT" in project.refusal(corpus_out="")
     assert "AXIOM_DMODEL" in project.refusal(dmodel=10**7)
     assert "too few" in project.refusal(max_tokens=20)
@@ -216,6 +219,18 @@ def test_a_checkpoint_that_does_not_fit_or_load_is_left_alone(project):
         path.write_bytes(whole[:-9])
         assert path.name in project.refusal()
         path.write_bytes(whole)
+
+
+def test_a_new_model_leaves_another_models_sidecar_alone(project):
+    project.train()
+    assert "sidecar of model.bin" in project.refusal(bpe_ckpt=project.weights.with_suffix(".v2"))
+    shutil.copy(project.weights, project.weights.with_suffix(".backup"))
+    project.train()
+    assert project.updates() == 20
+
+
+def test_the_engines_constant_gate_is_not_ignored_in_silence(project):
+    assert "AXIOM_FORGET_GATE is not applied" in project.train(forget_gate=0.9).stderr
 
 
 def write_another_tokenizer(path):

@@ -175,6 +175,18 @@ def test_new_text_ends_an_interrupted_invocation_and_resets_the_loss_to_beat(pro
     assert float(outcome.stdout) > project.meta()["val_ce"] + 0.002
 
 
+@pytest.mark.parametrize("pattern", ["invocation.json", "*.safetensors"])
+def test_damaged_working_state_is_cured_by_deleting_it(project, pattern):
+    project.train()
+    interrupt(project, 4)
+    for path in project.run.rglob(pattern):
+        path.write_text("{")
+    assert f"Deleting {project.run}" in project.refusal()
+    shutil.rmtree(project.run)
+    project.train()
+    assert project.updates() == 20
+
+
 def test_two_invocations_cannot_share_a_checkpoint(project):
     project.train()
     with filelock.FileLock(project.run / ".lock"):

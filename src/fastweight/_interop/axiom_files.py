@@ -168,13 +168,17 @@ def read_optimizer(weights: Path, network: AxiomNetwork) -> dict[str, Tensor] | 
     path = optimizer_path(weights)
     if not path.exists():
         return None
+    try:
+        return _read_moments(path, network)
+    except InputError as error:
+        raise InputError(f"{error} Or delete it, to go on with a fresh optimizer.") from error
+
+
+def _read_moments(path: Path, network: AxiomNetwork) -> dict[str, Tensor]:
     tensors = read_tensors(path)
     step = tensors.pop(STEP_KEY, None)
     if step is None or step.dtype != torch.uint32 or step.ndim:
-        raise InputError(
-            f"{path} has no step count {STEP_KEY} that is one U32. Restore it from a copy, or "
-            "delete it to go on with a fresh optimizer."
-        )
+        raise InputError(f"{path} has no step count {STEP_KEY} that is one U32. Restore a copy.")
     parameters = dict(network.named_parameters())
     wanted = {f"{name}.{key}": each for name, each in parameters.items() for key in MOMENTS}
     added = {name for name in wanted if ADDED_IN_0_5.search(name)}

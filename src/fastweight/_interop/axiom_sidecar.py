@@ -40,6 +40,8 @@ class Sidecar:
             if not _is_valid(value, field.type):
                 wanted = next(text for kind, text in _DESCRIPTIONS.items() if kind is field.type)
                 raise InputError(f"{field.name} must be {wanted}, not {value!r:.40}.")
+            if field.name in ("lr_inner", "norm_eps") and value < 0:
+                raise InputError(f"{field.name} must be 0 or more, not {value}.")
 
 
 def _is_valid(value: Any, kind: Any) -> bool:

@@ -8,7 +8,6 @@ from pathlib import Path
 import torch
 
 from fastweight._checkpoint.step_folder import Checkpoint
-from fastweight._checkpoint.store import CheckpointStore
 from fastweight._errors import FastweightError, InputError
 from fastweight._interop import semantic_recipe as recipe
 from fastweight._interop.axiom_files import optimizer_path, read_axiom, read_optimizer
@@ -62,6 +61,7 @@ def _set_up(environment: Environment, workspace: Workspace) -> SemanticTrainer:
     stored = None
     if workspace.record.files["weights"] is None:
         tokenizer_path = environment.tokenizer or DEFAULT_TOKENIZER
+        workspace.check_for_clashes(tokenizer_path)
         corpus = load_corpus(environment, tokenizer_path)
         shape = _new_shape(environment, workspace, corpus, device)
     else:
@@ -138,7 +138,7 @@ def _find_interrupted(workspace: Workspace, corpus: Corpus, shape: AxiomShape) -
             workspace.weights,
         )
         return None
-    return CheckpointStore(workspace.run.checkpoints).load_latest()
+    return workspace.load_checkpoint()
 
 
 def _with_a_last_evaluation(plan: Plan, interrupted: Checkpoint) -> Plan:

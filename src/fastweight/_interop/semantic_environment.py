@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fastweight._errors import InputError
+from fastweight._progress import log
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +55,11 @@ _SWITCH = _Kind(
 )
 _NUMBER = _Kind("a number of at least 0, such as 1e-3", float, lambda value: 0 <= value < math.inf)
 _FOLDER = _Kind("the path of a folder", lambda text: text and Path(text), bool)
-_FILE = _Kind("the path of a file", Path, lambda path: bool(path.name) and not os.path.isdir(path))
+_FILE = _Kind(
+    "the path of a file",
+    lambda text: os.path.basename(text) and Path(text),
+    lambda path: bool(path) and not os.path.isdir(path),
+)
 
 VARIABLES = {
     "AXIOM_CORPUS_OUT": ("corpus", _FOLDER),
@@ -90,6 +95,11 @@ def read_environment(variables: Mapping[str, str]) -> Environment:
         for name, (field, kind) in VARIABLES.items()
         if name in variables
     }
+    if variables.get("AXIOM_FORGET_GATE"):
+        log.warning(
+            "AXIOM_FORGET_GATE is not applied in training, so an engine that has it set may run "
+            "another model than the one trained. Unset it, and use AXIOM_LEARNED_GATE=1 for a gate."
+        )
     return Environment(**given)
 
 

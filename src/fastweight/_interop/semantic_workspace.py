@@ -14,6 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from fastweight._checkpoint.layout import RunFolder
+from fastweight._checkpoint.step_folder import Checkpoint
+from fastweight._checkpoint.store import CheckpointStore
+from fastweight._checkpoint.tensors import LazyTensors
 from fastweight._errors import FastweightError, InputError
 from fastweight._files import (
     explain_write_errors,
@@ -66,6 +69,13 @@ def _checksums(weights: Path) -> Checksums:
         ) from error
 
 
+def _holds_weights(path: Path) -> bool:
+    try:
+        return path.is_file() and "lm_head.weight" in LazyTensors([path])
+    except InputError:
+        return False
+
+
 class Workspace:
     def __init__(self, weights: Path, run: RunFolder) -> None:
         self.weights, self.run = weights, run
@@ -84,6 +94,35 @@ class Workspace:
                 run.path,
             )
             self.record = Record(found)
+
+    def check_for_clashes(self, tokenizer: Path) -> None:
+        """Before a new model is begun, whose files must not replace what is still needed."""
+        ours = _three_files(self.weights)
+        if os.path.realpath(tokenizer) in map(os.path.realpath, ours.values()):
+            raise InputError(
+                f"The tokenizer {tokenizer} is one of the checkpoint's own three files. Give "
+                "AXIOM_BPE or AXIOM_BPE_CKPT another path."
+            )
+        sidecar = ours["sidecar"]
+        for other in sorted(self.weights.parent.iterdir()) if sidecar.exists() else ():
+            if other.stem == self.weights.stem and _holds_weights(other):
+                raise InputError(
+                    f"A new {self.weights} would overwrite {sidecar.name}, which is also the "
+                    f"sidecar of {other.name}. Rename those two, or give AXIOM_BPE_CKPT a name "
+                    "that differs before its last dot."
+                )
+
+    def load_checkpoint(self) -> Checkpoint | None:
+        try:
+            return CheckpointStore(self.run.checkpoints).load_latest()
+        except InputError as error:
+            raise self._unusable(str(error)) from error
+
+    def _unusable(self, fault: str) -> InputError:
+        """Few keep a copy of the run folder, and little is lost with it."""
+        return InputError(
+            f"{fault} Deleting {self.run.path} also cures this, and leaves {self.weights} as it is."
+        )
 
     def update(self, **changes: Any) -> None:
         self.record = dataclasses.replace(self.record, **changes)
@@ -141,14 +180,13 @@ class Workspace:
     def _read(self) -> Record | None:
         if not self._record_path.exists():
             return None
-        content = read_versioned(self._record_path, FORMAT, VERSION)
         try:
+            content = read_versioned(self._record_path, FORMAT, VERSION)
             return Record(**{each.name: content[each.name] for each in dataclasses.fields(Record)})
+        except InputError as error:
+            raise self._unusable(str(error)) from error
         except KeyError as error:
-            raise InputError(
-                f"{self._record_path} lacks {error}. Delete {self.run.path} to go on from "
-                f"{self.weights}."
-            ) from error
+            raise self._unusable(f"{self._record_path} lacks {error}.") from error
 
 
 @contextlib.contextmanager
@@ -160,4 +198,8 @@ def open_workspace(weights: Path) -> Iterator[Workspace]:
             stack.enter_context(claim(run))
         except InputError as error:
             raise InputError(str(error).replace("--out", "AXIOM_BPE_CKPT")) from error
+        except OSError as error:
+            raise InputError(
+                f"Cannot use {weights}: {error.strerror}. Give another AXIOM_BPE_CKPT."
+            ) from error
         yield Workspace(weights, run)
