@@ -197,6 +197,14 @@ def test_export_never_touches_what_is_there(folder, tmp_path):
     assert notes.read_text() == "mine"
 
 
+def test_export_refuses_a_place_where_no_folder_can_be_swapped_in(folder, tmp_path, monkeypatch):
+    command = ("export", folder.parent / "model", "--format", "hf", "--out")
+    monkeypatch.chdir(tmp_path)
+    assert "current folder" in refusal(*command, ".")
+    (tmp_path / "file").touch()
+    assert "not a folder" in refusal(*command, "file/out")
+
+
 def test_each_format_takes_only_its_own_architecture(folder, tmp_path):
     network = axiom.random_network(vocab_size=models.tokenizer().vocab_size)
     source, out = tmp_path / "model", tmp_path / "out"

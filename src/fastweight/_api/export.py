@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from pathlib import Path
 from typing import Literal
 
@@ -9,6 +10,7 @@ from fastweight._api.locate import open_model
 from fastweight._checkpoint.layout import RunFolder
 from fastweight._checkpoint.model_folder import WEIGHTS
 from fastweight._checkpoint.tensors import read_noted_tensors
+from fastweight._errors import InputError
 from fastweight._interop.axiom_files import export_axiom
 from fastweight._interop.axiom_sidecar import read_sidecar
 
@@ -17,6 +19,7 @@ def export_model(
     model: Path, format: Literal["hf", "axiom"], out: Path, tokenizer: Path | None = None
 ) -> list[str]:
     """Fill the new or empty folder `out`, and return the names of its files."""
+    _check_place(out)
     stored = open_model(model, tokenizer)
     if format == "hf":
         from fastweight._interop.hugging_face.export import export_hugging_face
@@ -28,6 +31,15 @@ def export_model(
             loss = math.log(stored.network.shape.vocab_size)
         export_axiom(stored.network, stored.tokenizer.to_json(), out, loss)
     return sorted(file.name for file in out.resolve().iterdir())
+
+
+def _check_place(out: Path) -> None:
+    # The folder is swapped in whole, which would leave the user's shell in a deleted one.
+    if os.path.isdir(out) and out.samefile("."):
+        raise InputError("Cannot export into the current folder. Give --out a new one.")
+    for parent in out.parents:
+        if os.path.exists(parent) and not parent.is_dir():
+            raise InputError(f"{parent} is not a folder. Give --out another path.")
 
 
 def _validation_loss(model: Path) -> float | None:
