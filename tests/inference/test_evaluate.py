@@ -105,7 +105,29 @@ def test_adapting_to_random_symbols_comes_near_their_entropy_but_not_below():
 
 def test_a_rate_that_diverges_is_reported():
     with pytest.raises(fastweight.FastweightError, match="lower --adapt-rate"):
-        random_model().evaluate(text=prose(100), adapt=1e30)
+        Reader(random_model()._network, 1e30).read(np.array(tokenizer().encode(prose(100))))
+
+
+@pytest.mark.parametrize("adapt", [1, 1e30, -0.1, "yes", None])
+def test_what_cannot_be_a_rate_is_refused(adapt):
+    with pytest.raises(fastweight.InputError, match="adapt=True"):
+        random_model().evaluate(text="the lamp", adapt=adapt)
+
+
+def test_a_numpy_truth_value_is_not_a_rate():
+    model, text = trained_model(), prose(20)
+    assert model.evaluate(text=text, adapt=np.True_) == model.evaluate(text=text, adapt=True)
+
+
+@pytest.mark.parametrize("text", [["the lamp", None], b"the lamp"])
+def test_what_is_not_text_is_refused_and_not_passed_over(text):
+    with pytest.raises(fastweight.InputError, match="only strings"):
+        random_model().evaluate(text=text)
+
+
+def test_a_path_given_to_the_constructor_is_pointed_to_load():
+    with pytest.raises(TypeError, match=r"fastweight\.load"):
+        fastweight.Model("run")
 
 
 def test_nothing_is_kept_of_documents_that_are_done():

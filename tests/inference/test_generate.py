@@ -138,3 +138,10 @@ def test_a_broken_model_is_reported_rather_than_sampled():
     network.norm.data[0] = torch.nan
     with pytest.raises(fastweight.FastweightError, match="not finite"):
         fastweight.Model(stored(network)).generate()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_temperature_beyond_float32_draws_evenly():
+    model = trained_model()
+    hot, hotter = (model.generate(seed=0, max_tokens=9, temperature=t) for t in (1e20, 1e300))
+    assert hot == hotter

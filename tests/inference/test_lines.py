@@ -1,3 +1,5 @@
+import dataclasses
+import json
 import math
 
 import pytest
@@ -28,7 +30,8 @@ def test_lines_hold_all_the_text_and_all_the_loss(pieces):
     model, text = trained_model(), "".join(pieces) + "."
     lines, total = list(model.score(text=text)), model.evaluate(text=text)
     assert [(line.number, line.text) for line in lines] == list(enumerate(text.split("\n"), 1))
-    assert all("".join(part for part, _ in runs(line)) == line.text for line in lines)
+    shaded = live_lines(model, [text])
+    assert ["".join(part for part, _ in runs(line)) for line in shaded] == text.split("\n")
     assert sum(line.bytes for line in lines) == total.bytes
     assert sum(line.bits for line in lines) == pytest.approx(total.nats / math.log(2), rel=1e-4)
 
@@ -80,3 +83,10 @@ def test_axiom_lines_count_only_what_was_scored():
     assert [line.text for line in lines] == text.split("\n")
     assert sum(line.bytes for line in lines) == total.bytes < len(text.encode())
     assert sum(line.bits for line in lines) == pytest.approx(total.nats / math.log(2), rel=1e-4)
+
+
+def test_a_line_is_plain_data():
+    (line,) = trained_model().score(text="the lamp was lit")
+    stored = json.loads(json.dumps(dataclasses.asdict(line)))
+    assert stored.keys() == {"path", "number", "text", "bytes", "bits"}
+    assert fastweight.Line(**stored) == line

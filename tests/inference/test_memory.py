@@ -1,4 +1,5 @@
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -60,6 +61,12 @@ def test_memories_that_do_not_fit_are_refused(tmp_path):
         other.generate(memory=memory)
     with pytest.raises(fastweight.InputError, match="without --adapt"):
         model.generate(memory=memory, adapt=True)
+    with pytest.raises(fastweight.InputError, match="at the rate"):
+        model.generate(memory=model.read(text="the", adapt=0.001), adapt=0.0)
+    with pytest.raises(fastweight.InputError, match="load_memory"):
+        model.generate(memory=file)
+    with pytest.raises(fastweight.InputError, match="no memory file"):
+        model.load_memory(tmp_path)
 
     tensors, note = read_noted_tensors(file)
     whole = file.read_bytes()
@@ -76,6 +83,14 @@ def test_memories_that_do_not_fit_are_refused(tmp_path):
     write_tensors(file, tensors, json.dumps(json.loads(note) | {"version": 2}))
     with pytest.raises(fastweight.InputError, match="Upgrade"):
         model.load_memory(file)
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_saving_replaces_only_ordinary_files(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(fastweight.InputError, match="another name"):
+        random_model().read(text="the").save(tmp_path / "pipe")
+    assert (tmp_path / "pipe").is_fifo()
 
 
 @pytest.mark.parametrize("name", ["plain", "adapted"])

@@ -1,11 +1,12 @@
 """A trained model, and what can be done with it."""
 
 import functools
-import math
+import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TypedDict, Unpack, overload
 
+import numpy as np
 import torch
 
 from fastweight._api.locate import StrPath, find_run, open_model
@@ -22,6 +23,7 @@ from fastweight._inference.lines import (
     CALIBRATION_TOKENS,
     FileScore,
     Line,
+    ShadedLine,
     break_tokens,
     percentile_of,
     split_lines,
@@ -55,10 +57,10 @@ class Generating(TypedDict, total=False):
 
 
 class Model:
-    """A trained model, from `fastweight.load`. No method changes it.
+    """A trained model, from `fastweight.load`; the constructor is private. No method changes it.
 
     Wherever there is an `adapt`, True makes a copy of the model learn from the text as it reads,
-    at a rate chosen on its run's validation text, and a number gives that rate.
+    at a rate chosen on its run's validation text, and a number below 1 gives that rate.
     """
 
     def __init__(
@@ -70,6 +72,8 @@ class Model:
         progress: Progress = SILENT,
     ) -> None:
         """With no `device`, the network stays where it is."""
+        if not isinstance(stored, StoredModel):
+            raise TypeError("Open a model with fastweight.load(path).")
         self._stored, self._run, self._progress = stored, run, progress
         self._network, self._tokenizer = stored.network.eval(), stored.tokenizer
         if device is not None:
@@ -130,7 +134,7 @@ class Model:
     ) -> Iterator[Line]:
         """Every line of files and folders, or of `text`, with its surprise, as it is read."""
         results = self._score(Sources(paths, text, reading), adapt)
-        return (result for result in results if isinstance(result, Line))
+        return (result.plain() for result in results if isinstance(result, ShadedLine))
 
     def calibrate(self, percentile: float, *, adapt: bool | float = False) -> float:
         """The bits per byte within which this percentage of the run's validation lines stay."""
@@ -157,7 +161,14 @@ class Model:
     ) -> Memory:
         """Read files and folders, or `text`, after what is in `memory`, for `generate` to go on."""
         documents = Sources(paths, text, reading).documents()
-        return read_more(self._starting_point(memory, adapt), documents, self._progress)
+        first = list(itertools.islice(documents, 1))
+        if not first and text is None:
+            raise InputError(
+                "There is no text to read. Give files that hold some, and check --include and "
+                "--exclude."
+            )
+        start = self._starting_point(memory, adapt)
+        return read_more(start, itertools.chain(first, documents), self._progress)
 
     def load_memory(self, path: StrPath) -> Memory:
         """Open what `Memory.save` wrote for this model."""
@@ -184,11 +195,14 @@ class Model:
     def _starting_point(self, memory: Memory | None, adapt: bool | float) -> Memory:
         if memory is None:
             return Memory(self._stored, self._reader(adapt))
+        if not isinstance(memory, Memory):
+            raise InputError(f"{memory!r} is not a Memory. Open a saved one with `load_memory`.")
         if identity(memory._stored) != identity(self._stored):
             raise InputError("That is the memory of another model. Read the text with this one.")
-        learner = memory._reader.learner
-        if adapt and not (learner and (adapt is True or adapt == learner.rate)):
-            made = f"at the rate {learner.rate:g}" if learner else "without --adapt"
+        learner, adapt = memory._reader.learner, _checked(adapt)
+        rate = learner.rate if learner else 0.0
+        if adapt is not False and not (rate if adapt is True else adapt == rate):
+            made = f"at the rate {rate:g}" if learner else "without --adapt"
             raise InputError(
                 f"The memory was made {made}, and goes on in the same way. Leave out --adapt and "
                 "--adapt-rate, or read the text again."
@@ -198,7 +212,7 @@ class Model:
     def _evaluate(self, sources: Sources, adapt: bool | float) -> Evaluation:
         return add_up(self._scored(sources, self._reader(adapt)), self._scoring_tokenizer)
 
-    def _score(self, sources: Sources, adapt: bool | float) -> Iterator[Line | FileScore]:
+    def _score(self, sources: Sources, adapt: bool | float) -> Iterator[ShadedLine | FileScore]:
         return split_lines(self._scored(sources, self._line_reader(adapt)), self._scoring_tokenizer)
 
     def _scored(self, sources: Sources, reader: Reader) -> Iterator[Scored]:
@@ -212,10 +226,8 @@ class Model:
         return reader
 
     def _reader(self, adapt: bool | float) -> Reader:
-        rate = self._chosen_rate if adapt is True else float(adapt)
-        if not 0 <= rate < math.inf:
-            raise InputError(f"--adapt-rate must be 0 or more, not {adapt}. Try {DEFAULT_RATE}.")
-        return Reader(self._network, rate)
+        adapt = _checked(adapt)
+        return Reader(self._network, self._chosen_rate if adapt is True else float(adapt))
 
     @functools.cached_property
     def _chosen_rate(self) -> float:
@@ -236,6 +248,18 @@ class Model:
         if not spans or cache.tokenizer.digest != self._tokenizer.digest:
             raise InputError(f"{self._run.data} has no validation text for this model.")
         return spans
+
+
+def _checked(adapt: object) -> bool | float:
+    if isinstance(adapt, bool | np.bool_):
+        return bool(adapt)
+    # A step of 1 in every weight wrecks a model, and `adapt=1` most likely means True.
+    if isinstance(adapt, int | float | np.floating) and 0 <= adapt < 1:
+        return float(adapt)
+    raise InputError(
+        f"--adapt-rate must be at least 0 and below 1, not {adapt!r}. Try {DEFAULT_RATE}, or let "
+        "--adapt (in Python, adapt=True) choose it."
+    )
 
 
 def load(

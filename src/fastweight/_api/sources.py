@@ -2,11 +2,14 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import TypedDict
 
 from fastweight._api.locate import StrPath
 from fastweight._data.corpus import Document, ReadOptions, Skipped, read_documents
+from fastweight._data.walk import STDIN
 from fastweight._errors import InputError
+from fastweight._progress import log
 
 Paths = StrPath | Iterable[StrPath]
 Texts = str | Iterable[str]
@@ -28,13 +31,19 @@ def as_tuple(texts: Texts) -> tuple[str, ...]:
 
 
 class Sources:
-    def __init__(self, paths: Paths, text: Texts | None, reading: Reading) -> None:
+    def __init__(
+        self, paths: Paths, text: Texts | None, reading: Reading, output: Path | None = None
+    ) -> None:
+        """`output` is a file that the command writes, and that an earlier run may have left."""
         several = [paths] if isinstance(paths, str | os.PathLike) else paths
         self._paths = [os.fspath(path) for path in several]
         if bool(self._paths) == (text is not None):
             raise InputError("Give either paths to read, or text=.")
-        self._texts = [text] if isinstance(text, str) else text
-        globs = {name: as_tuple(reading.get(name, ())) for name in ("include", "exclude")}  # type: ignore[arg-type]
+        for path in self._paths:
+            _check_exists(path)
+        self._texts = [text] if isinstance(text, str | bytes) else text
+        self._output = output
+        globs = {name: as_tuple(reading.get(name) or ()) for name in ("include", "exclude")}  # type: ignore[arg-type]
         self._options = ReadOptions(**{**reading, **globs})  # type: ignore[arg-type]
         self.skipped: list[Skipped] = []
         self.live = any(not (os.path.isfile(each) or os.path.isdir(each)) for each in self._paths)
@@ -42,8 +51,32 @@ class Sources:
 
     def documents(self) -> Iterator[Document]:
         if self._texts is None:
-            return read_documents(self._paths, self._options, self.skipped)
-        return (_document(f"text {n}", text) for n, text in enumerate(self._texts, 1) if text)
+            for document in read_documents(self._paths, self._options, self.skipped):
+                if self._is_output(document.name):
+                    log.info("Left out %s, which this command writes.", document.name)
+                else:
+                    yield document
+            return
+        for number, text in enumerate(self._texts, 1):
+            if not isinstance(text, str):
+                raise InputError(f"Text {number} is {type(text).__name__}. Give only strings.")
+            if text:
+                yield _document(f"text {number}", text)
+
+    def _is_output(self, name: str) -> bool:
+        output = self._output
+        if output is None or not name.endswith(output.name):
+            return False
+        return os.path.realpath(name) == os.path.realpath(output)
+
+
+def _check_exists(path: str) -> None:
+    """A slip should show at once, and not after the rate is chosen or a limit is calibrated."""
+    try:
+        if path != STDIN:
+            os.stat(path)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
 
 
 def _document(name: str, text: str) -> Document:

@@ -12,7 +12,11 @@ from fastweight._inference.spans import Scored
 from fastweight._progress import Progress
 
 
-@dataclasses.dataclass(frozen=True)
+class NoTextError(InputError):
+    """The input holds nothing to score."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Evaluation:
     """How well a model predicted some text. Only what was scored is counted."""
 
@@ -39,10 +43,10 @@ def add_span(total: Evaluation, part: Scored, tokenizer: Tokenizer) -> Evaluatio
     span, losses = part.span, part.losses
     scored = span.ids[len(span.ids) - len(losses) :]
     return Evaluation(
-        total.documents + span.ends_document,
-        total.tokens + len(scored),
-        total.bytes + int(tokenizer.byte_lengths[scored].sum()),
-        total.nats + float(losses.sum(dtype=np.float64)),
+        documents=total.documents + span.ends_document,
+        tokens=total.tokens + len(scored),
+        bytes=total.bytes + int(tokenizer.byte_lengths[scored].sum()),
+        nats=total.nats + float(losses.sum(dtype=np.float64)),
     )
 
 
@@ -63,7 +67,7 @@ def watched(scored: Iterable[Scored], progress: Progress) -> Iterator[Scored]:
                 update(tokens, f"{tokens:,} tokens, loss {nats / tokens:.3f}")
             yield part
     if not tokens:
-        raise InputError(
+        raise NoTextError(
             "There is no text to score. Give files that hold some (for an Axiom model, at least "
             "two tokens), and check --include and --exclude."
         )

@@ -22,7 +22,7 @@ SHORTEST_RANKED = 8
 CALIBRATION_TOKENS = 1 << 17
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
+@dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
 class Line:
     """A line, and how surprising it was after what came before it."""
 
@@ -34,11 +34,20 @@ class Line:
     bytes: int
     """How many were scored, including the line break."""
     bits: float
-    _byte_bits: Losses = dataclasses.field(repr=False, compare=False)
 
     @property
     def bits_per_byte(self) -> float:
         return self.bits / max(self.bytes, 1)
+
+
+@dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
+class ShadedLine(Line):
+    """A line with the bits of each byte of its text, to colour it by."""
+
+    byte_bits: Losses
+
+    def plain(self) -> Line:
+        return Line(**{field.name: getattr(self, field.name) for field in dataclasses.fields(Line)})
 
 
 class FileScore(NamedTuple):
@@ -50,9 +59,9 @@ def is_ranked(line: Line) -> bool:
     return len(line.text.strip()) >= SHORTEST_RANKED or line.bytes > KEPT_BYTES
 
 
-def runs(line: Line) -> Iterator[tuple[str, float]]:
+def runs(line: ShadedLine) -> Iterator[tuple[str, float]]:
     """The text in parts of whole characters, about a token each, with their bits per byte."""
-    bits = line._byte_bits
+    bits = line.byte_bits
     if not line.text.isascii():
         sizes = np.array([len(character.encode()) for character in line.text])
         padded = np.pad(bits, (0, sizes.sum()))[: sizes.sum()]
@@ -65,7 +74,7 @@ def break_tokens(tokenizer: Tokenizer) -> list[int]:
     return [id for id in range(tokenizer.vocab_size) if tokenizer.token_bytes(id)[:1] == b"\n"]
 
 
-def split_lines(scored: Iterable[Scored], tokenizer: Tokenizer) -> Iterator[Line | FileScore]:
+def split_lines(scored: Iterable[Scored], tokenizer: Tokenizer) -> Iterator[ShadedLine | FileScore]:
     """Each line as soon as it has ended, and each document's total after its last line."""
     document = None
     for part in scored:
@@ -86,7 +95,7 @@ class _Document:
         self._ended_early = False
         self._open_line()
 
-    def add(self, part: Scored) -> Iterator[Line]:
+    def add(self, part: Scored) -> Iterator[ShadedLine]:
         self.total = add_span(self.total, part, self._tokenizer)
         data, bits = self._spread(part)
         start = 0
@@ -140,9 +149,15 @@ class _Document:
         self._bytes += len(data) - unscored
         self._bits += float(bits.sum())
 
-    def _close_line(self) -> Line:
-        text = self._text.removesuffix(b"\n").decode(errors="ignore")
-        line = Line(self._path, self._number, text, self._bytes, self._bits, self._byte_bits)
+    def _close_line(self) -> ShadedLine:
+        line = ShadedLine(
+            path=self._path,
+            number=self._number,
+            text=self._text.removesuffix(b"\n").decode(errors="ignore"),
+            bytes=self._bytes,
+            bits=self._bits,
+            byte_bits=self._byte_bits,
+        )
         self._open_line()
         return line
 

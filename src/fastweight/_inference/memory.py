@@ -26,8 +26,8 @@ FORMAT, VERSION = "fastweight-memory", 1
 class Memory:
     """What a model has read: its fast weights and, if it adapted, all that it learned.
 
-    It comes from `Model.read` or `Model.load_memory`. Its size does not grow with the text, and
-    using it does not change it.
+    It comes from `Model.read` or `Model.load_memory`; the constructor is private. Its size does not
+    grow with the text, and using it does not change it.
     """
 
     def __init__(self, stored: StoredModel, reader: Reader, tail: str = "") -> None:
@@ -63,7 +63,8 @@ def identity(stored: StoredModel) -> list[str]:
 def check_destination(path: Path) -> None:
     if not path.parent.is_dir():
         raise InputError(f"There is no folder {path.parent} to save the memory in. Create it.")
-    if path.is_dir() or (path.exists() and path.stat().st_size and not _holds_memory(path)):
+    # Saving renames over the path, which would also replace a device or a pipe.
+    if path.exists() and not (path.is_file() and (not path.stat().st_size or _holds_memory(path))):
         raise InputError(f"{path} exists and is not a memory. Save the memory under another name.")
 
 
@@ -88,6 +89,10 @@ def _read_file(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
 
 @torch.inference_mode(False)
 def load_memory(path: Path, stored: StoredModel) -> Memory:
+    if not os.path.isfile(path):
+        raise InputError(
+            f"There is no memory file at {path}. Check the path, or make one with --save-memory."
+        )
     tensors, note = _read_file(path)
     if isinstance(version := note.get("version"), int) and version > VERSION:
         raise InputError(

@@ -1,11 +1,10 @@
 """The most surprising files and lines of a stream."""
 
-import dataclasses
 import heapq
 import math
 
 from fastweight._inference.evaluate import Evaluation
-from fastweight._inference.lines import FileScore, Line, is_ranked
+from fastweight._inference.lines import FileScore, Line, ShadedLine, is_ranked
 
 
 class Ranking:
@@ -17,12 +16,12 @@ class Ranking:
         self.lines_above = 0
         self._top = top or math.inf
         self._files: list[tuple[float, int, FileScore]] = []
-        self._lines: list[tuple[float, int, Line]] = []
+        self._lines: list[tuple[float, int, ShadedLine]] = []
 
-    def add(self, result: Line | FileScore) -> None:
+    def add(self, result: ShadedLine | FileScore) -> None:
         if isinstance(result, FileScore):
-            pairs = zip(*map(dataclasses.astuple, (self.total, result.total)), strict=True)
-            self.total = Evaluation(*map(sum, pairs))
+            before, added = vars(self.total), vars(result.total)
+            self.total = Evaluation(**{name: before[name] + added[name] for name in added})
             heapq.heappush(self._files, (result.total.bits_per_byte, -self.total.documents, result))
             if len(self._files) > self._top:
                 heapq.heappop(self._files)
@@ -41,7 +40,7 @@ class Ranking:
     def files(self) -> list[FileScore]:
         return [file for _, _, file in sorted(self._files, reverse=True)]
 
-    def lines(self) -> list[Line]:
+    def lines(self) -> list[ShadedLine]:
         return [line for _, _, line in sorted(self._lines, reverse=True)]
 
     def summary(self) -> str:

@@ -11,6 +11,8 @@ from fastweight._errors import InputError
 
 Logits = npt.NDArray[np.floating]
 
+_HOTTEST = 1e30  # Every token is equally likely by then, and float32 can still hold it.
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Sampling:
@@ -47,9 +49,8 @@ def sample(logits: Logits, settings: Sampling, chance: np.random.Generator) -> i
     kept = None
     if settings.top_k and settings.top_k < len(logits):
         kept = np.sort(np.argpartition(logits, -settings.top_k)[-settings.top_k :])
-    weights = np.exp(
-        ((logits if kept is None else logits[kept]) - logits[best]) / settings.temperature
-    )
+    gaps = (logits if kept is None else logits[kept]) - logits[best]
+    weights = np.exp(gaps / min(settings.temperature, _HOTTEST))
     if settings.top_p < 1:
         order = np.argsort(-weights)
         mass = weights[order].cumsum(dtype=np.float64)

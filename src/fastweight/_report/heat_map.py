@@ -4,8 +4,9 @@ import bisect
 import html
 import itertools
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
-from fastweight._inference.lines import Line, is_ranked, runs
+from fastweight._inference.lines import Line, ShadedLine, is_ranked, runs
 from fastweight._inference.ranking import Ranking
 
 LEVELS = (3, 5, 7, 10)
@@ -13,6 +14,7 @@ LEVELS = (3, 5, 7, 10)
 MOST_LINES = 20_000
 """A browser grows slow beyond this many. The rankings cover every line regardless."""
 _MOST_RANKED = 20
+_TITLE = "<title>Surprise · fastweight</title>"
 
 _STYLE = """
 :root { color-scheme: light dark; --faint: light-dark(#667, #99a); --rule: #8884 }
@@ -34,7 +36,15 @@ tr { scroll-margin-top: 30vh }
 """
 
 
-def levelled(line: Line) -> Iterator[tuple[str, int]]:
+def is_heat_map(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return _TITLE.encode() in file.read(512)
+    except OSError:
+        return False
+
+
+def levelled(line: ShadedLine) -> Iterator[tuple[str, int]]:
     """The line's text in parts, each with a level from 0 to `len(LEVELS)`."""
     for level, parts in itertools.groupby(runs(line), lambda run: bisect.bisect(LEVELS, run[1])):
         yield "".join(text for text, _ in parts), level
@@ -45,9 +55,9 @@ class HeatMap:
         """`spell_out` makes invisible characters visible."""
         self._ranking = ranking
         self._escape: Callable[[str], str] = lambda text: html.escape(spell_out(text))
-        self._lines: list[Line] = []
+        self._lines: list[ShadedLine] = []
 
-    def add(self, line: Line) -> None:
+    def add(self, line: ShadedLine) -> None:
         if len(self._lines) < MOST_LINES:
             self._lines.append(line)
 
@@ -72,7 +82,7 @@ class HeatMap:
             '<meta name="viewport" content="width=device-width">'
             '<meta http-equiv="Content-Security-Policy" '
             "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
-            f"<title>Surprise</title><style>{_STYLE}</style><h1>Surprise</h1>"
+            f"{_TITLE}<style>{_STYLE}</style><h1>Surprise</h1>"
             f"<p>{ranking.summary()}. Bits per byte of each token: {legend}</p>"
         )
         yield "<h2>Most surprising files</h2><table>"
@@ -96,7 +106,7 @@ class HeatMap:
         figure = f"{line.bits_per_byte:.2f}" if is_ranked(line) else ""
         return f'<td class="n{" above" * self._ranking.is_above(line)}">{figure}'
 
-    def _text(self, line: Line) -> str:
+    def _text(self, line: ShadedLine) -> str:
         parts = ((self._escape(text), level) for text, level in levelled(line))
         spans = (f'<span class="h{n}">{text}</span>' if n else text for text, n in parts)
         return f"<td>{''.join(spans)}</td>"
