@@ -1,6 +1,7 @@
 import contextlib
 import html.parser
 import io
+import json
 import queue
 import shutil
 import subprocess
@@ -128,6 +129,38 @@ def test_outputs_never_replace_other_files(run, notes):
     assert file.read_bytes() == before
 
 
+def test_the_heat_map_neither_replaces_its_input_nor_becomes_it(run, notes):
+    (own := notes / "index.html").write_text("<p>the lamp was lit</p>")
+    for source in (own, notes):
+        assert "among the files" in refusal("score", run, source, "--html", own)
+    assert own.read_text() == "<p>the lamp was lit</p>"
+    command = ("score", run, notes, "--html", notes / "surprise")
+    assert fastweight_json(*command) == fastweight_json(*command)
+
+
+def test_a_memory_is_not_replaced_by_one_of_nothing(run, notes, tmp_path):
+    command = ("generate", run, "--max-tokens", 0, "--save-memory", tmp_path / "memory")
+    fastweight_json(*command, "--context", notes)
+    before = (tmp_path / "memory").read_bytes()
+    assert "--context" in refusal(*command, "--prompt", "the lamp")
+    assert "no text to read" in refusal(*command, "--context", notes, "--include", "*.none")
+    assert (tmp_path / "memory").read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    "command", [("eval",), ("score", "--fail-above", "p50"), ("generate", "--context")]
+)
+def test_a_missing_path_is_refused_before_any_work(run, tmp_path, command):
+    outcome = fastweight(command[0], run, "--adapt", *command[1:], tmp_path / "missing")
+    assert outcome.status == 2
+    assert outcome.stderr.startswith("error: Cannot read")
+
+
+def test_an_unknown_option_is_not_taken_for_a_path(run, notes):
+    message = refusal("eval", run, notes, "--adpat")
+    assert message == "Unknown option --adpat. See `fastweight eval --help`.\n"
+
+
 def test_generate_prints_only_the_continuation_unless_to_a_terminal(run):
     prompt = "--- \x1b[2J\nthe lamp"
     arguments = ("generate", run, "--prompt", prompt, "--seed", 3, "--stop", "-x")
@@ -155,6 +188,24 @@ def test_score_ranks_files_and_lines(run, notes):
     assert fastweight_json("score", run, notes, "--top", 2)["lines"] == result["lines"][:2]
 
 
+def test_all_gives_every_line_in_order_as_json_too(run, notes):
+    file = notes / "odd&.txt"
+    lines = fastweight_json("score", run, file, "--all")["lines"]
+    assert [line["text"] for line in lines] == file.read_text(encoding="utf-8").splitlines()
+    assert "--top" in refusal("score", run, file, "--all", "--top", 2)
+
+
+def test_an_empty_diff_passes_the_gate(run, tmp_path, monkeypatch):
+    (tmp_path / "empty").touch()
+    with (tmp_path / "empty").open() as empty:
+        monkeypatch.setattr(sys, "stdin", empty)
+        outcome = fastweight("score", run, "-", "--fail-above", 4, "--json")
+        assert "no text" in refusal("score", run, "-")
+    assert (outcome.status, json.loads(outcome.stdout)["lines_above"]) == (0, 0)
+    assert "no text" in outcome.stderr
+    assert "no text" in refusal("score", run, tmp_path / "empty", "--fail-above", 4)
+
+
 def test_the_gate_has_its_own_status(run, notes):
     worst = fastweight_json("score", run, notes)["lines"][0]["bits_per_byte"]
     assert fastweight("score", run, notes, "--fail-above", worst).status == 0
@@ -162,8 +213,8 @@ def test_the_gate_has_its_own_status(run, notes):
     assert fastweight("score", run, notes, "--fail-above", "p99").status == 3
     validation = run.parent / "val.txt"
     threshold = load(run).calibrate(90)
-    above = [line for line in load(run).score(validation) if line.bits_per_byte > threshold + 1e-4]
-    assert len(above) == 14
+    figures = sorted((line.bits_per_byte for line in load(run).score(validation)), reverse=True)
+    assert threshold == pytest.approx(figures[14], abs=1e-4)  # A tenth of the 150 lines.
 
 
 class Page(html.parser.HTMLParser):

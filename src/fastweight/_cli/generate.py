@@ -15,6 +15,7 @@ from fastweight._cli.reading import (
     Repeatable,
 )
 from fastweight._cli.terminal import JsonFlag, harmless, show_json
+from fastweight._errors import InputError
 from fastweight._progress import log
 
 
@@ -65,10 +66,17 @@ def generate(
     )
     if save_memory:
         check_destination(save_memory)
+        if not (context or memory):
+            raise InputError(
+                "--save-memory stores what comes before the prompt, and nothing does. Give the "
+                "text with --context."
+            )
     loaded = using.load(model)
-    known = loaded._starting_point(loaded.load_memory(memory) if memory else None, using.adaptation)
+    known = loaded.load_memory(memory) if memory else None
     if context:
-        known = loaded.read(context, memory=known, **reading.keywords())
+        known = loaded.read(context, memory=known, adapt=using.adaptation, **reading.keywords())
+    else:
+        known = loaded._starting_point(known, using.adaptation)
     if save_memory:
         known.save(save_memory)
         log.info("Saved the memory in %s.", save_memory)

@@ -5,10 +5,9 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from cyclopts import Parameter
+from cyclopts import CycloptsError, Parameter
 
 from fastweight._cli.terminal import terminal_progress
-from fastweight._errors import InputError
 from fastweight._progress import Progress
 
 if TYPE_CHECKING:
@@ -19,7 +18,7 @@ def _refuse_flags(_: object, value: str | tuple[str, ...]) -> None:
     """To let "-" through, the parser has to be told to take unknown flags for paths too."""
     for path in [value] if isinstance(value, str) else value:
         if path.startswith("-") and path != "-" and not os.path.exists(path):
-            raise InputError(f"Unknown option {path}. See --help.")
+            raise CycloptsError(msg=f"Unknown option {path}.")
 
 
 PATH_OR_STDIN = Parameter(allow_leading_hyphen=True, validator=_refuse_flags)

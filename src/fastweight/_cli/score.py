@@ -4,6 +4,7 @@ import dataclasses
 import math
 import os
 import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -23,7 +24,7 @@ from fastweight._files import write_atomic
 from fastweight._progress import SILENT, log
 
 if TYPE_CHECKING:
-    from fastweight._inference.lines import Line
+    from fastweight._inference.lines import FileScore, Line, ShadedLine
     from fastweight._inference.ranking import Ranking
 
 GATE_STATUS = 3
@@ -50,7 +51,7 @@ def score(
         model: A run folder, a model folder or an Axiom .bin file.
         paths: Files and folders, or - for standard input, whose lines are shown as they arrive.
         top: How many files and lines to rank; 0 is all. The default is 20, or all with --json.
-        in_order: Show every line as it is scored, rather than a ranking.
+        in_order: Give every line in order, rather than a ranking.
         fail_above: Exit with status 3 if a line has more bits per byte than this number, or than
             a percentile of the run's validation lines, such as p99.9.
         html: Also write a heat map to this file.
@@ -58,16 +59,18 @@ def score(
     """
     if top is not None and top < 0:
         raise InputError(f"--top must be 0 (all) or more, not {top}.")
+    if top is not None and in_order:
+        raise InputError("--all gives every line, and --top only some. Leave out one of them.")
     threshold, is_percentile = _parse_limit(fail_above)
     if html:
-        _check_destination(html)
+        _check_destination(html, paths)
 
     from fastweight._api.sources import Sources
-    from fastweight._inference.lines import Line
+    from fastweight._inference.lines import ShadedLine
     from fastweight._inference.ranking import Ranking
     from fastweight._report.heat_map import HeatMap
 
-    sources = Sources(paths, None, reading.keywords())
+    sources = Sources(paths, None, reading.keywords(), output=html)
     as_read = not json and (in_order or (sources.live and top is None))
     loaded = using.load(model, SILENT if as_read else None)
     if threshold is not None and is_percentile:
@@ -75,9 +78,15 @@ def score(
         log.info("%s of the validation lines is %.2f bits per byte.", fail_above, threshold)
     ranking = Ranking(_SHOWN_BY_DEFAULT if top is None and not json else top, threshold)
     heat_map = HeatMap(ranking, harmless)
-    for result in loaded._score(sources, using.adaptation):
+    results = loaded._score(sources, using.adaptation)
+    if threshold is not None and paths == ("-",):
+        results = _unless_empty(results)
+    every_line: list[Line] = []
+    for result in results:
         ranking.add(result)
-        if isinstance(result, Line):
+        if isinstance(result, ShadedLine):
+            if json and in_order:
+                every_line.append(result.plain())
             if html:
                 heat_map.add(result)
             if as_read and (in_order or threshold is None or ranking.is_above(result)):
@@ -87,12 +96,26 @@ def score(
         log.info("Wrote %s.", html)
     if json:
         skipped = [dataclasses.asdict(each) for each in sources.skipped]
-        show_json(_as_json(ranking) | {"skipped": skipped})
+        show_json(
+            _as_json(ranking, every_line if in_order else ranking.lines()) | {"skipped": skipped}
+        )
     elif as_read:
         say(ranking.summary())
     else:
         _show_ranking(ranking)
     return GATE_STATUS if ranking.lines_above else 0
+
+
+def _unless_empty(
+    results: Iterator["ShadedLine | FileScore"],
+) -> Iterator["ShadedLine | FileScore"]:
+    """A diff with no changes has no line above the limit, so it passes the gate."""
+    from fastweight._inference.evaluate import NoTextError
+
+    try:
+        yield from results
+    except NoTextError:
+        log.info("Standard input has no text to score.")
 
 
 def _parse_limit(text: str | None) -> tuple[float | None, bool]:
@@ -111,14 +134,20 @@ def _parse_limit(text: str | None) -> tuple[float | None, bool]:
     return number, is_percentile
 
 
-def _check_destination(path: Path) -> None:
+def _check_destination(path: Path, inputs: Sequence[str]) -> None:
+    from fastweight._report.heat_map import is_heat_map
+
     if not path.parent.is_dir():
         raise InputError(f"There is no folder {path.parent} to write the page in. Create it.")
-    if path.is_dir() or (path.exists() and path.suffix.lower() not in (".html", ".htm")):
+    if not path.exists() or (path.is_file() and (not path.stat().st_size or is_heat_map(path))):
+        return
+    if not path.is_file() or path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{path} exists and is not an HTML file. Give --html another name.")
+    if any(path.resolve().is_relative_to(os.path.realpath(each)) for each in inputs):
+        raise InputError(f"{path} is among the files to score. Give --html another name.")
 
 
-def _as_json(ranking: "Ranking") -> dict[str, Any]:
+def _as_json(ranking: "Ranking", lines: Sequence["Line"]) -> dict[str, Any]:
     fields = ("path", "number", "text", "bytes", "bits", "bits_per_byte")
     return {
         "documents": ranking.total.documents,
@@ -126,7 +155,7 @@ def _as_json(ranking: "Ranking") -> dict[str, Any]:
         "threshold": ranking.threshold,
         "lines_above": ranking.lines_above,
         "files": [{"path": path, **figures(total)} for path, total in ranking.files()],
-        "lines": [{name: getattr(line, name) for name in fields} for line in ranking.lines()],
+        "lines": [{name: getattr(line, name) for name in fields} for line in lines],
     }
 
 
@@ -145,7 +174,7 @@ def _show_ranking(ranking: "Ranking") -> None:
     _write(ranking.summary())
 
 
-def _show_line(line: "Line", ranking: "Ranking", width: int) -> None:
+def _show_line(line: "ShadedLine", ranking: "Ranking", width: int) -> None:
     from fastweight._report.heat_map import levelled
 
     figure = f"{line.bits_per_byte:6.2f}"
