@@ -35,6 +35,29 @@ def test_gitignore_nests_and_is_inherited(tmp_path):
     assert read(tmp_path / "a.log", tmp_path / "data")[0] == ["a.log", "data/c.log"]
 
 
+@pytest.mark.parametrize(
+    ("top", "nested", "expected"),
+    [
+        ("*\n!*/\n!*.py\n", "", ["a.py", "s/b.py", "s/t/c.py"]),
+        ("s/**\n!s/**/\n!*.py\n", "", ["a.py", "s/b.py", "s/t/c.py"]),
+        ("*.log  \n", "!t/\n", ["a.py", "s/b.py", "s/t/c.py"]),
+        ("/*\n!/s\n", "c.py/\n*.log\n", ["s/b.py", "s/t/c.py"]),
+        ("", "*\n!.gitignore\n", ["a.py"]),
+    ],
+)
+def test_a_rule_for_a_folder_does_not_speak_for_its_files(tmp_path, top, nested, expected):
+    tree(tmp_path, "a.py", "s/b.py", "s/t/c.py", "s/t/c.log")
+    write_files(tmp_path, {".gitignore": top, "s/.gitignore": nested})
+    assert read(tmp_path)[0] == expected
+
+
+def test_naming_a_folder_that_is_kept_out_of_git_reads_it(tmp_path):
+    tree(tmp_path, ".git/HEAD", "own/a", "data/deep/b.log")
+    rules = {".gitignore": "/data/\n*.log\n", "own/.gitignore": "*\n!.gitignore\n!README.md\n"}
+    write_files(tmp_path, rules)
+    assert read(tmp_path / "own", tmp_path / "data/deep")[0] == ["own/a", "data/deep/b.log"]
+
+
 def test_include_and_exclude(tmp_path):
     tree(tmp_path, "a.py", "a.md", "src/b.py", "tests/c.py")
     assert read(tmp_path, include=("*.py",), exclude=("tests",))[0] == ["a.py", "src/b.py"]

@@ -5,11 +5,12 @@ import os
 import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pathspec import GitIgnoreSpec
 
 from fastweight._data import compression
+from fastweight._data.gitignore import Rules, inherited_rules, is_ignored, rules_of
 from fastweight._data.ledger import Ledger, UnreadableError, printable
 from fastweight._data.options import ReadOptions
 from fastweight._errors import InputError
@@ -52,15 +53,7 @@ class Source(NamedTuple):
     """When content and inode last changed, in nanoseconds. None for a pipe: it reads only once."""
 
 
-class _Rules(NamedTuple):
-    """One .gitignore. A path below the root reads `prefix + path[skip:]` from where it stands."""
-
-    spec: GitIgnoreSpec
-    prefix: str = ""
-    skip: int = 0
-
-
-_Folder = tuple[str, str, str, list[_Rules]]
+_Folder = tuple[str, str, str, list[Rules]]
 """Its path as given, its real path, its path below the root, and the rules in force there."""
 
 
@@ -108,13 +101,13 @@ class _Walker:
 
     def _walk(self, root: str, real_root: str) -> Iterator[tuple[str, os.stat_result]]:
         # Links wait until the end, so that a file is found under its own name if it has one.
-        folders = [(root, real_root, "", _inherited_rules(Path(real_root)))]
+        folders = [(root, real_root, "", inherited_rules(Path(real_root)))]
         linked_folders: list[_Folder] = []
         while folders or linked_folders:
             folder, real_folder, prefix, rules = folders.pop() if folders else linked_folders.pop()
             entries = self._list(folder) if self._is_new(real_folder) else []
             if any(entry.name == ".gitignore" for entry in entries):
-                rules = [*rules, _Rules(_read_gitignore(Path(folder)), skip=len(prefix))]
+                rules = rules + rules_of(Path(folder), prefix)
             subfolders: list[_Folder] = []
             for entry in entries:
                 try:
@@ -155,10 +148,10 @@ class _Walker:
                 return []
         return entries
 
-    def _rule_against(self, name: str, relative: str, rules: list[_Rules]) -> str | None:
+    def _rule_against(self, name: str, relative: str, rules: list[Rules]) -> str | None:
         if name in _TOOL_NAMES:
             return "belonging to version control or other tools"
-        if _is_ignored(relative, rules):
+        if is_ignored(relative, rules):
             return "by .gitignore"
         if self._exclude and self._exclude.match_file(relative):
             return "by --exclude"
@@ -196,36 +189,3 @@ def _compile_globs(globs: Sequence[str]) -> GitIgnoreSpec | None:
         )
     except ValueError as error:
         raise InputError(f"Bad --include or --exclude ({error}). Write it like '*.py'.") from error
-
-
-def _read_gitignore(folder: Path) -> GitIgnoreSpec:
-    try:
-        lines = os.fsdecode((folder / ".gitignore").read_bytes()).removeprefix("\ufeff")
-    except OSError:
-        lines = ""
-    patterns: list[Any] = []
-    for line in lines.splitlines():
-        try:
-            patterns += GitIgnoreSpec.from_lines([line]).patterns
-        except ValueError:
-            continue  # Git passes over an invalid pattern too.
-    return GitIgnoreSpec(patterns)
-
-
-def _is_ignored(relative: str, rules: list[_Rules]) -> bool:
-    for spec, prefix, skip in reversed(rules):  # The nearest file that has a say decides.
-        if (verdict := spec.check_file(prefix + relative[skip:]).include) is not None:
-            return verdict
-    return False
-
-
-def _inherited_rules(root: Path) -> list[_Rules]:
-    """The .gitignore files from the top of the repository down to the root's parent."""
-    top = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), root)
-    rules = [
-        _Rules(_read_gitignore(folder), prefix=f"{root.relative_to(folder).as_posix()}/")
-        for folder in reversed(root.parents)
-        if folder.is_relative_to(top)
-    ]
-    # Corpora are often kept out of git, by "data/" or "data/*". Naming one overrides that.
-    return [] if _is_ignored("", rules) or _is_ignored("any file", rules) else rules
