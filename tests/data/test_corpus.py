@@ -76,6 +76,19 @@ def test_a_guess_is_reported_and_can_be_overridden(read_file, caplog):
         ReadOptions(encoding="hex")
 
 
+@pytest.mark.parametrize(
+    ("stored", "named"),
+    [
+        ("utf-8-sig", "cp1252"),
+        ("utf-16", "cp1252"),
+        ("utf-16-le", "utf-16"),
+        ("utf-16-be", "utf16"),
+    ],
+)
+def test_a_byte_order_mark_beats_the_encoding_but_is_not_needed(read_file, stored, named):
+    assert read_file("a.txt", TEXT.encode(stored), encoding=named) == ([TEXT], [])
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
 @pytest.mark.parametrize("edge", ["é", "\r\n"])
 def test_the_first_accent_or_a_line_end_at_the_edge_of_a_chunk(read_file, encoding, edge):
@@ -130,6 +143,7 @@ def test_damage_late_in_a_large_file_is_listed(read_file):
         ("padded-title.csv", table(";", above=[["Survey", "", ""], ["", "", ""]])),
         ("column.csv", table(header=["text"])),
         ("titled-column.csv", table(header=["text"], above=[["Survey"]])),
+        ("two-cell-title.csv", table(header=["id", "text"], above=[["Survey", "2024"]])),
         ("titled-pair.csv", table(header=["id", "text"], above=[["Survey", ""]])),
     ],
 )
@@ -142,6 +156,63 @@ def test_tables_that_are_not_quoted(read_file):
     assert read_file("a.tsv", f"id\ttext\n1\t{texts[0]}\n2\t{texts[1]}\n") == (texts, [])
     assert read_file("a.csv", "text\nNo, never\nYes, once\n") == (["No, never", "Yes, once"], [])
     assert read_file("a.csv", 'id, text\n1, "No, never"\n2, Yes\n') == (["No, never", "Yes"], [])
+
+
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [(",review", "{n},{text}"), ("id,review", "{n},{text},"), ("kind,review", "{label},{text}")],
+    ids=["unnamed index", "trailing delimiter", "label like a field name"],
+)
+def test_a_row_of_data_is_not_taken_for_the_header(read_file, header, row):
+    texts = [f"Some words, number {n}" for n in range(4)]
+    labels = ["bug", "code", "idea", "bug"]
+    rows = [row.format(n=n, label=labels[n], text=f'"{text}"') for n, text in enumerate(texts)]
+    assert read_file("a.csv", "\n".join([header, *rows])) == (texts, [])
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (table(above=[["Survey"], ["2024"]]), "2 rows above a table's header"),
+        ("There is no header\nSo this is the first row\n", "field 'There is no header'"),
+        ("id,text\n", "1 empty"),
+        (table() + '8,"open\n9,Yes\n', "runs on to line 9"),
+    ],
+    ids=range(4),
+)
+def test_no_row_is_passed_over_in_silence(read_file, caplog, content, said):
+    with caplog.at_level(logging.INFO):
+        read_file("a.csv", content)
+    assert said in caplog.text
+
+
+def test_a_text_field_finds_json_lines_under_any_name(read_file, tmp_path, caplog):
+    assert read_file("dump.zst", zstandard.compress(JSONL.encode()), text_field="text")[0] == TEXTS
+    with pytest.raises(InputError, match="no field 'body'"):
+        read(tmp_path / "dump.zst", text_field="body")
+    others = {"other.log": '{"a": "b"}\n', "plain.log": "{ words"}
+    logs = write_files(tmp_path / "logs", {"app.log.1": JSONL, **others})
+    assert read(logs, text_field="text") == ([*TEXTS, *others.values()], [])
+    with caplog.at_level(logging.INFO):
+        assert read(logs / "plain.log", text_field="text") == (["{ words"], [])
+    assert "plain.log as plain text" in caplog.text
+
+
+@pytest.mark.parametrize("text_field", [None, "text"])
+def test_a_short_array_that_breaks_off_keeps_its_whole_records(read_file, text_field):
+    texts, [skip] = read_file("a.json", json.dumps(RECORDS)[:-9], text_field=text_field)
+    assert texts == TEXTS[:-1]
+    assert "only the text before that was read" in skip.reason
+
+
+def test_input_that_no_option_can_read_is_given_a_cure_that_works(read_file, monkeypatch):
+    with pytest.raises(InputError, match="lists inside a record are not searched"):
+        read_file("a.json", json.dumps({"data": RECORDS}), text_field="data.text")
+    with pytest.raises(InputError, match="an archive; unpack it"):
+        read_file("a.zip", b"PK\x03\x04" + BINARY)
+    monkeypatch.setattr(sys, "stdin", None)
+    with pytest.raises(InputError, match="Standard input is closed"):
+        read("-")
 
 
 def test_parquet(tmp_path, read_file, monkeypatch):

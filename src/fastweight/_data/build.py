@@ -10,6 +10,7 @@ import numpy as np
 
 from fastweight._data.cache import TOKENIZER, VERSION, Manifest, hash_json
 from fastweight._data.corpus import Skipped
+from fastweight._data.ledger import counted
 from fastweight._data.shards import cut_into_segments, write_shards
 from fastweight._data.split import split
 from fastweight._data.spool import Spans, Spool, Texts, total_bytes
@@ -53,7 +54,7 @@ def _divide(corpus: Corpus) -> tuple[Spans, Spans]:
         shared = np.isin(corpus.texts.keys, corpus.val.keys)
         train, val = corpus.texts.spans[~shared], corpus.val.spans
         if shared.any():
-            log.info("Not training on %d documents that are also in --val.", shared.sum())
+            log.info("Not training on %s also in --val.", counted(int(shared.sum()), "document"))
     if not len(train):
         raise InputError(
             "Nothing is left to train on: all the text is also validation text. "

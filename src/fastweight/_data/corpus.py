@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import sys
+from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,13 +13,14 @@ from fastweight._data.compression import CHUNK_BYTES, read_chunks
 from fastweight._data.decoding import Findings, decode
 from fastweight._data.fields import FieldPath, Record
 from fastweight._data.json_records import (
+    first_object,
     is_array_of_objects,
     is_json_lines,
     read_at_least,
     read_json_lines,
     read_json_values,
 )
-from fastweight._data.ledger import Ledger, Skipped, UnreadableError, printable
+from fastweight._data.ledger import BinaryError, Ledger, Skipped, UnreadableError, printable
 from fastweight._data.options import ReadOptions
 from fastweight._data.tables import read_parquet, read_table
 from fastweight._data.walk import DATA_SUFFIXES, STDIN, Setting, Source, find_sources, format_suffix
@@ -28,6 +30,7 @@ __all__ = ["Document", "ReadOptions", "Skipped", "read_documents", "read_source"
 
 SAMPLE_RECORDS = 200
 _READ_ERRORS = (OSError, UnreadableError)
+_ARCHIVE_SUFFIXES = (".tar", ".tgz", ".zip", ".7z")
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,8 @@ class _SourceReader:
         self._suffix = format_suffix(source.path)
         self._is_pipe = source.times is None
         self._kept = 0
+        self._left_out: Counter[str] = Counter()  # Counts only if the file is read as records.
+        self._break: UnreadableError | None = None
         self._reported: set[str] = set()  # A file may be read twice, but is reported on once.
 
     def documents(self) -> Iterator[Document]:
@@ -78,7 +83,11 @@ class _SourceReader:
             with contextlib.closing(self._records()) as records:
                 sample = self._sample(records)
                 if (field := self._choose_field(sample)) is not None:
+                    self._left_out["empty"] += not sample
+                    self._ledger.left_out += self._left_out
                     yield from self._record_documents(itertools.chain(sample, records), field)
+                    if self._break:
+                        raise self._break
                     return
         yield from self._text_document()
 
@@ -86,6 +95,8 @@ class _SourceReader:
         if self._is_first("failure"):
             if self._kept:
                 error = UnreadableError(f"{error}; only the text before that was read")
+            elif isinstance(error, BinaryError) and self._suffix in _ARCHIVE_SUFFIXES:
+                error = BinaryError("an archive; unpack it and give the folder")
             self._ledger.skip_file(self._path, error, max(self._source.size - self._kept, 1))
 
     def _is_first(self, report: str) -> bool:
@@ -97,6 +108,8 @@ class _SourceReader:
         findings = Findings()
         with contextlib.ExitStack() as stack:
             is_stdin = self._path == STDIN
+            if is_stdin and sys.stdin is None:
+                raise InputError("Standard input is closed. Pipe the text in, or name a file.")
             file = sys.stdin.buffer if is_stdin else stack.enter_context(open(self._path, "rb"))
             for piece in decode(read_chunks(file, self._path), self._options, findings):
                 if findings.guessed_encoding and self._is_first("encoding"):
@@ -142,7 +155,9 @@ class _SourceReader:
 
     def _may_hold_records(self) -> bool:
         if self._options.text_field:
-            return self._suffix in DATA_SUFFIXES or self._is_pipe
+            if self._suffix in DATA_SUFFIXES or self._is_pipe:
+                return True
+            return self._is_json_lines_by_content(self._options.text_field)
         if self._suffix not in DATA_SUFFIXES or self._is_pipe:
             return False
         if self._source.setting is Setting.SOURCE_TREE and self._suffix != ".parquet":
@@ -150,6 +165,24 @@ class _SourceReader:
                 self._note_read_as_text()
             return False
         return True
+
+    def _is_json_lines_by_content(self, wanted: str) -> bool:
+        """Logs and dumps hold JSON Lines under any name: "app.log", "RC_2015-01.zst"."""
+        if self._source.setting is Setting.SOURCE_TREE:
+            return False
+        with contextlib.closing(self._decode()) as pieces:
+            first = first_object(read_at_least(pieces, 4096))
+        is_named = self._source.setting is Setting.NAMED
+        if first and (is_named or fields.find_field(fields.string_fields([first]), wanted)):
+            self._suffix = ".jsonl"
+            return True
+        if is_named:
+            self._ledger.notice(
+                "files without fields",
+                f"Reading {self._name} as plain text; --text-field needs JSON Lines, or a name "
+                "that ends in .json, .csv, .tsv or .parquet.",
+            )
+        return False
 
     def _records(self) -> Generator[Record, None, None]:
         if self._suffix == ".parquet":
@@ -160,7 +193,7 @@ class _SourceReader:
             pieces = itertools.chain([head], decoded)
             is_json = head.lstrip().startswith(("[", "{"))
             if self._suffix in (".csv", ".tsv") or (self._is_pipe and not is_json):
-                yield from read_table(pieces, self._path, self._options.text_field)
+                yield from read_table(pieces, self._path, self._options.text_field, self._left_out)
             elif is_array_of_objects(head):
                 yield from read_json_values(pieces, self._path)
             elif self._suffix in (".jsonl", ".ndjson") or is_json_lines(head):
@@ -180,11 +213,13 @@ class _SourceReader:
                 found = wanted and fields.find_field(fields.string_fields([record.value]), wanted)
                 if found or len(sample) == SAMPLE_RECORDS or size > 16 * CHUNK_BYTES:
                     break
-        except UnreadableError:
+        except UnreadableError as error:
             # A settings file that starts like an array, but has comments, say, is still text.
             if self._suffix == ".json" and self._source.setting in _AMONG_OTHER_FILES:
                 return []
-            raise
+            if not sample:
+                raise
+            self._break = error  # The records before it are good.
         return sample
 
     def _choose_field(self, sample: list[Record]) -> FieldPath | None:
@@ -200,7 +235,8 @@ class _SourceReader:
             return (wanted or "text",)  # Any there are will be listed as malformed.
         field = fields.find_field(found, wanted) if wanted else fields.guess_field(found)
         if field is not None:
-            if not wanted and field and len(found) > 1:
+            # An odd name may be the first row of a table that has no header.
+            if not wanted and field and (len(found) > 1 or not fields.is_usual(field)):
                 name = ".".join(field)
                 self._ledger.notice("guessed fields", f"Reading field {name!r} of {self._name}.")
             return field
@@ -209,7 +245,8 @@ class _SourceReader:
         problem = f"has no field {wanted!r}" if wanted else "has no one obvious text field"
         problem += f" (candidates: {fields.list_fields(found)})"
         if setting is Setting.NAMED or (setting is Setting.EXPORT and found and not wanted):
-            raise InputError(f"{self._name} {problem}. Choose one with --text-field.")
+            cure = "Choose one with --text-field." if found else _NO_CANDIDATES
+            raise InputError(f"{self._name} {problem}. {cure}")
         if self._suffix == ".parquet" or (setting is Setting.EXPORT and wanted):
             raise UnreadableError(problem)
         self._note_read_as_text()
@@ -244,6 +281,10 @@ class _SourceReader:
 
 
 _AMONG_OTHER_FILES = (Setting.NOTES, Setting.SOURCE_TREE)
+_NO_CANDIDATES = (
+    "A field must hold a string, and lists inside a record are not searched. Make each item a "
+    "record, as `jq -c '.data[]'` does, or pipe the file to - to read it as plain text."
+)
 
 
 def _record_document(name: str, text: str) -> Document:

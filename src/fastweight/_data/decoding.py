@@ -49,7 +49,11 @@ def decode(chunks: Iterator[bytes], options: ReadOptions, findings: Findings) ->
 def _decode_bytes(chunks: Iterator[bytes], given: str | None, findings: Findings) -> Iterator[str]:
     head = next(chunks, b"")
     sample = head[:SAMPLE_BYTES]
-    encoding = given or next((name for bom, name in _BOMS if head.startswith(bom)), None)
+    if marked := next((name for bom, name in _BOMS if head.startswith(bom)), None):
+        given = None  # One --encoding serves many files, and a mark leaves nothing to guess.
+    elif given and codecs.lookup(given).name == "utf-16":
+        given = _guess_utf16(sample) or "utf-16-le"  # Python's decoder insists on a mark.
+    encoding = marked or given
     if encoding is None:
         encoding = findings.guessed_encoding = _guess_utf16(sample)
     if encoding is None or "\n".encode(encoding) == b"\n":

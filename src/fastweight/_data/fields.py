@@ -64,8 +64,12 @@ def guess_field(fields: dict[FieldPath, list[str]]) -> FieldPath | None:
     worded = [path for path, texts in fields.items() if any(map(_has_letter, texts))]
     prose = [path for path in worded if _is_prose(fields[path])]
     longest = max(worded, key=lambda path: sum(map(len, fields[path])), default=None)
-    usual = [path for path in prose or worded if path and fold(path[-1]) in USUAL_NAMES]
+    usual = [path for path in prose or worded if is_usual(path)]
     return longest if [longest] in (worded, prose, usual) else None
+
+
+def is_usual(path: FieldPath) -> bool:
+    return bool(path) and fold(path[-1]) in USUAL_NAMES
 
 
 def _has_letter(text: str) -> bool:

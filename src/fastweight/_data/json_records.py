@@ -46,6 +46,15 @@ def is_json_lines(head: str) -> bool:
     return first.startswith("{") and (first.rstrip().endswith("}") or not rest)
 
 
+def first_object(head: str) -> dict[str, Any] | None:
+    """The object that the first line holds, if it holds one."""
+    line = head.lstrip().partition("\n")[0]
+    try:
+        return _DECODER.decode(line) if line.startswith("{") else None
+    except (ValueError, RecursionError):
+        return None
+
+
 def read_json_lines(pieces: Iterator[str], name: str) -> Iterator[Record]:
     for number, line in enumerate(split_lines(pieces, name), 1):
         # Files that were joined end to end have a byte order mark at each seam.

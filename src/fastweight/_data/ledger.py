@@ -41,6 +41,10 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 class Ledger:
     def __init__(self, skipped: list[Skipped], strict: bool) -> None:
         self.kept = Tally()
@@ -85,9 +89,10 @@ class Ledger:
                 self.skip(path, f"{count - MAX_LISTED_RECORDS:,} more malformed records")
         if self._first and self._lost_most():
             raise InputError(
-                f"Most of the input could not be read: {self.kept.count:,} documents were, but "
-                f"{self._binary.count + self._damaged.count:,} files and "
-                f"{self._bad_records.count:,} records were not, such as {self._first.path} "
+                "Most of the input could not be read: "
+                f"kept {counted(self.kept.count, 'document')}, "
+                f"but lost {counted(self._binary.count + self._damaged.count, 'file')} and "
+                f"{counted(self._bad_records.count, 'record')}, such as {self._first.path} "
                 f"({self._first.reason}). Fix them, or choose the text with --include, "
                 "--exclude, --text-field or --encoding."
             )

@@ -5,7 +5,8 @@ import itertools
 import re
 import statistics
 import tempfile
-from collections.abc import Container, Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from fastweight._data import compression, fields
@@ -28,15 +29,16 @@ class _Layout(NamedTuple):
     header_line: int
 
 
-def read_table(pieces: Iterator[str], name: str, text_field: str | None) -> Iterator[Record]:
+def read_table(
+    pieces: Iterator[str], name: str, text_field: str | None, left_out: Counter[str]
+) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), fields.MAX_RECORD_CHARS))
     lines = split_lines(pieces, name)
     sample = list(itertools.islice(lines, SAMPLE_LINES))
     delimiters = DELIMITERS
     if sample and (declared := re.fullmatch(r'"?sep=(.)"?\s*', sample[0])):  # Excel's own hint.
         delimiters, sample[0] = declared[1], "\n"
-    names = {fold(text_field)} if text_field else USUAL_NAMES
-    layouts = [layout for d in delimiters if (layout := _find_layout(sample, d, names))]
+    layouts = [layout for d in delimiters if (layout := _find_layout(sample, d, text_field))]
     if not layouts:
         return
     layout = max(layouts, key=lambda layout: layout[:3])
@@ -46,9 +48,11 @@ def read_table(pieces: Iterator[str], name: str, text_field: str | None) -> Iter
         place = f"line {line}"
         if size > fields.MAX_RECORD_CHARS:
             raise record_too_large(name, place)
-        if line < layout.header_line or row == header:
+        if row == header:
             continue
-        if isinstance(row, csv.Error):
+        if line < layout.header_line:
+            left_out["rows above a table's header"] += 1
+        elif isinstance(row, csv.Error):
             yield Record(place, None, size, f"malformed row ({row})")
         elif not header:
             header, columns = row, _name_columns(row)
@@ -79,6 +83,8 @@ def _rows(
         except StopIteration:
             return
         except csv.Error as error:
+            if reader.line_num > line:  # An open quote swallows the rows after it.
+                error = csv.Error(f"{error}; it runs on to line {reader.line_num}")
             yield line, error, size
 
 
@@ -105,29 +111,53 @@ def _find_dialect(sample: list[str], delimiter: str) -> dict[str, Any]:
     return dialect
 
 
-def _find_layout(sample: list[str], delimiter: str, names: Container[str]) -> _Layout | None:
+def _find_layout(sample: list[str], delimiter: str, text_field: str | None) -> _Layout | None:
     dialect = _find_dialect(sample, delimiter)
     parsed = list(_rows(sample, dialect))
     rows = {line: row for line, row, _ in parsed if isinstance(row, list)}
     if not rows:
         return None
-    # The header is the first row that is about as full as the rest: a title has a cell or two.
-    width = statistics.mode(len(row) for row in reversed(rows.values()))
-    usual = statistics.median_high(map(_filled, rows.values()))
-    full = [line for line, row in rows.items() if len(row) >= width and 2 * _filled(row) > usual]
-    header = min(full or rows)
-    named = [line for line, row in rows.items() if any(fold(cell) in names for cell in row)]
-    # Where its shape does not single the header out, the name of the text column does.
-    if named and (named[0] < header or (width <= 2 and named[0] in list(rows)[:5])):
-        header = named[0] if header not in named else header
+    header, is_named = _find_header(rows, text_field)
     width = len(rows[header])
     # A space after every delimiter of the header is padding; otherwise spaces are text.
     dialect["skipinitialspace"] = {cell[:1] for cell in rows[header][1:]} == {" "}
     below = [row for line, row, _ in parsed if line > header]
-    fitting = sum(isinstance(row, list) and len(row) == width for row in below)
+    fitting = sum(
+        isinstance(row, list) and len(row) >= width and not _filled(row[width:]) for row in below
+    )
     # Any character that the file lacks parses it perfectly, as one column.
-    fit = fitting / max(len(below), 1) if width > 1 or header in named else 0.5
-    return _Layout(header in named, fit, width, dialect, header)
+    fit = fitting / max(len(below), 1) if width > 1 or is_named else 0.5
+    return _Layout(is_named, fit, width, dialect, header)
+
+
+def _find_header(rows: dict[int, list[str]], text_field: str | None) -> tuple[int, bool]:
+    """The header's line, and whether it names the text column."""
+    # The header is the first row that is about as full as the rest: a title has a cell or two.
+    width = statistics.mode(len(row) for row in reversed(rows.values()))
+    usual = statistics.median_high(map(_filled, rows.values()))
+    # Some tools end every row but the header with a delimiter.
+    used = min(width, max(n for row in rows.values() for n, c in enumerate(row, 1) if c.strip()))
+
+    def is_full(row: list[str]) -> bool:
+        unnamed_index = not row[0].strip() and _filled(row) == len(row) - 1  # As pandas writes.
+        return len(row) >= used and (2 * _filled(row) > usual or unnamed_index)
+
+    header = next((line for line, row in rows.items() if is_full(row)), min(rows))
+    names = {fold(text_field)} if text_field else USUAL_NAMES
+    named = [line for line, row in rows.items() if any(fold(cell) in names for cell in row)]
+    if not named or header in named:
+        return header, header in named
+    # Where its shape does not single the header out, the name of the text column does.
+    if named[0] < header:
+        return named[0], True
+    if width <= 2 and named[0] in list(rows)[:5]:
+        # But a short label that happens to be "code" or "message" is data.
+        below = [row for line, row in rows.items() if line >= named[0]]
+        sizes = [sum(map(len, cells)) for cells in itertools.zip_longest(*below, fillvalue="")]
+        longest = max(zip(sizes, rows[named[0]], strict=False))[1]
+        if text_field or fold(longest) in names:
+            return named[0], True
+    return header, False
 
 
 def read_parquet(path: str) -> Iterator[Record]:
