@@ -159,6 +159,15 @@ def test_a_change_that_keeps_size_and_time_is_noticed(corpus, data):
     assert len(list(data.glob("tokens-*"))) == 1
 
 
+@pytest.mark.skipif(os.name == "nt", reason="needs links")
+def test_the_list_of_what_was_skipped_stays_current(corpus, data):
+    assert prepare([corpus], data).skipped == []
+    (corpus / "dead").symlink_to("nowhere")
+    assert [skip.path for skip in prepare([corpus], data).skipped] == [str(corpus / "dead")]
+    (corpus / "dead").unlink()
+    assert prepare([corpus], data).skipped == []
+
+
 def test_a_frozen_cache_names_the_difference(corpus, data):
     prepare([corpus], data)
     before = snapshot(data)

@@ -15,12 +15,15 @@ def prepare(
 ) -> None:
     """Only train the tokenizer and fill the token cache."""
     from fastweight._checkpoint.layout import RunFolder
+    from fastweight._data.ledger import counted
     from fastweight._train.corpus import prepare_run
 
     parsed = Settings.parse(settings, config)
     cache = prepare_run(RunFolder(out), corpus, parsed, terminal_progress())
+    if cache.skipped:  # A cache that is up to date is not read, so nothing else would say so.
+        say(f"Skipped {counted(len(cache.skipped), 'item')}; --json lists what and why.")
     say(
-        f"Prepared {cache.documents:,} documents: {cache.bytes:,} bytes as "
+        f"Prepared {counted(cache.documents, 'document')}: {cache.bytes:,} bytes as "
         f"{cache.tokens:,} tokens, from a vocabulary of {cache.tokenizer.vocab_size:,}.\n"
         f"Next: fastweight train --out {shlex.quote(str(out))}"
     )

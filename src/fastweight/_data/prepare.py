@@ -48,7 +48,7 @@ def prepare(
     sources = find_sources(paths, options, ledger, avoid=folder)
     val_options = dataclasses.replace(options, include=(), exclude=())
     val_sources = find_sources(val, val_options, val_ledger, avoid=folder)
-    stamp = take_stamp(sources, val_sources, options)
+    stamp = take_stamp(sources, val_sources, options, skipped)
 
     old = Manifest.read(folder) if (folder / MANIFEST).exists() else None
     cache = _open_if_whole(folder, old) if old else None

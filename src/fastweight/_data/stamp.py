@@ -7,6 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from fastweight._data.cache import VERSION, Manifest, hash_json
+from fastweight._data.ledger import Skipped
 from fastweight._data.options import ReadOptions
 from fastweight._data.walk import Source
 from fastweight._errors import FastweightError
@@ -16,7 +17,9 @@ FILE = "sources.json"
 FORMAT = "fastweight source stamp"
 
 
-def take_stamp(corpus: list[Source], val: list[Source], options: ReadOptions) -> str | None:
+def take_stamp(
+    corpus: list[Source], val: list[Source], options: ReadOptions, skipped: list[Skipped]
+) -> str | None:
     """Hash the names, sizes and times of the files. Call it before reading them."""
     changes = [source.times[1] for source in corpus + val if source.times]
     if len(changes) < len(corpus) + len(val):
@@ -26,7 +29,7 @@ def take_stamp(corpus: list[Source], val: list[Source], options: ReadOptions) ->
     tick = 0.02 if newest % 10**9 else 2.0
     if 0 <= (age := time.time() - newest / 1e9) < tick:
         time.sleep(tick - age)
-    return hash_json([os.getcwd(), corpus, val, asdict(options)])
+    return hash_json([os.getcwd(), corpus, val, asdict(options), list(map(asdict, skipped))])
 
 
 def is_stamped(folder: Path, manifest: Manifest, stamp: str | None) -> bool:
