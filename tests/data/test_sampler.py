@@ -109,6 +109,15 @@ def test_data_loader_workers_prefetch_but_each_sample_is_consumed_once():
     assert sorted(seen) == dataset
 
 
+def test_the_loop_in_the_manual_commits_every_sample():
+    page = (Path(__file__).parents[2] / "docs" / "sampler.md").read_text(encoding="utf-8")
+    loop = page.split("```python")[1].split("```")[0].replace("num_workers=4", "num_workers=0")
+    names = {"dataset": [(n, -n) for n in range(40)], "rank": 0, "world_size": 1, "saved": None}
+    names["train_on"] = lambda *batch: None
+    exec(loop, names)
+    assert names["saved"]["shard"]["committed"] == 40
+
+
 def test_small_batches_agree_with_one_large_one():
     whole, pieces = (ResumableSampler("books", 9000, seed=1) for _ in range(2))
     assert [index for _ in range(700) for index in pieces.take(13)] == whole.take(9000)
