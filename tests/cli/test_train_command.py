@@ -168,3 +168,7 @@ def test_python_saves_and_then_lets_ctrl_c_through(notes, monkeypatch):
         api.train(notes, "run", steps=50)
     facts = fastweight_json("info", "run")
     assert (facts["step"], facts["stop_reason"]) == (1, "SIGINT")
+
+
+def test_an_impossible_name_for_the_run(notes):
+    assert "as a run folder" in refusal("train", "notes", "--out", "x" * 300)

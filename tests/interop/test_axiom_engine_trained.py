@@ -71,5 +71,6 @@ def test_train_goes_on_from_a_bin_file(corpus, tmp_path):
     arguments = ("train", corpus, "--init-from", project.weights, *RECIPE, "--out")
     fastweight_json(*arguments, tmp_path / "idle", "--lr", 1e-9, "--optimizer", "adamw")
     assert our_loss(tmp_path / "idle", tmp_path) == pytest.approx(before, abs=1e-4)
-    fastweight_json(*arguments, tmp_path / "further")
+    moved = (tmp_path / "trained.json").rename(tmp_path / "moved.json")
+    fastweight_json(*arguments, tmp_path / "further", "--tokenizer", moved)
     assert our_loss(export(tmp_path / "further", tmp_path / "served"), tmp_path) < before - 0.05

@@ -110,7 +110,13 @@ def team_runs(corpus, tmp_path_factory):
         add("timed", *SHAPE, "--time", "1s")
         impatient = ("--patience", 1, "--min-improvement", 9, "--schedule", "constant")
         add("impatient", *PLAIN, *impatient)
+    jobs.append((None, 0, (corpus, "--out", folder / "axiom", *PLAIN, "--arch", "axiom")))
     return folder, on_team(3, jobs)
+
+
+def test_arch_axiom_on_three_processes(team_runs, corpus, tmp_path):
+    fastweight_json("train", corpus, "--out", tmp_path, *PLAIN, "--arch", "axiom")
+    assert_close_run(team_runs[0] / "axiom", tmp_path)
 
 
 @pytest.mark.parametrize("parallel", STRATEGIES)

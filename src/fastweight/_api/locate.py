@@ -20,11 +20,17 @@ _AXIOM_WINDOW = 128  # The sidecar does not record it, and Axiom's trainer allow
 _KINDS = "Give a run folder, a model folder or an Axiom .bin file."
 
 
+def is_axiom_file(path: Path) -> bool:
+    return os.path.isfile(path) and (
+        path.suffix == ".bin" or os.path.isfile(path.with_suffix(".meta.json"))
+    )
+
+
 def open_model(path: StrPath, tokenizer: StrPath | None = None) -> StoredModel:
     """Load a run's best model, a model folder or an Axiom checkpoint onto the CPU."""
     path = Path(path)
     try:
-        if path.is_file() and (path.suffix == ".bin" or path.with_suffix(".meta.json").is_file()):
+        if is_axiom_file(path):
             return _open_axiom(path, None if tokenizer is None else Path(tokenizer))
         folder = _model_folder(path)
     except OSError as error:
@@ -55,6 +61,8 @@ def _model_folder(path: Path) -> Path:
             f"The run {path} has no model yet. Wait for its first evaluation, or train it with "
             f"`fastweight train --out {path}`."
         )
+    if (path / "model.bin").is_file():
+        raise InputError(f"{path} holds an Axiom model. Give its file, {path / 'model.bin'}.")
     if path.name == WEIGHTS:
         raise InputError(f"{path} is only a part of a model. Give its folder, {path.parent}.")
     raise InputError(f"{path} is not a model. {_KINDS}")

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from fastweight._api.locate import StrPath, open_model
+from fastweight._api.locate import StrPath, is_axiom_file, open_model
 from fastweight._checkpoint.layout import RunFolder
+from fastweight._checkpoint.model_folder import StoredModel
 from fastweight._config import Settings
 from fastweight._errors import InputError
 from fastweight._progress import SILENT, Progress
@@ -48,6 +49,9 @@ def train_with(
     progress: Progress,
     started: float,
 ) -> TrainResult:
+    def open_base(path: str) -> StoredModel:
+        return open_model(path, settings.tokenizer if is_axiom_file(Path(path)) else None)
+
     paths = [corpus] if isinstance(corpus, str | os.PathLike) else corpus
     names = [os.fspath(path) for path in paths]
-    return launch(Request(names, RunFolder(Path(out)), settings, open_model, progress, started))
+    return launch(Request(names, RunFolder(Path(out)), settings, open_base, progress, started))

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -43,7 +44,7 @@ class RunFile:
 @contextlib.contextmanager
 def claim(run: RunFolder) -> Iterator[None]:
     """Have a run, new or old, to oneself. The system frees the lock however the process ends."""
-    created = [path for path in (run.path, *run.path.parents) if not path.exists()]
+    created = [path for path in (run.path, *run.path.parents) if not os.path.exists(path)]
     lock = filelock.FileLock(run.lock, timeout=0)
     try:
         ours = {run.lock, staging_path(run.run_file), run.path / "lost+found"}
