@@ -96,6 +96,21 @@ def test_standard_input_is_a_corpus(notes):
     assert json.loads(outcome.stdout)["bytes"] == len(text.encode())
 
 
+def test_standard_input_is_validation_text(notes):
+    outcome = fastweight_process("prepare", "notes", "--out", "run", "--val", "-", input="A cat.\n")
+    assert "Prepared 31 documents" in outcome.stderr
+
+
+def test_a_run_remembers_its_tokenizer_but_not_strict(notes, tmp_path):
+    fastweight_json("prepare", "notes", "--out", "first", "--vocab-size", 270)
+    tokenizer = next(tmp_path.glob("first/data/*/tokenizer.json"))
+    fastweight_json("prepare", "notes", "--out", "run", "--tokenizer", tokenizer, "--strict")
+    (notes / "new.txt").write_text("Other words.")
+    (notes / "picture.png").write_bytes(b"\x89PNG\r\n\x1a\n" + bytes(range(256)) * 4)
+    facts = fastweight_json("prepare", "notes", "--out", "run")
+    assert (facts["documents"], facts["vocab_size"], len(facts["skipped"])) == (31, 270, 1)
+
+
 def test_flags_beat_the_config_file(notes, tmp_path):
     config = 'time = "1h"\nd-model = 48\nlayers = 1\nlr = 0.005\nexclude = ["0*"]\n'
     (tmp_path / "a.toml").write_text(config, encoding="utf-8-sig")

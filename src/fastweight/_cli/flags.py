@@ -40,7 +40,7 @@ def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
         field.name,
         inspect.Parameter.KEYWORD_ONLY,
         default=None,
-        annotation=Annotated[value_type | None, about],
+        annotation=Annotated[value_type | None, about, PATH_OR_STDIN if kind is PATHS else None],
     )
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,9 +15,9 @@ if TYPE_CHECKING:
     from fastweight._api.model import Model
 
 
-def _refuse_flags(_: object, value: str | tuple[str, ...]) -> None:
+def _refuse_flags(_: object, value: str | Sequence[str] | None) -> None:
     """To let "-" through, the parser has to be told to take unknown flags for paths too."""
-    for path in [value] if isinstance(value, str) else value:
+    for path in [value] if isinstance(value, str) else value or ():
         if path.startswith("-") and path != "-" and not os.path.exists(path):
             raise CycloptsError(msg=f"Unknown option {path}.")
 

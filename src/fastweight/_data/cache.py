@@ -120,12 +120,7 @@ class TokenStream:
 class TokenCache:
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         files = folder / manifest.folder
-        try:
-            self.tokenizer = Tokenizer.load(files / TOKENIZER, add_start_token=False)
-        except InputError as error:
-            raise _damaged(files / TOKENIZER, "cannot be read") from error
-        if self.tokenizer.digest != manifest.tokenizer_digest:
-            raise _damaged(files / TOKENIZER, "was changed")
+        self.tokenizer = _read_tokenizer(folder, manifest)
         self.train = TokenStream(files, manifest.train, id_dtype(self.tokenizer))
         self.val = TokenStream(files, manifest.val, id_dtype(self.tokenizer))
         self.documents = manifest.documents
@@ -147,12 +142,30 @@ class TokenCache:
         return cls(folder, Manifest.read(folder))
 
 
+def stored_given_tokenizer(folder: Path) -> Tokenizer | None:
+    """The tokenizer of the cache in `folder`, if it was given rather than trained."""
+    manifest = Manifest.read(folder)
+    return _read_tokenizer(folder, manifest) if manifest.trained_vocab_size is None else None
+
+
+def _read_tokenizer(folder: Path, manifest: Manifest) -> Tokenizer:
+    path = folder / manifest.folder / TOKENIZER
+    needs = "the corpus" if manifest.trained_vocab_size else "the corpus and --tokenizer"
+    try:
+        tokenizer = Tokenizer.load(path, add_start_token=False)
+    except InputError as error:
+        raise _damaged(path, "cannot be read", needs) from error
+    if tokenizer.digest != manifest.tokenizer_digest:
+        raise _damaged(path, "was changed", needs)
+    return tokenizer
+
+
 def _map(path: Path, dtype: np.dtype[Any]) -> npt.NDArray[Any]:
     with path.open("rb") as file:
         return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), dtype)
 
 
-def _damaged(path: Path, problem: str) -> InputError:
+def _damaged(path: Path, problem: str, needs: str = "the corpus") -> InputError:
     return InputError(
-        f"The token cache is damaged: {path} {problem}. Give the corpus again to rebuild it."
+        f"The token cache is damaged: {path} {problem}. Give {needs} again to rebuild it."
     )

@@ -7,7 +7,7 @@ from typing import Any
 
 from fastweight._checkpoint.layout import RunFolder
 from fastweight._config import Settings, flag
-from fastweight._data.cache import MANIFEST, TokenCache
+from fastweight._data.cache import MANIFEST, TokenCache, stored_given_tokenizer
 from fastweight._data.options import ReadOptions
 from fastweight._data.prepare import prepare
 from fastweight._data.tokenizer import DEFAULT_SPECIAL_TOKENS, Tokenizer
@@ -45,7 +45,7 @@ def open_corpus(
     given: dict[str, Any] = {
         name: list(value) if isinstance(value, tuple) else value
         for name, value in recipe.settings.given("Data").items()
-        if name != "tokenizer"
+        if name not in ("tokenizer", "strict")
     }
     if "val" in given:
         given["val"] = [
@@ -60,6 +60,8 @@ def open_corpus(
     data = stored.data | given
     if tokenizer is not None:
         data.pop("vocab_size", None)
+    elif has_cache and "vocab_size" not in data:
+        tokenizer = stored_given_tokenizer(run.data)
     limit = data.get("max_tokens") or (None if has_cache else _limit_by_time(recipe))
     read = {field.name for field in dataclasses.fields(ReadOptions)}
     options: dict[str, Any] = {
@@ -71,7 +73,7 @@ def open_corpus(
         paths,
         run.data,
         val=data.get("val", ()),
-        options=ReadOptions(**options),
+        options=ReadOptions(**options, strict=bool(recipe.settings.strict)),
         tokenizer=tokenizer,
         vocab_size=data.get("vocab_size", recipe.vocab_size_for_text),
         special_tokens=_special_tokens(recipe, stored),
@@ -109,7 +111,7 @@ def _reopen(
     run: RunFolder, stored: RunFile, given: dict[str, Any], tokenizer: Tokenizer | None
 ) -> TokenCache:
     cache = TokenCache.open(run.data)
-    had = {"vocab_size": cache.tokenizer.vocab_size, "raw": False, "strict": False} | stored.data
+    had = {"vocab_size": cache.tokenizer.vocab_size, "raw": False} | stored.data
     changed = [flag(name) for name, value in given.items() if had.get(name) != value]
     if tokenizer is not None and tokenizer.digest != cache.tokenizer.digest:
         changed.append("tokenizer")
