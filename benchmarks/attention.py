@@ -13,9 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastweight._cli.app import main
+from fastweight._config import Settings
 from fastweight._model import ttt
 from fastweight._ops.linear import linear
 from fastweight._ops.portable import HEAD_SIZE
+from fastweight._train.recipe import Recipe
 
 
 @functools.lru_cache(8)
@@ -33,9 +35,9 @@ def rotate(x: Tensor, turns: Tensor) -> Tensor:
 class Attention(nn.Module):
     """Its state holds the last keys and values, and which of them are of the current document."""
 
-    def __init__(self, d_model: int, window: int) -> None:
+    def __init__(self, d_model: int, window: int | None) -> None:
         super().__init__()
-        self.window = window
+        self.window = Recipe(Settings(window=window), "cpu", None).window(d_model)
         self.project = ttt._matrix(4 * d_model, d_model)
         self.out = nn.Parameter(torch.zeros(d_model, d_model))
 
@@ -68,7 +70,7 @@ class Attention(nn.Module):
 
 
 if __name__ == "__main__":
-    window = int(sys.argv[sys.argv.index("--window") + 1]) if "--window" in sys.argv else 128
+    window = int(sys.argv[sys.argv.index("--window") + 1]) if "--window" in sys.argv else None
     ttt.TTTLayer = functools.partial(Attention, window=window)
     # These two know the TTT mixer's weights by name, and neither is what is being compared.
     from fastweight._cli import train

@@ -42,10 +42,23 @@ class TTTLayer(nn.Module):
         width = self.heads * HEAD_SIZE
         self.project = _matrix(4 * width + 2 * self.heads, d_model)
         self.taps = nn.Parameter(torch.empty(TAPS, 3 * width).uniform_(-0.5, 0.5))
-        # The heads start with memories from a few tokens long to about a hundred.
-        forget = torch.linspace(4.5, 1.0, self.heads)
+        # The heads start with memories from twenty tokens long to about four hundred.
+        forget = torch.linspace(6.0, 3.0, self.heads)
         self.gate_bias = nn.Parameter(torch.cat([torch.zeros(self.heads), forget]))
         self.out = nn.Parameter(torch.zeros(d_model, width))
+        self._start_as_lookup(width)
+
+    @torch.no_grad()
+    def _start_as_lookup(self, width: int) -> None:
+        """Make each key the query of the token before, so that a query finds what followed it.
+
+        Copying from the context is then there from the start, rather than after a plateau.
+        """
+        self.project[width : 2 * width] = self.project[:width]
+        query, key, value = self.taps.split(width, dim=1)
+        query[0], query[1], query[-1] = 0.0, 0.5 * query[1], 0.7
+        key.copy_(query.roll(-1, dims=0))
+        value[:-1], value[-1] = 0.3 * value[:-1], 0.7
 
     def forward(
         self, x: Tensor, state: LayerState | None = None, resets: Tensor | None = None

@@ -10,7 +10,7 @@ from fastweight._ops.linear import matmul
 from fastweight._optim.precision import Precision
 
 # A training step reaches about this share of the speed of bare matrix products.
-_EFFICIENCY = {"cpu": 0.7, "cuda": 0.1, "mps": 0.15}
+_EFFICIENCY = {"cpu": 0.65, "cuda": 0.1, "mps": 0.15}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -108,7 +109,10 @@ def _new_plan(request: Request, hardware: Hardware) -> Plan:
         settings, tokenizer = sizing.adopt_shape(settings, model.network), model.tokenizer
         base = describe(model.network)[1]
     sizing.shape_options(settings)  # Refuse these before the slow part.
-    work = settings.time and settings.time * hardware.training_flops()
+    work = None
+    if settings.time is not None:
+        left = settings.time - (time.monotonic() - request.started)
+        work = max(left, settings.time / 4) * hardware.training_flops()
     recipe = Recipe(settings, hardware.device.type, work)
     cache = open_corpus(request.run, request.corpus, recipe, tokenizer, request.progress)
     documents = "1 document" if cache.documents == 1 else f"{cache.documents:,} documents"

@@ -8,6 +8,7 @@ import dataclasses
 import math
 
 from fastweight._config import Settings
+from fastweight._model.axiom import RATE_POSITIONS
 
 # (width, depth), each rung two to three times the work of the one before.
 LADDER = (
@@ -17,12 +18,18 @@ LADDER = (
 Size = tuple[int, int]
 
 _BYTES_PER_TOKEN = 2.8
-_TOKENS_PER_WEIGHT = 3.0
+# Axiom's layer has no MLP, and gains far less from more weights.
+_TOKENS_PER_WEIGHT = {"ttt": 5.0, "axiom": 20.0}
 _MOST_WEIGHTS_PER_DISTINCT_TOKEN = 3.0
 # With no length given: about five minutes on two recent cores, or on a data-centre GPU.
 _DEFAULT_WORK = {"cpu": 5e13, "mps": 2e14, "cuda": 1e16}
 _DEFAULT_EPOCHS = 8
 _FEWEST_DEFAULT_STEPS = 200
+_STEPS_OF_A_LONG_RUN = 5000
+
+
+def _power_of_two(number: float) -> int:
+    return 2 ** round(math.log2(max(1, number)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,9 +43,13 @@ class Recipe:
     def is_axiom(self) -> bool:
         return self.settings.arch == "axiom"
 
-    @property
-    def window(self) -> int:
-        return self.settings.window or (128 if self.device_type == "cpu" else 512)
+    def window(self, d_model: int) -> int:
+        """A small model gains more from many short windows than from a few long ones."""
+        if self.settings.window is not None:
+            return self.settings.window
+        if self.is_axiom:  # It learns a rate for each position, so it must see them all.
+            return RATE_POSITIONS
+        return max(64 if self.device_type == "cpu" else 256, _power_of_two(d_model / 2))
 
     def weights(self, size: Size) -> int:
         """Those in the hidden matrices, which is where a model's capacity and cost lie."""
@@ -52,19 +63,18 @@ class Recipe:
         return 6 * (self.weights(size) + vocab_size * d_model) + between_products
 
     def vocab_size(self, size: Size, distinct_tokens: float) -> int:
-        """The head should not cost more than the layers, nor have tokens too rare to learn."""
+        """Grows with the model, as long as the text has enough of each token to learn it."""
         if self.settings.vocab_size is not None:
             return self.settings.vocab_size
-        by_cost, by_text = 8 * size[0] * max(1, size[1] / 2), distinct_tokens / 200
-        return min(32768, max(512, 2 ** round(math.log2(max(1, min(by_cost, by_text))))))
+        by_model, by_text = 4 * math.sqrt(self.weights(size)), distinct_tokens / 200
+        return min(32768, max(512, _power_of_two(min(by_model, by_text))))
 
-    def batch_size(self, tokens: float) -> int:
+    def batch_size(self, tokens: float, window: int) -> int:
         """Grows as the root of the run's tokens, so that the number of steps grows too."""
         if self.settings.batch_size is not None:
             return self.settings.batch_size
         least = 1024 if self.device_type == "cpu" else 16384
-        wanted = max(least, 2 ** round(math.log2(1.4 * math.sqrt(tokens))))
-        return max(1, wanted // self.window)
+        return max(1, max(least, _power_of_two(1.2 * math.sqrt(tokens))) // window)
 
     def tokens(self, size: Size, vocab_size: int, distinct_tokens: float) -> float:
         """How many tokens the run will train on, repeats included."""
@@ -72,9 +82,9 @@ class Recipe:
         if settings.epochs is not None:
             return max(1, settings.epochs * distinct_tokens)
         if settings.steps is not None:
-            tokens = 1.0
+            tokens, window = 1.0, self.window(size[0])
             for _ in range(8):  # The batch and the run's tokens each depend on the other.
-                tokens = settings.steps * self.batch_size(tokens) * self.window
+                tokens = settings.steps * self.batch_size(tokens, window) * window
             return tokens
         if self.work is not None:
             return max(1, self.work / self.work_per_token(size, vocab_size))
@@ -83,16 +93,14 @@ class Recipe:
 
     def sizes(self, distinct_tokens: float) -> tuple[list[Size], str]:
         """The best size and then the smaller ones, and what keeps it from being larger."""
-        given = self.settings.d_model, self.settings.layers
-        if given[0] is not None and given[1] is None:
-            return [
-                (given[0], min(LADDER[1:], key=lambda rung: abs(rung[0] - given[0]))[1])
-            ], "given"
-        ladder = list(dict.fromkeys((given[0] or d, given[1] or layers) for d, layers in LADDER))
+        width, depth = self.settings.d_model, self.settings.layers
+        if width is not None and depth is None:
+            depth = min(LADDER[1:], key=lambda rung: abs(rung[0] - width))[1]
+        ladder = list(dict.fromkeys((width or d, depth or layers) for d, layers in LADDER))
         chosen, limit = ladder[:1], "given" if len(ladder) == 1 else "the largest size there is"
         for size in ladder[1:]:
             tokens = self.tokens(size, self.vocab_size(size, distinct_tokens), distinct_tokens)
-            if tokens < _TOKENS_PER_WEIGHT * self.weights(size):
+            if tokens < _TOKENS_PER_WEIGHT[self.settings.arch or "ttt"] * self.weights(size):
                 return chosen, "a larger one would learn less in a run of this length"
             if self.weights(size) > _MOST_WEIGHTS_PER_DISTINCT_TOKEN * distinct_tokens:
                 return chosen, "a larger one would only memorise this much text"
@@ -105,21 +113,25 @@ class Recipe:
         )
         return self.vocab_size(self.sizes(distinct_tokens)[0][0], distinct_tokens)
 
-    def default_steps(self, tokens: float, batch_size: int) -> int:
-        return max(_FEWEST_DEFAULT_STEPS, round(tokens / (batch_size * self.window)))
+    def default_steps(self, tokens: float, tokens_per_step: int) -> int:
+        return max(_FEWEST_DEFAULT_STEPS, round(tokens / tokens_per_step))
 
     def dropout(self, epochs: float) -> float:
         """None until the text repeats, then more with each doubling of the repeats."""
-        return round(min(0.3, max(0.0, 0.06 * math.log2(max(1.0, epochs) / 2))), 2)
+        return round(min(0.3, max(0.0, 0.05 * math.log2(max(1.0, epochs) / 2))), 2)
 
     def rates(self, d_model: int, optimizer: str) -> tuple[float, float]:
         """For the hidden matrices and for the other parameters."""
-        adamw = 0.01 * math.sqrt(128 / d_model)
-        main = adamw / 2 if optimizer == "adamw" else 0.02 * math.sqrt(128 / d_model)
+        adamw = 0.01 * min(1, math.sqrt(128 / d_model))
+        main = adamw / 2 if optimizer == "adamw" else 2.5 * adamw
         factor = (
             self.settings.lr / main if self.settings.lr else 0.3 if self.settings.init_from else 1
         )
         return self.settings.lr or main * factor, (main if optimizer == "adamw" else adamw) * factor
 
-    def weight_decay(self, epochs: float, steps: float, rate: float) -> float:
-        return 0.1
+    def momentum(self, steps: int) -> float:
+        return 0.9 if steps < _STEPS_OF_A_LONG_RUN else 0.95
+
+    def weight_decay(self, steps: int, rate: float) -> float:
+        """Weights forget in 1 / (rate × decay) steps, which must be a tenth of the run or more."""
+        return min(0.1, 10 / (rate * steps))

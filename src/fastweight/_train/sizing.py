@@ -100,16 +100,17 @@ def _plan_for(recipe: Recipe, cache: TokenCache, shape: dict[str, Any]) -> Plan:
     shape = shape | {"vocab_size": tokenizer.vocab_size, "start_token": tokenizer.start_token}
     shape = dataclasses.asdict(ARCHITECTURES[arch][0](**shape))
 
-    windows = math.ceil(distinct / recipe.window)
+    window = recipe.window(shape["d_model"])
+    windows = math.ceil(distinct / window)
     tokens = recipe.tokens((shape["d_model"], shape["layers"]), tokenizer.vocab_size, distinct)
-    batch_size = settings.batch_size or min(windows, recipe.batch_size(tokens))
+    batch_size = settings.batch_size or min(windows, recipe.batch_size(tokens, window))
     samples = None if settings.epochs is None else math.ceil(settings.epochs * windows)
     if samples is not None:
         steps = math.ceil(samples / batch_size)
     elif settings.time is not None:
-        steps = max(20, 2 * (settings.warmup or 0), round(tokens / (batch_size * recipe.window)))
+        steps = max(20, 2 * (settings.warmup or 0), round(tokens / (batch_size * window)))
     else:
-        steps = settings.steps or recipe.default_steps(tokens, batch_size)
+        steps = settings.steps or recipe.default_steps(tokens, batch_size * window)
     if settings.warmup is not None and settings.warmup >= steps and settings.schedule != "constant":
         raise InputError(
             f"--warmup {settings.warmup} is not within the run's {steps} steps. Lower it."
@@ -119,9 +120,9 @@ def _plan_for(recipe: Recipe, cache: TokenCache, shape: dict[str, Any]) -> Plan:
     lr, adamw_lr = recipe.rates(shape["d_model"], optimizer)
     weight_decay = settings.weight_decay
     if weight_decay is None:
-        weight_decay = recipe.weight_decay(epochs, steps, lr)
+        weight_decay = recipe.weight_decay(steps, lr)
     # An evaluation costs a third as much per token as training, and should take about 3% of it.
-    affordable_every = math.ceil(10 * len(cache.val) / (batch_size * recipe.window))
+    affordable_every = math.ceil(10 * len(cache.val) / (batch_size * window))
     chosen = Plan(
         arch=arch,
         shape=shape,
@@ -130,13 +131,14 @@ def _plan_for(recipe: Recipe, cache: TokenCache, shape: dict[str, Any]) -> Plan:
         stages=(Stage(0.0, float(steps)),),
         steps=None if settings.time else steps,
         samples=samples,
-        window=recipe.window,
+        window=window,
         batch_size=batch_size,
         micro_batch=batch_size,
         dropout=recipe.dropout(epochs),
         optimizer=optimizer,
         lr=lr,
         adamw_lr=adamw_lr,
+        momentum=recipe.momentum(steps),
         betas=(0.9, 0.95),
         weight_decay=weight_decay,
         adamw_weight_decay=weight_decay,
