@@ -3,10 +3,18 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
 
-from fastweight._ops import head, native, portable, reference
+from fastweight._ops import head, kernels, native, portable, reference
 from fastweight._ops.linear import linear
-from support.forms import INSTRUCTION_SETS, assert_all_close, results_and_gradients, using_kernels
+from support.forms import (
+    INSTRUCTION_SETS,
+    assert_all_close,
+    results_and_gradients,
+    using_kernels,
+    using_threads,
+)
 
 TOLERANCE = {torch.float32: 3e-5, torch.bfloat16: 2e-2}
 each_type = pytest.mark.parametrize("dtype", TOLERANCE)
@@ -89,6 +97,22 @@ def test_mlp(each_library, dtype, rows, size):
 def test_linear(inputs, outputs):
     problem = (torch.randn(2, 200, inputs), torch.randn(outputs, inputs))
     check(linear, F.linear, problem, torch.float32)
+    with pytest.raises(RuntimeError, match="shapes"):
+        linear(problem[0], torch.randn(outputs, inputs + 1))
+
+
+@given(st.tuples(*[st.integers(1, 600)] * 3), st.booleans(), st.sampled_from(INSTRUCTION_SETS))
+def test_the_native_product_is_right_and_the_same_on_any_threads(sizes, is_transposed, choice):
+    rows, inner, columns = sizes
+    torch.manual_seed(0)
+    a, b = torch.randn(rows, inner), torch.randn(inner, columns)
+    stored = b.T.contiguous() if is_transposed else b
+    products = torch.full((2, rows, columns), torch.nan)
+    for threads, out in zip((1, 3), products, strict=True):
+        with using_kernels(choice), using_threads(threads):
+            kernels.call("matmul", *sizes, is_transposed, a, stored, out)
+    assert torch.equal(*products)
+    torch.testing.assert_close(products[0].double(), a.double() @ b.double(), atol=3e-4, rtol=0)
 
 
 @each_type

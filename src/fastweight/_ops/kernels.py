@@ -52,6 +52,11 @@ def library() -> ctypes.CDLL | None:
         return None
 
 
+def are_in_use(instruction_set: str) -> bool:
+    loaded = library()
+    return loaded is not None and loaded._name.endswith(f"-{instruction_set}.so")
+
+
 def call(name: str, *arguments: Tensor | int | float | None) -> None:
     """Run a kernel, which takes torch's thread count and then `arguments`.
 
