@@ -21,7 +21,7 @@ _BYTES_PER_TOKEN = 2.8
 # Axiom's layer has no MLP, and gains far less from more weights.
 _TOKENS_PER_WEIGHT = {"ttt": 5.0, "axiom": 20.0}
 _MOST_WEIGHTS_PER_DISTINCT_TOKEN = 3.0
-# With no length given: about five minutes on two recent cores, or on a data-centre GPU.
+# With no length given: several minutes on two recent cores, or on a data-centre GPU.
 _DEFAULT_WORK = {"cpu": 5e13, "mps": 2e14, "cuda": 1e16}
 _DEFAULT_EPOCHS = 8
 _FEWEST_DEFAULT_STEPS = 200
