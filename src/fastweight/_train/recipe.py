@@ -122,7 +122,7 @@ class Recipe:
 
     def rates(self, d_model: int, optimizer: str) -> tuple[float, float]:
         """For the hidden matrices and for the other parameters."""
-        adamw = 0.01 * min(1, math.sqrt(128 / d_model))
+        adamw = (0.02 if self.is_axiom else 0.01) * min(1, math.sqrt(128 / d_model))
         main = adamw / 2 if optimizer == "adamw" else 2.5 * adamw
         factor = (
             self.settings.lr / main if self.settings.lr else 0.3 if self.settings.init_from else 1
