@@ -13,6 +13,8 @@ from typing import Any, Self
 from fastweight._errors import InputError
 
 LENGTHS = ("steps", "epochs", "time")
+# Rates and limits reach torch as float32, after some multiplying.
+_LARGEST = 1e30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,10 +32,20 @@ def _require(condition: bool, value: Any) -> Any:
     return value
 
 
-def _count(least: int) -> Kind:
+class _TooLargeError(ValueError):
+    """Carries the most that the setting takes."""
+
+
+def _at_most(most: float, number: float) -> Any:
+    if number > most:
+        raise _TooLargeError(most)
+    return number
+
+
+def _count(least: int, most: int = 2**63 - 1) -> Kind:
     def parse(value: Any) -> int:
         number = int(str(value))
-        return _require(least <= number < 2**63, number)
+        return _at_most(most, _require(least <= number, number))
 
     return Kind(f"a whole number of at least {least}", "N", parse)
 
@@ -41,7 +53,7 @@ def _count(least: int) -> Kind:
 def _number(expected: str, allowed: Callable[[float], bool]) -> Kind:
     def parse(value: Any) -> float:
         number = float(str(value))
-        return _require(math.isfinite(number) and allowed(number), number)
+        return _at_most(_LARGEST, _require(math.isfinite(number) and allowed(number), number))
 
     return Kind(expected, "X", parse)
 
@@ -116,7 +128,7 @@ class Settings:
 
     val: tuple[str, ...] | None = _setting("Data", PATHS, "Validation text, instead of holding out 5%. Repeatable.")
     tokenizer: str | None = _setting("Data", _PATH, "A tokenizer.json or Hugging Face name, instead of training one.")
-    vocab_size: int | None = _setting("Data", _count(257), "Size of the tokenizer to train.")
+    vocab_size: int | None = _setting("Data", _count(257, 2**24), "Size of the tokenizer to train.")
     max_tokens: int | None = _setting("Data", _count(2), "Keep at most this many training tokens.")
     include: tuple[str, ...] | None = _setting("Data", GLOBS, "In folders, read only matching files. Repeatable.")
     exclude: tuple[str, ...] | None = _setting("Data", GLOBS, "In folders, leave out matching files. Repeatable.")
@@ -126,7 +138,7 @@ class Settings:
     strict: bool | None = _setting("Data", SWITCH, "Fail on any file or record that would be skipped.")
 
     arch: str | None = _setting("Model", _choice("ttt", "axiom"), "ttt (the default) or axiom.")
-    d_model: int | None = _setting("Model", _count(2), "Width. Chosen from the corpus and the run's length.")
+    d_model: int | None = _setting("Model", _count(2, 2**20), "Width. Chosen from the corpus and the run's length.")
     layers: int | None = _setting("Model", _count(1), "Depth. Chosen likewise.")
     window: int | None = _setting("Model", _count(1), "Tokens that the gradient flows through.")
     dropout: float | None = _setting("Model", _SHARE, "Chosen from how often the text will be repeated.")
@@ -196,8 +208,9 @@ def _parse_all(given: Mapping[str, Any], label: Callable[[str], str]) -> dict[st
         if value is not None:
             try:
                 values[name] = kinds[name].parse(value)
-            except ValueError:
-                expected = kinds[name].expected
+            except ValueError as error:
+                is_large = isinstance(error, _TooLargeError)
+                expected = f"at most {error}" if is_large else kinds[name].expected
                 raise InputError(f"{label(key)} cannot be {value!r}. Give {expected}.") from None
     return values
 
