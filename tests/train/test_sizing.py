@@ -44,6 +44,26 @@ def test_a_budget_is_met_or_refused_with_the_least_that_would_do(corpus, tmp_pat
     assert plan["micro_batch"] < 8
     assert plan["batch_size"] == 32
     assert "Nothing fits" in refusal("train", "--out", tmp_path, "--memory-budget", "1MB")
+    assert "Nothing fits" in refusal("train", "--out", tmp_path, "--micro-batch", 32)
+
+
+def test_another_precision_lowers_the_micro_batch_to_stay_in_budget(corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr(memory.MemoryModel, "footprint", footprint_by_precision)
+    options = ("--steps", 1, "--batch-size", 8, "--memory-budget", 16, "--precision", "bf16")
+    fastweight_json("train", corpus, "--out", tmp_path, "--d-model", 32, *options)
+    assert fastweight_json("info", tmp_path)["settings"]["micro_batch"] == 8
+    fastweight_json("train", "--out", tmp_path, "--precision", "fp32")
+    assert fastweight_json("info", tmp_path)["settings"]["micro_batch"] == 4
+
+
+def footprint_by_precision(model, *size):
+    return memory.Footprint(0, model.hardware.precision.bytes_per_element)
+
+
+@pytest.mark.parametrize("arch", ["ttt", "axiom"])
+def test_a_model_too_wide_to_build_is_refused(corpus, tmp_path, arch):
+    options = ("--arch", arch, "--d-model", 10**6)
+    assert "lower --d-model" in refusal("train", corpus, "--out", tmp_path, *options)
 
 
 @pytest.mark.parametrize(

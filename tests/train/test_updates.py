@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 import fastweight as api
 from fastweight._data.cache import TokenCache
 from fastweight._ops.head import head_loss
+from fastweight._train.validation import Validation
 from support.commands import fastweight, fastweight_json, refusal
 from support.runs import TINY, checkpoints, metrics, snapshot, tensors, write_corpus
 
@@ -107,6 +108,21 @@ def test_non_finite_steps_touch_nothing_and_many_stop_the_run(corpus, tmp_path, 
     assert (facts["attempted"], facts["successful"], facts["overflowed"]) == (35, 10, 25)
     assert facts["overflow_rate"] == metrics(tmp_path)[-1]["overflow_rate"] == 25 / 35
     assert losses(tmp_path)[10:] == [None] * 25
+
+
+def test_a_run_that_ends_without_a_model_fails(corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr(Validation, "measure", lambda *arguments: (math.nan, math.nan))
+    outcome = fastweight("train", corpus, "--out", tmp_path, *TINY, "--steps", 2)
+    assert outcome.status == 1
+    assert "no model to keep" in outcome.stderr
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_float32_is_advised_only_to_those_without_it(corpus, tmp_path, patch_loss, precision):
+    patch_loss(lambda *arguments: head_loss(*arguments) * math.nan)
+    outcome = fastweight("train", corpus, "--out", tmp_path, *TINY, "--precision", precision)
+    assert outcome.status == 1
+    assert ("--precision fp32" in outcome.stderr) == (precision != "fp32")
 
 
 def test_out_of_memory_halves_the_micro_batch_and_repeats_the_batch(corpus, tmp_path, patch_loss):

@@ -18,13 +18,13 @@ from fastweight._errors import FastweightError, InputError
 from fastweight._model.network import Network
 from fastweight._model.registry import build_network, describe
 from fastweight._ops import cuda
-from fastweight._optim.precision import choose_precision
+from fastweight._optim.precision import Precision, choose_precision
 from fastweight._progress import Progress, log
 from fastweight._train import resuming, sizing
 from fastweight._train.corpus import given_tokenizer, open_corpus
 from fastweight._train.hardware import Hardware
 from fastweight._train.journal import require_tensorboard
-from fastweight._train.loop import MOST_SKIPS_IN_A_ROW, Job, Trainer
+from fastweight._train.loop import MOST_SKIPS_IN_A_ROW, Job, Trainer, final_reason
 from fastweight._train.plan import Plan
 from fastweight._train.process import keep_freed_memory, private_randomness
 from fastweight._train.recipe import Recipe
@@ -80,12 +80,22 @@ def launch(request: Request) -> TrainResult:
     if reason == "non_finite":
         raise FastweightError(
             f"The loss or gradient was not finite in {MOST_SKIPS_IN_A_ROW} steps in a row, up to "
-            f"step {tally.step}. None of them was applied, and the run is saved. Go on with "
-            "--precision fp32, or start a new run with a lower --lr."
+            f"step {tally.step}. None of them was applied, and the run is saved. {_cure(hardware)}"
+        )
+    if tally.best_step is None and final_reason(plan, tally, trainer.state.stopping.stale):
+        raise FastweightError(
+            f"The run ended at step {tally.step} with no model to keep: its validation loss was "
+            "never finite. Start a new run with a lower --lr."
         )
     return TrainResult(
         run.path, tally.step, plan.parameters, *tally.best(), reason, tally.tokens_per_second()
     )
+
+
+def _cure(hardware: Hardware) -> str:
+    if hardware.precision is Precision.FP32:
+        return "Start a new run with a lower --lr."
+    return "Go on with --precision fp32, or start a new run with a lower --lr."
 
 
 def _find_hardware(wishes: Plan | Settings, team: Team) -> Hardware:
@@ -138,13 +148,7 @@ def _resumed_plan(
         )
     tally = Tally() if checkpoint is None else read_tally(checkpoint)
     plan = resuming.extend(plan, settings, tally, len(Windows(cache.train, plan.window, plan.seed)))
-    # The same budget keeps the same micro-batch, on which the rounding of the gradient depends.
-    if plan.memory_budget != stored.memory_budget:
-        fitting, needed = sizing.fit_micro_batch(plan, hardware, settings.micro_batch)
-        if not fitting:
-            raise sizing.refuse_memory(plan, hardware, needed)
-        plan = dataclasses.replace(plan, micro_batch=fitting)
-    return plan
+    return sizing.refit_micro_batch(plan, stored, hardware, settings.micro_batch)
 
 
 def _build(request: Request, plan: Plan, is_new: bool) -> tuple[Job, Network]:

@@ -4,6 +4,8 @@ import dataclasses
 import math
 from typing import Any
 
+import torch
+
 from fastweight._config import Settings, flag
 from fastweight._data.cache import TokenCache
 from fastweight._errors import InputError
@@ -18,6 +20,7 @@ from fastweight._train.recipe import Recipe
 _SHAPE_SETTINGS = ("d_model", "layers", "inner_lr", "stabilize", "learned_gate", "gradient")
 # Larger passes fall out of a CPU's cache and get slower, however much memory there is.
 _MOST_CPU_TOKENS_AT_ONCE = 4096
+_WIDEST_TO_BUILD_FOR_COUNTING = 768
 
 
 def adopt_shape(settings: Settings, network: Network) -> Settings:
@@ -65,6 +68,25 @@ def fit_micro_batch(plan: Plan, hardware: Hardware, given: int | None) -> tuple[
     return even, footprint.at(even)
 
 
+def refit_micro_batch(plan: Plan, stored: Plan, hardware: Hardware, given: int | None) -> Plan:
+    """The rounding of the gradient depends on the micro-batch, so it moves only for a reason."""
+    own_windows = math.ceil(plan.batch_size / hardware.processes)
+    candidates: tuple[int | None, ...]
+    if plan.memory_budget != stored.memory_budget or (
+        given is not None and min(given, own_windows) != min(stored.micro_batch, own_windows)
+    ):
+        candidates = (given,)
+    elif (plan.precision, plan.device) != (stored.precision, stored.device):
+        candidates = (stored.micro_batch, given)
+    else:
+        return dataclasses.replace(plan, micro_batch=stored.micro_batch)
+    for candidate in candidates:
+        fitting, needed = fit_micro_batch(plan, hardware, candidate)
+        if fitting:
+            return dataclasses.replace(plan, micro_batch=fitting)
+    raise refuse_memory(plan, hardware, needed)
+
+
 def refuse_memory(plan: Plan, hardware: Hardware, needed: float) -> InputError:
     # The process's own size varies a little from one start to the next.
     least = f"{math.ceil(needed / MIB) + 8}MiB"
@@ -75,7 +97,7 @@ def refuse_memory(plan: Plan, hardware: Hardware, needed: float) -> InputError:
         )
     return InputError(
         f"Nothing fits in a --memory-budget of {format_bytes(plan.memory_budget)}. "
-        f"The least that would do is --memory-budget {least}."
+        f"With these settings, the least that would do is --memory-budget {least}."
     )
 
 
@@ -92,6 +114,14 @@ def make_plan(recipe: Recipe, cache: TokenCache, hardware: Hardware, base: dict[
             return plan
         reason = "a larger one would not fit in memory"
     raise refuse_memory(plan, hardware, needed)
+
+
+def _parameters_of(arch: str, shape: dict[str, Any]) -> int:
+    """Even one wide layer may not fit. Meta tensors take no memory, but seconds of imports."""
+    if shape["d_model"] <= _WIDEST_TO_BUILD_FOR_COUNTING:
+        return count_parameters(arch, shape)
+    with torch.device("meta"):
+        return count_parameters(arch, shape)
 
 
 def _plan_for(recipe: Recipe, cache: TokenCache, shape: dict[str, Any]) -> Plan:
@@ -126,7 +156,7 @@ def _plan_for(recipe: Recipe, cache: TokenCache, shape: dict[str, Any]) -> Plan:
     chosen = Plan(
         arch=arch,
         shape=shape,
-        parameters=count_parameters(arch, shape),
+        parameters=_parameters_of(arch, shape),
         data=cache.digest,
         stages=(Stage(0.0, float(steps)),),
         steps=None if settings.time else steps,
