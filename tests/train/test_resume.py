@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -9,6 +10,8 @@ from pathlib import Path
 import pytest
 
 import support.runs
+from fastweight._data.cache import TokenCache
+from fastweight._data.windows import Windows
 from support.commands import COMMAND, fastweight, fastweight_json, fastweight_process, refusal
 from support.runs import TINY, assert_same_run, checkpoints, metrics, snapshot, write_corpus
 
@@ -220,3 +223,49 @@ def test_a_timed_run_goes_on_with_the_time_it_had_left(corpus, tmp_path, monkeyp
 
     assert fastweight_json("train", "--out", tmp_path, "--time", "30s")["step"] > len(rates) + 20
     assert fastweight_json("info", tmp_path)["seconds"] == pytest.approx(30, rel=0.05)
+
+
+def test_the_same_command_changes_nothing_when_its_micro_batch_was_capped(corpus, tmp_path):
+    command = ("train", corpus, "--out", tmp_path, *TINY, "--steps", 2, "--micro-batch", 100)
+    fastweight_json(*command)
+    before = snapshot(tmp_path)
+    fastweight_json(*command)
+    assert snapshot(tmp_path) == before
+
+
+def test_more_epochs_can_be_replayed_from_before_the_first_end(corpus, tmp_path):
+    command = ("train", corpus, "--out", tmp_path, *TINY, "--checkpoint-every", 1)
+    fastweight_json("prepare", corpus, "--out", tmp_path, "--vocab-size", 280)
+    windows = len(Windows(TokenCache.open(tmp_path / "data").train, 16, 0))
+    # Batches of 6 and 1, and then one of 5. Replayed, they are two of 6.
+    assert fastweight_json(*command, "--epochs", 6.5 / windows)["step"] == 2
+    assert fastweight_json(*command, "--epochs", 11.5 / windows)["step"] == 3
+    tokens = metrics(tmp_path)[-1]["tokens"]
+    for folder in checkpoints(tmp_path)[-2:]:
+        (folder / "state.json").unlink()
+    assert fastweight_json("train", "--out", tmp_path)["stop_reason"] == "epochs"
+    assert metrics(tmp_path)[-1]["tokens"] == tokens
+
+
+def test_a_timed_run_cannot_be_cut_short_within_its_warm_up(corpus, tmp_path):
+    options = ("--time", "1h", "--warmup", 50, "--stop-after", 2)
+    fastweight_json("train", corpus, "--out", tmp_path, *TINY, *options)
+    assert "would shorten" in refusal("train", "--out", tmp_path, "--steps", 5)
+
+
+def test_the_model_to_start_from_may_be_spelled_another_way(corpus, run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    command = ("train", corpus, "--out", "tuned", "--steps", 2, "--init-from")
+    fastweight_json(*command, run.name, "--stop-after", 1)
+    assert "--init-from elsewhere" in refusal(*command, "elsewhere")
+    assert fastweight_json(*command, f"./{run.name}/")["step"] == 2
+
+
+def test_a_run_outlives_the_reader_of_its_progress(corpus, tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [*COMMAND, *map(str, ("train", corpus, "--out", tmp_path, *TINY, "--steps", 3))]
+    with os.fdopen(writer, "wb") as stderr:
+        done = subprocess.run([*command, "--json"], stdout=subprocess.PIPE, stderr=stderr)
+    assert done.returncode == 0
+    assert json.loads(done.stdout)["step"] == 3

@@ -33,7 +33,13 @@ def is_leader() -> bool:
 
 
 def say(text: str) -> None:
-    print(harmless(text), file=sys.stderr, flush=True)
+    try:
+        print(harmless(text), file=sys.stderr, flush=True)
+    except OSError:
+        # Ctrl-C also ends a `tee`, and a log's disk can fill. Neither may keep a run from saving.
+        # Python would fail again when it flushes at exit.
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stderr.fileno())
 
 
 def show_error(message: str) -> None:

@@ -46,6 +46,9 @@ class Job:
 
 def final_reason(plan: Plan, tally: Tally, stale_evaluations: int) -> str | None:
     """Why the run is over, or None if it is not."""
+    # Replaying an extended run fills the batch that was its last, so it may need a step less.
+    if plan.samples is not None and tally.samples >= plan.samples:
+        return "epochs"
     if plan.steps is not None and tally.step >= plan.steps:
         return "steps" if plan.epochs is None else "epochs"
     if plan.steps is None and tally.position >= plan.stages[-1].end:

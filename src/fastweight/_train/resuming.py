@@ -2,6 +2,8 @@
 
 import dataclasses
 import math
+import os
+from typing import Any
 
 from fastweight._config import LENGTHS, Settings, flag
 from fastweight._errors import InputError
@@ -26,13 +28,19 @@ def revise(plan: Plan, settings: Settings) -> Plan:
     if conflicts := [
         f"{flag(name)} {given[name]}, but it has {_spell(stored.get(name))}"
         for name in sorted(fixed)
-        if given[name] != stored.get(name)
+        if not _is_same(name, given[name], stored.get(name))
     ]:
         raise InputError(
             f"This run has begun with other settings. You gave {'; '.join(conflicts)}. "
             "Leave that out to go on, or choose a new --out."
         )
     return dataclasses.replace(plan, **{name: given[name] for name in CHANGEABLE if name in given})
+
+
+def _is_same(name: str, given: Any, stored: Any) -> bool:
+    if name == "init_from" and stored is not None:
+        return os.path.abspath(given) == os.path.abspath(stored)
+    return bool(given == stored)
 
 
 def _spell(value: object) -> str:
@@ -51,6 +59,9 @@ def extend(plan: Plan, settings: Settings, tally: Tally, windows: int) -> Plan:
     if steps is not None:
         is_longer = steps > tally.step and steps >= (plan.steps or 0)
         to_go = float(steps - tally.step)
+        # A timed run has no steps to compare with, but was never meant to end in its warm-up.
+        if plan.time is not None and tally.position + to_go <= plan.warmup:
+            is_longer = False
     else:
         assert settings.time is not None
         is_longer = settings.time > max(tally.seconds, plan.time or 0)
@@ -59,9 +70,9 @@ def extend(plan: Plan, settings: Settings, tally: Tally, windows: int) -> Plan:
     if not is_longer:
         planned = f"{plan.steps:,} steps" if plan.time is None else f"{plan.time:g} s"
         raise InputError(
-            f"{flag(name)} {getattr(settings, name):g} would shorten this run, which is planned "
-            f"for {planned} and has done {tally.step:,} steps in {tally.seconds:.0f} s. Leave it "
-            "out to go on, pause with --stop-after, or choose a new --out."
+            f"{flag(name)} {getattr(settings, name):.15g} would shorten this run, which is "
+            f"planned for {planned} and has done {tally.step:,} steps in {tally.seconds:.0f} s. "
+            "Leave it out to go on, pause with --stop-after, or choose a new --out."
         )
     stage = Stage(tally.position, tally.position + to_go)
     longer = dataclasses.replace(
