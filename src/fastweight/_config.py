@@ -128,7 +128,7 @@ class Settings:
 
     val: tuple[str, ...] | None = _setting("Data", PATHS, "Validation text, instead of holding out 5%. Repeatable.")
     tokenizer: str | None = _setting("Data", _PATH, "A tokenizer.json or Hugging Face name, instead of training one.")
-    vocab_size: int | None = _setting("Data", _count(257, 2**24), "Size of the tokenizer to train.")
+    vocab_size: int | None = _setting("Data", _count(257), "Size of the tokenizer to train.")
     max_tokens: int | None = _setting("Data", _count(2), "Keep at most this many training tokens.")
     include: tuple[str, ...] | None = _setting("Data", GLOBS, "In folders, read only matching files. Repeatable.")
     exclude: tuple[str, ...] | None = _setting("Data", GLOBS, "In folders, leave out matching files. Repeatable.")

@@ -139,7 +139,6 @@ def test_flags_beat_the_config_file(notes, tmp_path):
         ("notes --lr 1e300", "at most 1e+30"),
         ("notes --epochs 1e308", "at most 1e+30"),
         ("notes --d-model 10000000000", "at most 1048576"),
-        ("notes --vocab-size 10000000000", "at most 16777216"),
         ("notes --dropout 1", "below 1"),
         ("notes --time soon", "such as 90s"),
         ("notes --steps 5 --time 9s", "cannot be combined"),
