@@ -7,8 +7,8 @@ from pathlib import Path
 
 from benchmarks.commands import FASTWEIGHT, fastweight, with_peak_memory
 
-SIZES = ((64, 2, 8), (256, 4, 32), (384, 6, 32), (512, 8, 16))
-BUDGETS_MIB = (450, 600, 1000)
+SIZES = ((64, 2, 16), (256, 4, 32), (384, 6, 16), (512, 8, 8))
+BUDGETS_MIB = (450, 550, 700)
 
 
 def peak_of(corpus: Path, *flags: object) -> dict:

@@ -31,28 +31,26 @@ def matmul_peaks() -> dict:
     return peaks | {"fastest": max(peaks.values())}
 
 
-def measure_efficiency(corpus: Path, steps: int = 60) -> dict:
-    results = {"peak_gflops": matmul_peaks()}
-    for precision in ("fp32", "auto"):
-        with tempfile.TemporaryDirectory() as run:
-            flags = ("--batch-size", 16, "--window", 128, "--optimizer", "adamw", "--steps", steps)
-            result = fastweight(
-                "train", corpus, "--out", run, *SHAPE, *flags, "--precision", precision
-            )
-            weights = load_file(Path(run, "best", "model.safetensors"))
-        matrices = sum(
-            w.numel() for name, w in weights.items() if w.ndim == 2 and "taps" not in name
-        )
-        gflops = 6e-9 * matrices * result["tokens_per_second"]
-        shares = {
-            f"share_of_{name}": gflops / peak for name, peak in results["peak_gflops"].items()
-        }
-        results[precision] = {
-            "tokens_per_second": result["tokens_per_second"],
-            "gflops": gflops,
-            **shares,
-        }
-    return results
+def efficiency_once(corpus: Path, steps: int) -> dict:
+    before = matmul_peaks()
+    with tempfile.TemporaryDirectory() as run:
+        flags = ("--batch-size", 16, "--window", 128, "--optimizer", "adamw", "--precision", "fp32")
+        result = fastweight("train", corpus, "--out", run, *SHAPE, *flags, "--steps", steps)
+        weights = load_file(Path(run, "best", "model.safetensors"))
+    peaks = {name: max(before[name], after) for name, after in matmul_peaks().items()}
+    matrices = sum(w.numel() for name, w in weights.items() if w.ndim == 2 and "taps" not in name)
+    gflops = 6e-9 * matrices * result["tokens_per_second"]
+    return {
+        "tokens_per_second": result["tokens_per_second"],
+        "gflops": gflops,
+        "peak_gflops": peaks,
+        "shares": {name: gflops / peak for name, peak in peaks.items()},
+    }
+
+
+def measure_efficiency(corpus: Path, steps: int = 50, rounds: int = 3) -> dict:
+    runs = [efficiency_once(corpus, steps) for _ in range(rounds)]
+    return {"share": statistics.median(run["shares"]["torch.mm"] for run in runs), "runs": runs}
 
 
 def measure_windows(corpus: Path, steps: int = 12) -> dict:
@@ -87,7 +85,7 @@ def measure_windows(corpus: Path, steps: int = 12) -> dict:
     }
 
 
-def measure_processes(corpus: Path, batch: int = 64, steps: int = 10, rounds: int = 3) -> dict:
+def measure_processes(corpus: Path, batch: int = 32, steps: int = 10, rounds: int = 3) -> dict:
     """The same global batch on one process and on two, each with one thread."""
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
     if sys.platform == "linux":

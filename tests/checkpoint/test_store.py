@@ -156,11 +156,11 @@ def test_a_bad_save_loses_nothing(tmp_path, step, tensors, state, message):
 
 def test_parts_written_by_several_ranks_are_united(tmp_path):
     store = CheckpointStore(tmp_path)
-    staged = store.begin(4)
+    staged = store._begin(4)
     for stem, name in [("m-00000", "a"), ("m-00001", "b"), ("m-ema", "a"), ("m-ema-00001", "a")]:
         write_tensors(staged / f"{stem}.safetensors", {name: torch.tensor(ord(name))})
     assert store.load_latest() is None
-    store.commit(4, None)
+    store._commit(4, None)
     checkpoint = store.load_latest()
     assert dict(checkpoint.tensors("m")) == {"a": 97, "b": 98}
     with pytest.raises(InputError, match="tensor a is in both"):

@@ -49,7 +49,7 @@ def test_a_budget_is_met_or_refused_with_the_least_that_would_do(corpus, tmp_pat
 
 def test_another_precision_lowers_the_micro_batch_to_stay_in_budget(corpus, tmp_path, monkeypatch):
     monkeypatch.setattr(memory.MemoryModel, "footprint", footprint_by_precision)
-    options = ("--steps", 1, "--batch-size", 8, "--memory-budget", 16, "--precision", "bf16")
+    options = ("--steps", 1, "--batch-size", 8, "--memory-budget", 18, "--precision", "bf16")
     fastweight_json("train", corpus, "--out", tmp_path, "--d-model", 32, *options)
     assert fastweight_json("info", tmp_path)["settings"]["micro_batch"] == 8
     fastweight_json("train", "--out", tmp_path, "--precision", "fp32")

@@ -57,13 +57,13 @@ class CheckpointStore:
         """
         _check_stems(tensors)
         encode_state(step, state)  # Refuse a bad state before the slow part.
-        staged = self.begin(step)
+        staged = self._begin(step)
         try:
             for stem, named in tensors.items():
                 write_tensors(staged / f"{stem}{TENSOR_SUFFIX}", named)
-            return self.commit(step, state)
+            return self._commit(step, state)
         except BaseException:
-            self.abort(step)
+            self._abort(step)
             raise
 
     def load_latest(self) -> Checkpoint | None:
@@ -90,13 +90,13 @@ class CheckpointStore:
         return None
 
     # The phases of `save` are internal. With several processes the leader begins, all write
-    # tensors into `staging(step)`, and the leader commits or aborts, with a barrier in between.
+    # tensors into `_staging(step)`, and the leader commits or aborts, with a barrier in between.
 
-    def staging(self, step: int) -> Path:
+    def _staging(self, step: int) -> Path:
         return staging_path(self._path(step))
 
-    def begin(self, step: int) -> Path:
-        staged = self.staging(step)
+    def _begin(self, step: int) -> Path:
+        staged = self._staging(step)
         for other, path in self._newest_first():
             # Checking the same step too refuses to replace a checkpoint of a later format.
             if other >= step and self._is_whole(other, path) and other > step:
@@ -114,8 +114,8 @@ class CheckpointStore:
             staged.mkdir()
         return staged
 
-    def commit(self, step: int, state: Any) -> Path:
-        staged, path = self.staging(step), self._path(step)
+    def _commit(self, step: int, state: Any) -> Path:
+        staged, path = self._staging(step), self._path(step)
         with explain_write_errors(path):
             seal(staged, step, state)
             if path.exists():
@@ -127,8 +127,8 @@ class CheckpointStore:
         self._prune()
         return path
 
-    def abort(self, step: int) -> None:
-        shutil.rmtree(self.staging(step), ignore_errors=True)
+    def _abort(self, step: int) -> None:
+        shutil.rmtree(self._staging(step), ignore_errors=True)
 
     def _path(self, step: int) -> Path:
         if type(step) is not int or step < 0:

@@ -66,7 +66,7 @@ class Trainer:
         self._job, self._plan, self._team, self._device = job, plan, team, device
         self._precision = precision
         self._replica = Replica(network.to(device).train(), team, plan.parallel, device)
-        self.state = TrainingState(network, plan, self._precision, len(job.windows))
+        self.state = TrainingState(network, plan, self._precision, len(job.windows), team)
         self._take_step = Stepper(
             plan, self.state, job.windows, self._replica, team, device, self._precision
         )

@@ -15,11 +15,13 @@ from fastweight._optim.precision import Precision
 from fastweight._train.hardware import Hardware
 
 MIB = 1 << 20
+HEADROOM = 1.1
+"""An estimate may be a few percent low, and a budget must hold all the same."""
 _SHARE_OF_FREE_GPU = 0.7
 # Code and buffers that torch's libraries load at the first step, and a GPU's context.
-_FIRST_STEP_BYTES = {"cpu": 64 * MIB, "cuda": 768 * MIB, "mps": 256 * MIB}
-# What the allocator holds beyond the live tensors.
-_FRAGMENTATION = 1.25
+_FIRST_STEP_BYTES = {"cpu": 40 * MIB, "cuda": 768 * MIB, "mps": 256 * MIB}
+# Activations come and go, and leave holes in the heap. The kernels' are the most uneven in size.
+_FRAGMENTATION, _NATIVE_FRAGMENTATION = 1.25, 1.6
 
 
 def format_bytes(count: float) -> str:
@@ -74,7 +76,7 @@ class Footprint:
         return self.fixed + micro_batch * self.per_window
 
     def windows_within(self, limit: float) -> int:
-        return int((limit - self.fixed) // self.per_window)
+        return int((limit / HEADROOM - self.fixed) // self.per_window)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,19 +89,20 @@ class MemoryModel:
 
     def footprint(self, d_model: int, layers: int, parameters: int) -> Footprint:
         device, element = self.hardware.device, self.hardware.precision.bytes_per_element
-        # Weights, gradients, two moments (Muon has one, but the embeddings need two) and the best
-        # weights; then the half-precision copies, and the buffer that processes exchange.
+        # Weights, gradients, a moment and the best weights; then the half-precision copies, and the
+        # buffer that processes exchange.
         per_parameter = (
-            20 + (element if element < 4 else 0) + (4 if self.hardware.processes > 1 else 0)
+            16 + (element if element < 4 else 0) + (4 if self.hardware.processes > 1 else 0)
         )
-        weights = parameters * per_parameter
-        if self.optimizer == "muon":
-            weights += 4 * min(parameters, 3 * BUCKET_ELEMENTS)
+        if self.optimizer == "muon":  # Its working copies, and the embeddings' second moment.
+            optimizer = 4 * (min(parameters, 2 * BUCKET_ELEMENTS) + self.vocab_size * d_model)
+        else:
+            optimizer = 4 * parameters
         head = self.vocab_size * (8 * d_model + 2 * element * logit_rows(self.vocab_size, device))
         held = _FIRST_STEP_BYTES[device.type] + (0 if device.type == "cuda" else _resident())
         return Footprint(
-            held + _FRAGMENTATION * (weights + head),
-            _FRAGMENTATION * self.window * self._bytes_per_token(d_model, layers),
+            held + parameters * per_parameter + optimizer + head,
+            self.window * self._bytes_per_token(d_model, layers),
         )
 
     def _bytes_per_token(self, d_model: int, layers: int) -> float:
@@ -108,7 +111,9 @@ class MemoryModel:
         is_native = self.hardware.device.type == "cpu" and kernels.library() is not None
         if self.arch == "axiom":
             kept = 48 + d_model / 4 if is_native else 120 + 12 * d_model
-            return d_model * (layers * kept + 48)
+            return _FRAGMENTATION * d_model * (layers * kept + 48)
         if is_native and self.hardware.precision is not Precision.FP16:
-            return d_model * (layers * (16 + 11 * element) + 16 + 6 * element)
-        return d_model * (layers * (190 + 12 * element) + 120)
+            return (
+                _NATIVE_FRAGMENTATION * d_model * (layers * (16 + 11 * element) + 16 + 6 * element)
+            )
+        return _FRAGMENTATION * d_model * (layers * (190 + 12 * element) + 120)

@@ -12,10 +12,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from fastweight._errors import InputError
 from fastweight._model.network import Network
+from fastweight._optim.muon import Orthogonalise
 from fastweight._train.team import Team
 
 
@@ -58,6 +60,24 @@ class Replica:
     def average_gradients(self) -> None:
         if self._wrapper is not None:
             self._wrapper(self._zero).backward()
+
+
+def shared_among(team: Team, orthogonalise: Orthogonalise) -> Orthogonalise:
+    """Every process has the same matrices, so each does its part of them and passes that on."""
+
+    def shared(matrices: list[Tensor]) -> list[Tensor]:
+        results = [matrix.contiguous() for matrix in matrices]
+        if own := results[team.rank :: team.size]:
+            torch._foreach_copy_(own, orthogonalise(own))
+        sending = [
+            dist.broadcast(result, index % team.size, async_op=True)
+            for index, result in enumerate(results)
+        ]
+        for transfer in sending:
+            transfer.wait()
+        return results
+
+    return shared if team.size > 1 else orthogonalise
 
 
 def _shard(network: Network, team: Team, device: torch.device) -> Any:

@@ -23,7 +23,7 @@ _TOKENS_PER_WEIGHT = {"ttt": 5.0, "axiom": 20.0}
 _MOST_WEIGHTS_PER_DISTINCT_TOKEN = 3.0
 # With no length given: several minutes on two recent cores, or on a data-centre GPU.
 _DEFAULT_WORK = {"cpu": 5e13, "mps": 2e14, "cuda": 1e16}
-_DEFAULT_EPOCHS = 8
+_DEFAULT_EPOCHS, _MOST_USEFUL_EPOCHS = 8, 16
 _FEWEST_DEFAULT_STEPS = 200
 _STEPS_OF_A_LONG_RUN = 5000
 
@@ -69,12 +69,13 @@ class Recipe:
         by_model, by_text = 4 * math.sqrt(self.weights(size)), distinct_tokens / 200
         return min(32768, max(512, _power_of_two(min(by_model, by_text))))
 
-    def batch_size(self, tokens: float, window: int) -> int:
+    def batch_size(self, tokens: float, window: int, distinct_tokens: float) -> int:
         """Grows as the root of the run's tokens, so that the number of steps grows too."""
         if self.settings.batch_size is not None:
             return self.settings.batch_size
         least = 1024 if self.device_type == "cpu" else 16384
-        return max(1, max(least, _power_of_two(1.2 * math.sqrt(tokens))) // window)
+        useful = min(tokens, _MOST_USEFUL_EPOCHS * distinct_tokens)
+        return max(1, max(least, _power_of_two(1.2 * math.sqrt(useful))) // window)
 
     def tokens(self, size: Size, vocab_size: int, distinct_tokens: float) -> float:
         """How many tokens the run will train on, repeats included."""
@@ -84,7 +85,7 @@ class Recipe:
         if settings.steps is not None:
             tokens, window = 1.0, self.window(size[0])
             for _ in range(8):  # The batch and the run's tokens each depend on the other.
-                tokens = settings.steps * self.batch_size(tokens, window) * window
+                tokens = settings.steps * self.batch_size(tokens, window, distinct_tokens) * window
             return tokens
         if self.work is not None:
             return max(1, self.work / self.work_per_token(size, vocab_size))

@@ -13,13 +13,13 @@ from fastweight._model.network import Network
 from fastweight._model.registry import ARCHITECTURES, count_parameters, describe
 from fastweight._progress import log
 from fastweight._train.hardware import Hardware
-from fastweight._train.memory import MIB, MemoryModel, ceiling, format_bytes
+from fastweight._train.memory import HEADROOM, MIB, MemoryModel, ceiling, format_bytes
 from fastweight._train.plan import Plan, Stage
 from fastweight._train.recipe import Recipe
 
 _SHAPE_SETTINGS = ("d_model", "layers", "inner_lr", "stabilize", "learned_gate", "gradient")
 # Larger passes fall out of a CPU's cache and get slower, however much memory there is.
-_MOST_CPU_TOKENS_AT_ONCE = 4096
+_MOST_CPU_TOKENS_AT_ONCE = 2048
 _WIDEST_TO_BUILD_FOR_COUNTING = 768
 
 
@@ -89,7 +89,7 @@ def refit_micro_batch(plan: Plan, stored: Plan, hardware: Hardware, given: int |
 
 def refuse_memory(plan: Plan, hardware: Hardware, needed: float) -> InputError:
     # The process's own size varies a little from one start to the next.
-    least = f"{math.ceil(needed / MIB) + 8}MiB"
+    least = f"{math.ceil(HEADROOM * needed / MIB) + 8}MiB"
     if plan.memory_budget is None:
         return InputError(
             f"This run needs at least {least}, but only {format_bytes(ceiling(hardware.device))} "
@@ -133,7 +133,7 @@ def _plan_for(recipe: Recipe, cache: TokenCache, shape: dict[str, Any]) -> Plan:
     window = recipe.window(shape["d_model"])
     windows = math.ceil(distinct / window)
     tokens = recipe.tokens((shape["d_model"], shape["layers"]), tokenizer.vocab_size, distinct)
-    batch_size = settings.batch_size or min(windows, recipe.batch_size(tokens, window))
+    batch_size = settings.batch_size or min(windows, recipe.batch_size(tokens, window, distinct))
     samples = None if settings.epochs is None else math.ceil(settings.epochs * windows)
     if samples is not None:
         steps = math.ceil(samples / batch_size)

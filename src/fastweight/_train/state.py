@@ -18,9 +18,11 @@ from fastweight._optim.adamw import AdamW
 from fastweight._optim.early_stopping import EarlyStopping
 from fastweight._optim.loss_scaler import LossScaler
 from fastweight._optim.muon import Muon
+from fastweight._optim.newton_schulz import orthogonalise
 from fastweight._optim.precision import Precision
 from fastweight._optim.sharding import copy_whole_into, is_sharded, whole
 from fastweight._optim.state import optimizer_tensors, restore_optimizer
+from fastweight._train.parallel import shared_among
 from fastweight._train.plan import Plan
 from fastweight._train.team import Team
 
@@ -73,7 +75,7 @@ def read_tally(checkpoint: Checkpoint) -> Tally:
     return Tally(**state["tally"])
 
 
-def _make_optimizer(network: Network, plan: Plan) -> AdamW | Muon:
+def _make_optimizer(network: Network, plan: Plan, team: Team) -> AdamW | Muon:
     if plan.optimizer == "adamw":
         return AdamW(
             network, plan.lr, plan.betas, weight_decay=plan.weight_decay, decay_all=plan.decay_all
@@ -89,7 +91,7 @@ def _make_optimizer(network: Network, plan: Plan) -> AdamW | Muon:
         adamw_lr=plan.adamw_lr,
         adamw_betas=plan.betas,
         adamw_weight_decay=plan.adamw_weight_decay,
-        _orthogonalise=native.orthogonalise if is_native else None,
+        _orthogonalise=shared_among(team, native.orthogonalise if is_native else orthogonalise),
     )
 
 
@@ -100,9 +102,11 @@ class TrainingState:
     generator to save either: each step seeds its own from the run's seed and the step number.
     """
 
-    def __init__(self, network: Network, plan: Plan, precision: Precision, windows: int) -> None:
+    def __init__(
+        self, network: Network, plan: Plan, precision: Precision, windows: int, team: Team
+    ) -> None:
         self.network = network
-        self.optimizer = _make_optimizer(network, plan)
+        self.optimizer = _make_optimizer(network, plan, team)
         automatic = "dynamic" if precision is Precision.FP16 else "none"
         scaling = automatic if plan.loss_scaling == "auto" else plan.loss_scaling
         self.scaler = LossScaler(scaling, plan.loss_scale)
@@ -142,15 +146,15 @@ class TrainingState:
             suffix = "" if team.is_leader else f"-{team.rank:05d}"
             for stem, tensors in parts.items():
                 if tensors:
-                    write_tensors(store.staging(step) / f"{stem}{suffix}.safetensors", tensors)
+                    write_tensors(store._staging(step) / f"{stem}{suffix}.safetensors", tensors)
 
         try:
-            team.on_leader(lambda: store.begin(step))
+            team.on_leader(lambda: store._begin(step))
             team.together(write_parts)
-            team.on_leader(lambda: store.commit(step, numbers))
+            team.on_leader(lambda: store._commit(step, numbers))
         finally:
             if team.is_leader:
-                store.abort(step)
+                store._abort(step)
 
     def load(self, checkpoint: Checkpoint, team: Team, identity: Mapping[str, str]) -> None:
         self.tally = read_tally(checkpoint)
