@@ -1,6 +1,6 @@
 """fastweight with softmax attention in place of the TTT mixer, and nothing else changed.
 
-`python -m benchmarks.attention ARGUMENTS` is the `fastweight` command with that model as `ttt`.
+`run` is the `fastweight` command with that model as `ttt`.
 The layer has rotary positions, normalised queries and keys, the mixer's output gate and torch's
 fused attention. Past the training window it attends to a sliding window of that length.
 """
@@ -69,11 +69,13 @@ class Attention(nn.Module):
         return out, ttt.LayerState(history, document[:, recent] - document[:, -1:])
 
 
-if __name__ == "__main__":
+def run(started: float) -> None:
+    """`started` is from before torch was imported, which must count against `--time`."""
     window = int(sys.argv[sys.argv.index("--window") + 1]) if "--window" in sys.argv else None
     ttt.TTTLayer = functools.partial(Attention, window=window)
     # These two know the TTT mixer's weights by name, and neither is what is being compared.
     from fastweight._cli import train
 
     train._sample = lambda result: ""
+    train.command_started = lambda: started
     main()

@@ -8,7 +8,13 @@ from pathlib import Path
 
 from benchmarks.commands import FASTWEIGHT, python
 
-ATTENTION = ("-m", "benchmarks.attention")
+ATTENTION = (
+    "-c",
+    "import time; started = time.monotonic()\n"
+    "from fastweight._cli.startup import quick_imports\n"
+    "with quick_imports(): from benchmarks.attention import run\n"
+    "run(started)",
+)
 
 
 def train_and_score(

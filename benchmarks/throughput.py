@@ -31,6 +31,15 @@ def matmul_peaks() -> dict:
     return peaks | {"fastest": max(peaks.values())}
 
 
+def sustained_gflops(seconds: float = 2) -> float:
+    """Well under the peak, this shows that the machine is shared or throttled."""
+    a, start, count = torch.randn(1024, 1024), time.perf_counter(), 0
+    while (spent := time.perf_counter() - start) < seconds:
+        torch.mm(a, a)
+        count += 1
+    return 2e-9 * len(a) ** 3 * count / spent
+
+
 def efficiency_once(corpus: Path, steps: int) -> dict:
     before = matmul_peaks()
     with tempfile.TemporaryDirectory() as run:
@@ -44,6 +53,7 @@ def efficiency_once(corpus: Path, steps: int) -> dict:
         "tokens_per_second": result["tokens_per_second"],
         "gflops": gflops,
         "peak_gflops": peaks,
+        "sustained_gflops": sustained_gflops(),
         "shares": {name: gflops / peak for name, peak in peaks.items()},
     }
 

@@ -18,8 +18,10 @@ BETAS = (0.0, 0.999)
 # Adam's epsilon, as the norm of a whole gradient. It spares weights that the text hardly touches.
 DAMPING = 0.3
 # Most of what a step teaches holds only nearby. So now and then the weights fall back towards a
-# slow copy, which moves a little towards them: a fifth of each step stays, and the rest fades.
-SETTLE_EVERY, FALL_BACK, KEEP = 8, 0.04, 0.01
+# slow copy, which moves a little towards them: an eighth of each step stays, and the rest fades.
+SETTLE_EVERY, FALL_BACK, KEEP = 8, 0.1, 0.014
+# The output head holds which tokens this text favours, which is what changes fastest.
+HEAD_RATE_FACTOR = 3
 
 
 class Learner:
@@ -30,7 +32,10 @@ class Learner:
         weights = dict(self.network.named_parameters())
         self.slow_weights = {name: weight.detach().clone() for name, weight in weights.items()}
         eps = DAMPING / sum(weight.numel() for weight in weights.values()) ** 0.5
-        self.optimizer = AdamW(weights.items(), rate, BETAS, eps, weight_decay=0.0)
+        head = [pair for pair in weights.items() if pair[1] is self.network.head]
+        rest = [pair for pair in weights.items() if pair[1] is not self.network.head]
+        self.optimizer = AdamW(rest, rate, BETAS, eps, weight_decay=0.0)
+        self.optimizer.add_param_group({"params": head, "lr": HEAD_RATE_FACTOR * rate})
         self.steps = 0
 
     @torch.inference_mode(False)
