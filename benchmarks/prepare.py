@@ -3,6 +3,8 @@
 import argparse
 import itertools
 import json
+import shutil
+import statistics
 import subprocess
 import sys
 import sysconfig
@@ -99,10 +101,25 @@ def measure_corpus(corpus: Path) -> dict:
     }
 
 
-def training_start_seconds(corpus: Path) -> float:
+def training_start_seconds(corpus: Path, rounds: int = 3) -> dict:
     """One step, its evaluation and its save, on the cache that `measure_corpus` left."""
-    flags = ["--steps", "1", "--d-model", "64", "--layers", "1"]
-    return run("-m", "fastweight", "train", corpus, "--out", corpus.with_name("run"), *flags)[0]
+    out = corpus.with_name("run")
+    flags = ["--out", out, "--steps", "1", "--d-model", "64", "--layers", "1"]
+    prepared = (out / "fastweight-run.json").read_bytes()
+
+    def start(*paths: Path) -> float:
+        seconds = run("-m", "fastweight", "train", *paths, *flags)[0]
+        (out / "fastweight-run.json").write_bytes(prepared)
+        for folder in ("checkpoints", "best"):
+            shutil.rmtree(out / folder)
+        for log in out.glob("*.jsonl"):
+            log.unlink()
+        return seconds
+
+    return {
+        "cache_alone": statistics.median(start() for _ in range(rounds)),
+        "corpus_named_again": statistics.median(start(corpus) for _ in range(rounds)),
+    }
 
 
 def measure(

@@ -48,6 +48,7 @@ def list_parts(shakespeare: Path, out: Path, seeds: int) -> dict[str, tuple]:
         "recall": ("recall.measure", seeds),
         "rule": ("rule.measure",),
         "efficiency": ("throughput.measure_efficiency", code),
+        "interleaved": ("interleaved.measure", code),
         "windows": ("throughput.measure_windows", code),
         "processes": ("throughput.measure_processes", code),
         "memory": ("footprint.measure_memory", code),

@@ -90,6 +90,17 @@ def test_prepare_then_train_then_use_from_python(notes):
     assert api.load(result.run).evaluate(text="the cat sees fish.").tokens > 0
 
 
+def test_prepare_does_not_import_torch(notes):
+    script = """
+import sys
+from fastweight._cli.app import run
+assert run(["prepare", "notes", "--out", "run"]) == 0
+assert "torch" not in sys.modules
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
 def test_standard_input_is_a_corpus(notes):
     text = "".join(path.read_text("utf-8") for path in notes.iterdir())
     outcome = fastweight_process("prepare", "-", "--out", "run", "--json", input=text)

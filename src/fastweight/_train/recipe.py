@@ -8,7 +8,6 @@ import dataclasses
 import math
 
 from fastweight._config import Settings
-from fastweight._model.axiom import RATE_POSITIONS
 
 # (width, depth), each rung two to three times the work of the one before.
 LADDER = (
@@ -26,6 +25,8 @@ _DEFAULT_WORK = {"cpu": 5e13, "mps": 2e14, "cuda": 1e16}
 _DEFAULT_EPOCHS, _MOST_USEFUL_EPOCHS = 8, 16
 _FEWEST_DEFAULT_STEPS = 200
 _STEPS_OF_A_LONG_RUN = 5000
+# It learns a rate for each of this many positions, so it must see them all.
+_AXIOM_WINDOW = 512
 
 
 def _power_of_two(number: float) -> int:
@@ -47,8 +48,8 @@ class Recipe:
         """A small model gains more from many short windows than from a few long ones."""
         if self.settings.window is not None:
             return self.settings.window
-        if self.is_axiom:  # It learns a rate for each position, so it must see them all.
-            return RATE_POSITIONS
+        if self.is_axiom:
+            return _AXIOM_WINDOW
         return max(64 if self.device_type == "cpu" else 256, _power_of_two(d_model / 2))
 
     def weights(self, size: Size) -> int:
