@@ -11,6 +11,7 @@ from fastweight._checkpoint.model_folder import (
     load_model,
     weights_digest,
 )
+from fastweight._data.cache import MANIFEST
 from fastweight._data.tokenizer import Tokenizer
 from fastweight._errors import InputError
 
@@ -56,7 +57,7 @@ def _model_folder(path: Path) -> Path:
     for folder in (run.best, path):
         if (folder / WEIGHTS).is_file() and (folder / CONFIG).is_file():
             return folder
-    if run.run_file.is_file() or (run.data / "cache.json").is_file():
+    if run.run_file.is_file() or (run.data / MANIFEST).is_file():
         raise InputError(
             f"The run {path} has no model yet. Wait for its first evaluation, or train it with "
             f"`fastweight train --out {path}`."

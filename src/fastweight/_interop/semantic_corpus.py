@@ -27,9 +27,10 @@ from fastweight._interop.axiom_tokenizer import (
 )
 from fastweight._interop.semantic_environment import Environment
 from fastweight._progress import log
+from fastweight._train.corpus import AXIOM_SPECIAL_TOKENS
 from fastweight._train.validation import Validation
 
-_VOCABULARY, _SPECIAL_TOKENS = 16000, ("<unk>", "<pad>", "<eos>")
+_VOCABULARY = 16000
 _TRAINING_PERCENT = 95
 _SEGMENTS_AT_ONCE = 32
 _UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
@@ -83,7 +84,7 @@ def load_corpus(environment: Environment, tokenizer_path: Path) -> Corpus:
     if is_new := not os.path.lexists(tokenizer_path):
         log.info("There is no tokenizer at %s. Training one on the corpus.", tokenizer_path)
         pieces = (piece for file in files for piece in _read(file, quiet=True))
-        tokenizer = train_tokenizer(pieces, _VOCABULARY, _SPECIAL_TOKENS)
+        tokenizer = train_tokenizer(pieces, _VOCABULARY, AXIOM_SPECIAL_TOKENS)
     else:
         tokenizer = load_tokenizer(tokenizer_path)
         _check_for_the_engine(tokenizer, tokenizer_path)
