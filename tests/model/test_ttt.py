@@ -1,4 +1,7 @@
 import itertools
+import subprocess
+import sys
+import textwrap
 
 import pytest
 import torch
@@ -83,3 +86,27 @@ def test_gradients_match_the_portable_model_in_float64(dtype, tolerance):
         return torch.autograd.grad(loss, list(network.parameters()))
 
     assert_all_close(gradients(random_network()), gradients(random_network().double()), tolerance)
+
+
+def test_the_layer_builds_inside_a_model_that_transformers_loads(tmp_path):
+    """transformers swaps some of torch's constructors meanwhile, so this takes a new process."""
+    program = """
+        import sys, torch, transformers
+        from fastweight.nn import TTTLayer
+
+        class Host(transformers.PreTrainedModel):
+            config_class = transformers.PreTrainedConfig
+
+            def __init__(self, config):
+                super().__init__(config)
+                self.mixer = TTTLayer(64)
+                self.post_init()
+
+        saved = Host(transformers.PreTrainedConfig())
+        saved.save_pretrained(sys.argv[1])
+        loaded = Host.from_pretrained(sys.argv[1])
+        torch.testing.assert_close(loaded.state_dict(), saved.state_dict())
+        with torch.device("meta"):
+            assert all(each.is_meta for each in TTTLayer(64).parameters())
+    """
+    subprocess.run([sys.executable, "-c", textwrap.dedent(program), tmp_path], check=True)

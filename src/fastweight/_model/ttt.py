@@ -43,7 +43,8 @@ class TTTLayer(nn.Module):
         self.project = _matrix(4 * width + 2 * self.heads, d_model)
         self.taps = nn.Parameter(torch.empty(TAPS, 3 * width).uniform_(-0.5, 0.5))
         # The heads start with memories from twenty tokens long to about four hundred.
-        forget = torch.linspace(6.0, 3.0, self.heads)
+        # Once transformers has loaded a model, `linspace` may ignore the default device.
+        forget = torch.linspace(6.0, 3.0, self.heads, device=self.taps.device)
         self.gate_bias = nn.Parameter(torch.cat([torch.zeros(self.heads), forget]))
         self.out = nn.Parameter(torch.zeros(d_model, width))
         self._start_as_lookup(width)

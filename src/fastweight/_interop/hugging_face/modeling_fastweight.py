@@ -53,10 +53,7 @@ class FastweightForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[m
 
     def __init__(self, config: FastweightConfig) -> None:
         super().__init__(config)
-        # transformers builds on the meta device but keeps `linspace` off it, and the two don't mix.
-        with torch.device("cpu"):
-            network = TTTNetwork(TTTShape(**config.shape or {}))
-        self.network = network.to(torch.get_default_device())
+        self.network = TTTNetwork(TTTShape(**config.shape or {}))
         self.post_init()
 
     @classmethod
