@@ -73,11 +73,26 @@ def test_at_the_cap_documents_only_ever_leave_validation(prepare_texts, monkeypa
     assert len(train) + len(val) == 600
 
 
-@pytest.mark.parametrize("text", [prose(0, 4), prose(0, 8000), "漢" * 200_000], ids=range(3))
-def test_one_document_is_split_by_position(prepare_texts, text):
+@pytest.mark.parametrize("text", [prose(0, 4), prose(0, 800), "漢" * 20_000], ids=range(3))
+def test_one_short_document_gives_its_end(prepare_texts, text):
     cache, [train], [val] = prepare_texts([text])
     assert train + val == text
     assert 0.05 <= cache.val.bytes / cache.bytes < 0.12
+
+
+@pytest.mark.parametrize("text", [prose(0, 8000), "漢" * 200_000], ids=range(2))
+def test_one_long_document_gives_excerpts_from_all_along_it(prepare_texts, text):
+    cache, train, val = prepare_texts([text])
+    assert "".join(map("".join, zip(train, [*val, ""], strict=True))) == text
+    assert 0.045 < cache.val.bytes / cache.bytes < 0.055
+    assert max(map(len, train)) < len(text) / 3
+
+
+def test_copies_of_a_long_document_give_the_same_excerpts(prepare_texts):
+    text = prose(0, 8000)
+    _, train, val = prepare_texts([text])
+    _, both_train, both_val = prepare_texts([text, DOCUMENTS[0], text])
+    assert (both_train, both_val) == ([*train, DOCUMENTS[0], *train], val * 2)
 
 
 @pytest.mark.parametrize("count", [2, 5, 12, 30])
