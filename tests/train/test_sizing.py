@@ -26,7 +26,7 @@ def test_more_text_or_time_never_gives_a_much_smaller_model(text, work, factor, 
 
 @pytest.mark.parametrize("length", [("--steps", 500), ("--epochs", 3), ()])
 def test_only_timed_runs_depend_on_the_machines_speed(corpus, tmp_path, monkeypatch, length):
-    monkeypatch.delattr(Hardware, "training_flops")
+    monkeypatch.delattr(Hardware, "work_within")
     outcome = fastweight("train", corpus, "--out", tmp_path, *length, "--stop-after", 1)
     assert outcome.status == 0
     assert re.search(r"Model: .* parameters \(a larger one would", outcome.stderr)

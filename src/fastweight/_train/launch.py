@@ -122,7 +122,7 @@ def _new_plan(request: Request, hardware: Hardware) -> Plan:
     work = None
     if settings.time is not None:
         left = settings.time - (time.monotonic() - request.started)
-        work = max(left, settings.time / 4) * hardware.training_flops()
+        work = hardware.work_within(max(left, settings.time / 4))
     recipe = Recipe(settings, hardware.device.type, work)
     cache = open_corpus(request.run, request.corpus, recipe, tokenizer, request.progress)
     documents = "1 document" if cache.documents == 1 else f"{cache.documents:,} documents"
