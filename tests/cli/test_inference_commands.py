@@ -13,7 +13,7 @@ import pytest
 from fastweight import load
 from fastweight._cli.app import run as run_command
 from support import axiom
-from support.commands import COMMAND, fastweight, fastweight_json, refusal
+from support.commands import COMMAND, fastweight, fastweight_json, fastweight_process, refusal
 from support.models import make_run, prose, trained_model
 
 HOSTILE = "</td><script>alert(1)</script> [red] \x1b]0;title\x07 \u202e &amp;"
@@ -175,6 +175,14 @@ def test_a_saved_memory_continues_as_its_context_would(run, notes, tmp_path, ada
     files = sorted(notes.iterdir())
     first = fastweight_json(*command, "--context", *files, "--save-memory", file, *adapt)
     assert fastweight_json(*command, "--memory", file) == first != fastweight_json(*command)
+
+
+def test_the_context_can_be_standard_input(run, tmp_path):
+    text, command = prose(10, seed=5), ("generate", run, "--seed", 1, "--temperature", 2)
+    (tmp_path / "context.txt").write_text(text, encoding="utf-8")
+    piped = fastweight_process(*command, "--context", "-", "--json", input=text)
+    from_file = fastweight_json(*command, "--context", tmp_path / "context.txt")
+    assert json.loads(piped.stdout) == from_file != fastweight_json(*command)
 
 
 def test_score_ranks_files_and_lines(run, notes):

@@ -1,5 +1,6 @@
 """The `fastweight` command: its subcommands, and how each kind of failure ends."""
 
+import itertools
 import os
 import signal
 import sys
@@ -47,12 +48,21 @@ def _build_app(chosen: list[str]) -> App:
     return app
 
 
+def _attach_stdin(arguments: list[str]) -> list[str]:
+    """The parser ends a list of paths at the first leading hyphen, even at a lone one."""
+    for index, pair in enumerate(itertools.pairwise(arguments)):
+        if pair == ("--context", "-"):
+            return [*arguments[:index], "--context=-", *arguments[index + 2 :]]
+    return arguments
+
+
 def run(arguments: list[str]) -> int:
     """Run one command line and return its exit status. A command returns its own, or None for 0."""
     mark_start()
     try:
         with show_notices():
-            status = _build_app(arguments[:1])(arguments, exit_on_error=False, print_error=False)
+            app = _build_app(arguments[:1])
+            status = app(_attach_stdin(arguments), exit_on_error=False, print_error=False)
         sys.stdout.flush()
         return status or 0
     except CycloptsError as error:

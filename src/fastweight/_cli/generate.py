@@ -48,7 +48,7 @@ def generate(
         top_p: Draw only from the likeliest tokens that make up this share of the probability.
         seed: The same seed gives the same text.
         stop: End just before this text. May be repeated.
-        context: Files and folders to read before the prompt. --context=- reads standard input.
+        context: Files and folders to read before the prompt, or - for standard input.
         memory: Start from what --save-memory stored.
         save_memory: Store what was read, up to but not including the prompt, in this file.
     """
