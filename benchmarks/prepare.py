@@ -5,8 +5,6 @@ import itertools
 import json
 import shutil
 import statistics
-import subprocess
-import sys
 import sysconfig
 import tempfile
 import time
@@ -15,16 +13,10 @@ from pathlib import Path
 
 import tokenizers
 
+from benchmarks.commands import FASTWEIGHT, fastweight, with_peak_memory
 from fastweight._data.cache import TokenCache
 
 BARE_BYTES = 20_000_000
-# A child's peak memory starts from its parent's, so a small process stands between the two.
-LAUNCH = """
-import os, subprocess, sys
-_, status, usage = os.wait4(subprocess.Popen(sys.argv[1:], stdout=sys.stderr).pid, 0)
-print(usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
-sys.exit(status != 0)
-"""
 
 
 def standard_library() -> list[str]:
@@ -60,16 +52,6 @@ def write_small_files(folder: Path, texts: Sequence[str], count: int) -> Path:
     return folder
 
 
-def run(*arguments: str | Path) -> tuple[float, int]:
-    """Seconds and peak bytes of one Python process."""
-    command = [sys.executable, "-c", LAUNCH, sys.executable, *map(str, arguments)]
-    start = time.perf_counter()
-    result = subprocess.run(command, capture_output=True, text=True)
-    if result.returncode:
-        raise RuntimeError(result.stderr)
-    return time.perf_counter() - start, int(result.stdout)
-
-
 def bare_bytes_per_second(cache: TokenCache) -> float:
     """The library's fastest batch call, on the same text already in memory as 10 kB strings."""
     ids = cache.train.read(0, BARE_BYTES * len(cache.train) // cache.train.bytes)
@@ -85,19 +67,20 @@ def bare_bytes_per_second(cache: TokenCache) -> float:
 def measure_corpus(corpus: Path) -> dict:
     """The time is the whole process's: reading, training the tokenizer, encoding and writing."""
     out = corpus.with_name("run")
-    command = ["-m", "fastweight", "prepare", corpus, "--out", out, "--vocab-size", "1024"]
-    seconds, peak = run(*command)
+    command = ["prepare", corpus, "--out", out, "--vocab-size", "1024"]
+    first = with_peak_memory(*FASTWEIGHT, *command, "--json")
+    seconds = first["wall_seconds"]
     cache = TokenCache.open(out / "data")
     bare = bare_bytes_per_second(cache)
     return {
         "megabytes": cache.bytes / 1e6,
         "documents": cache.documents,
         "seconds": seconds,
-        "peak_megabytes": peak / 1e6,
+        "peak_mib": first["peak_mib"],
         "megabytes_per_second": cache.bytes / 1e6 / seconds,
         "bare_megabytes_per_second": bare / 1e6,
         "share_of_bare": cache.bytes / seconds / bare,
-        "reuse_seconds": run(*command)[0],
+        "reuse_seconds": fastweight(*command)["wall_seconds"],
     }
 
 
@@ -108,7 +91,7 @@ def training_start_seconds(corpus: Path, rounds: int = 3) -> dict:
     prepared = (out / "fastweight-run.json").read_bytes()
 
     def start(*paths: Path) -> float:
-        seconds = run("-m", "fastweight", "train", *paths, *flags)[0]
+        seconds = fastweight("train", *paths, *flags)["wall_seconds"]
         (out / "fastweight-run.json").write_bytes(prepared)
         for folder in ("checkpoints", "best"):
             shutil.rmtree(out / folder)
