@@ -13,6 +13,8 @@ from typing import Any, Self
 from fastweight._errors import InputError
 
 LENGTHS = ("steps", "epochs", "time")
+AXIOM_RATE_POSITIONS = 512
+"""The positions with a learned rate of their own in Axiom's model. Later ones share the last."""
 # Rates and limits reach torch as float32, after some multiplying.
 _LARGEST = 1e30
 

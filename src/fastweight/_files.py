@@ -12,6 +12,8 @@ from typing import Any
 from fastweight._errors import FastweightError, InputError
 
 STAGING_SUFFIX = ".partial"
+RUN_FILE = "fastweight-run.json"
+"""Marks a run folder, both to open it and to keep it out of a corpus."""
 
 
 def sync_file(path: Path) -> None:
@@ -89,6 +91,10 @@ def staged_folder(path: Path) -> Iterator[Path]:
 def file_sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def hash_json(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def encode_json(content: Mapping[str, Any]) -> bytes:

@@ -147,6 +147,15 @@ def test_a_damaged_best_model_is_refused_and_then_rebuilt(finished, run, damage)
     assert_same_run(run, finished)
 
 
+def test_a_changed_digit_in_the_stored_settings_is_refused(run):
+    path = run / "fastweight-run.json"
+    whole = path.read_text()
+    path.write_text(whole.replace('"clip_norm": 1.0', '"clip_norm": 3.0'))
+    assert "does not match its checksum" in refusal("train", "--out", run)
+    path.write_text(whole)
+    assert fastweight("train", "--out", run).status == 0
+
+
 def test_with_no_checkpoint_left_it_does_not_start_over(corpus, run):
     for folder in checkpoints(run):
         (folder / "state.json").unlink()

@@ -3,7 +3,7 @@
 import dataclasses
 from pathlib import Path
 
-RUN_FILE = "fastweight-run.json"
+from fastweight._files import RUN_FILE
 
 
 @dataclasses.dataclass(frozen=True)

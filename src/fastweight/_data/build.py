@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fastweight._data.cache import TOKENIZER, VERSION, Manifest, hash_json
+from fastweight._data.cache import TOKENIZER, VERSION, Manifest
 from fastweight._data.corpus import Skipped
 from fastweight._data.ledger import counted
 from fastweight._data.shards import cut_into_segments, write_shards
@@ -16,6 +16,7 @@ from fastweight._data.split import split
 from fastweight._data.spool import Spans, Spool, Texts, total_bytes
 from fastweight._data.tokenizer import Tokenizer, train_tokenizer
 from fastweight._errors import InputError
+from fastweight._files import hash_json
 from fastweight._progress import Progress, log
 
 MIN_CORPUS_BYTES = 100

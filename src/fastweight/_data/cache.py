@@ -2,9 +2,7 @@
 
 import bisect
 import functools
-import hashlib
 import itertools
-import json
 import mmap
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -16,7 +14,7 @@ import numpy.typing as npt
 from fastweight._data.ledger import Skipped
 from fastweight._data.tokenizer import Tokenizer
 from fastweight._errors import InputError
-from fastweight._files import read_versioned, write_versioned
+from fastweight._files import hash_json, read_versioned, write_versioned
 
 MANIFEST = "cache.json"
 TOKENIZER = "tokenizer.json"
@@ -76,10 +74,6 @@ class Manifest:
 
 def id_dtype(tokenizer: Tokenizer) -> np.dtype[Any]:
     return np.dtype("<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4")
-
-
-def hash_json(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 class TokenStream:

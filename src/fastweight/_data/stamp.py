@@ -6,12 +6,12 @@ import time
 from dataclasses import asdict
 from pathlib import Path
 
-from fastweight._data.cache import VERSION, Manifest, hash_json
+from fastweight._data.cache import VERSION, Manifest
 from fastweight._data.ledger import Skipped
 from fastweight._data.options import ReadOptions
 from fastweight._data.walk import Source
 from fastweight._errors import FastweightError
-from fastweight._files import read_versioned, write_versioned
+from fastweight._files import hash_json, read_versioned, write_versioned
 
 FILE = "sources.json"
 FORMAT = "fastweight source stamp"

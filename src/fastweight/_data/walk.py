@@ -14,9 +14,9 @@ from fastweight._data.gitignore import Rules, inherited_rules, is_ignored, rules
 from fastweight._data.ledger import Ledger, UnreadableError, printable
 from fastweight._data.options import ReadOptions
 from fastweight._errors import InputError
+from fastweight._files import RUN_FILE
 
 STDIN = "-"
-RUN_MARKER = "fastweight-run.json"
 DATA_SUFFIXES = frozenset({".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet"})
 
 _TOOL_NAMES = frozenset({
@@ -24,7 +24,7 @@ _TOOL_NAMES = frozenset({
     "__pycache__", "node_modules", "__MACOSX", ".DS_Store",
 })  # fmt: skip
 _FOLDER_MARKERS = (
-    ({RUN_MARKER}, "run folders"),
+    ({RUN_FILE}, "run folders"),
     ({"config.json", "model.safetensors"}, "model folders"),
     ({"pyvenv.cfg"}, "virtual environments"),
     ({"conda-meta"}, "virtual environments"),

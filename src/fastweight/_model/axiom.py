@@ -8,14 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastweight._config import AXIOM_RATE_POSITIONS
 from fastweight._errors import InputError
 from fastweight._model.network import Network, Shape, State
 from fastweight._ops.axiom.dispatch import Backend, axiom_rule
 from fastweight._ops.axiom.inner import Inner
 from fastweight._ops.linear import linear
 
-RATE_POSITIONS = 512
-"""How many positions have a learned rate of their own. Later ones share the last."""
 MIN_KEEP = 0.001
 GATE_OFFSET = 4.0
 
@@ -68,7 +67,7 @@ class AxiomBlock(nn.Module):
         self.layer_norm = Group(weight=torch.ones(d))
         self.fast_bias = Group(fast_bias=torch.zeros(d))
         self.lr_scale = Group(lr_scale=torch.zeros(()))
-        self.learnable_token_idx = Group(learnable_token_idx=torch.zeros(RATE_POSITIONS))
+        self.learnable_token_idx = Group(learnable_token_idx=torch.zeros(AXIOM_RATE_POSITIONS))
         self.w_lr = Group(weight=torch.zeros(d, 1), bias=torch.zeros(()))
         self.surprise = Group(alpha=torch.zeros(()), beta=torch.zeros(()))
         if shape.learned_gate:
@@ -103,7 +102,7 @@ class AxiomBlock(nn.Module):
     def _rate_factor(self, x: Tensor, positions: Tensor) -> Tensor:
         # Unlike indexing, an embedding sums its gradient in a fixed order.
         table = self.learnable_token_idx["learnable_token_idx"][:, None]
-        learned = F.embedding(positions.clamp(max=RATE_POSITIONS - 1), table)[..., 0]
+        learned = F.embedding(positions.clamp(max=AXIOM_RATE_POSITIONS - 1), table)[..., 0]
         by_position = learned + (positions + 1).reciprocal()
         by_token = 2 * torch.sigmoid(x @ self.w_lr["weight"][:, 0] + self.w_lr["bias"])
         return 2 * self.lr_scale["lr_scale"].sigmoid() * by_position * by_token

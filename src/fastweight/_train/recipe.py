@@ -7,7 +7,7 @@ anything, so the same inputs always give the same choices.
 import dataclasses
 import math
 
-from fastweight._config import Settings
+from fastweight._config import AXIOM_RATE_POSITIONS, Settings
 
 # (width, depth), each rung two to three times the work of the one before.
 LADDER = (
@@ -25,8 +25,6 @@ _DEFAULT_WORK = {"cpu": 5e13, "mps": 2e14, "cuda": 1e16}
 _DEFAULT_EPOCHS, _MOST_USEFUL_EPOCHS = 8, 16
 _FEWEST_DEFAULT_STEPS = 200
 _STEPS_OF_A_LONG_RUN = 5000
-# It learns a rate for each of this many positions, so it must see them all.
-_AXIOM_WINDOW = 512
 
 
 def _power_of_two(number: float) -> int:
@@ -49,7 +47,7 @@ class Recipe:
         if self.settings.window is not None:
             return self.settings.window
         if self.is_axiom:
-            return _AXIOM_WINDOW
+            return AXIOM_RATE_POSITIONS  # It must see each position to learn its rate.
         return max(64 if self.device_type == "cpu" else 256, _power_of_two(d_model / 2))
 
     def weights(self, size: Size) -> int:

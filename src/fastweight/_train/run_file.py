@@ -8,9 +8,9 @@ from typing import Any, Self
 
 import filelock
 
-from fastweight._checkpoint.layout import RUN_FILE, RunFolder
+from fastweight._checkpoint.layout import RunFolder
 from fastweight._errors import InputError
-from fastweight._files import read_versioned, staging_path, write_versioned
+from fastweight._files import RUN_FILE, hash_json, read_versioned, staging_path, write_versioned
 from fastweight._train.plan import Plan
 
 FORMAT, VERSION = "fastweight-run", 1
@@ -31,13 +31,18 @@ class RunFile:
                 "Give the folder that was passed to `fastweight train` as --out."
             )
         content = read_versioned(run.run_file, FORMAT, VERSION)
-        try:
-            return cls(dict(content["data"]), content["plan"] and Plan.from_json(content["plan"]))
-        except (KeyError, TypeError, ValueError) as error:
-            raise InputError(f"{run.run_file} is damaged ({error}). Restore it.") from error
+        data, plan = content.get("data", {}), content.get("plan")
+        # One changed digit would still parse, and the run would go on to other weights.
+        if content.get("sha256") != hash_json([data, plan]):
+            raise InputError(
+                f"{run.run_file} is damaged or was edited: it does not match its checksum. "
+                "Restore it, and change settings with the flags of `fastweight train`."
+            )
+        return cls(data, plan and Plan.from_json(plan))
 
     def write(self, run: RunFolder) -> None:
-        content = {"data": self.data, "plan": self.plan and self.plan.to_json()}
+        plan = self.plan and self.plan.to_json()
+        content = {"data": self.data, "plan": plan, "sha256": hash_json([self.data, plan])}
         write_versioned(run.run_file, FORMAT, VERSION, content)
 
 
