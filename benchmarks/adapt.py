@@ -4,6 +4,7 @@ import lzma
 import math
 import random
 import string
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -34,6 +35,27 @@ def timed(model, texts, adapt):
     return {"nats_per_byte": total.nats_per_byte, "tokens_per_second": total.tokens / seconds}
 
 
+def random_symbols(count, seed):
+    return "".join(random.Random(seed).choices(SYMBOLS, k=count))
+
+
+def on_random_symbols(model, count):
+    noise = random_symbols(count, seed=0)
+    return {
+        "frozen": model.evaluate(text=noise).nats_per_byte,
+        "adapted": model.evaluate(text=noise, adapt=True).nats_per_byte,
+    }
+
+
+def with_a_model_of_random_symbols(count):
+    """It has nothing left to learn, so adapting can only harm it, or cheat."""
+    with tempfile.TemporaryDirectory() as folder:
+        corpus, run = Path(folder, "symbols.txt"), Path(folder, "run")
+        corpus.write_text(random_symbols(500_000, seed=1))
+        fastweight.train(corpus, run, epochs=1)
+        return on_random_symbols(fastweight.load(run), count)
+
+
 def measure(run: Path, characters=120_000, symbols=15_000) -> dict:
     with temporary_split() as (train, held_out):
         primer, texts = "".join(read_texts(train)).encode(), sample_texts(held_out, characters)
@@ -42,7 +64,6 @@ def measure(run: Path, characters=120_000, symbols=15_000) -> dict:
     rate = model._chosen_rate
     choosing = time.perf_counter() - start
     frozen, adapted = timed(model, texts, False), timed(model, texts, True)
-    noise = "".join(random.Random(0).choices(SYMBOLS, k=symbols))
     return {
         "files": len(texts),
         "bytes": len(data),
@@ -54,8 +75,8 @@ def measure(run: Path, characters=120_000, symbols=15_000) -> dict:
         "primed_xz_nats_per_byte": primed_xz(primer, data),
         "random_symbols_nats_per_byte": {
             "entropy": math.log(len(SYMBOLS)),
-            "frozen": model.evaluate(text=noise).nats_per_byte,
-            "adapted": model.evaluate(text=noise, adapt=True).nats_per_byte,
+            "model_of_code": on_random_symbols(model, symbols),
+            "model_of_symbols": with_a_model_of_random_symbols(symbols),
         },
     }
 

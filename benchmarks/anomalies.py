@@ -101,10 +101,15 @@ def measure(run: Path, characters=400_000) -> dict:
     figures = {}
     for name, change in changes.items():
         changed, labels = plant(texts, change, chance)
+        frozen, adapted = (
+            [line.bits_per_byte for line in model.score(text=changed, adapt=adapt)]
+            for adapt in (False, True)
+        )
         figures[name] = {
             "planted": labels.count(True),
             "ordinary": labels.count(False),
-            "auroc": auroc([line.bits_per_byte for line in model.score(text=changed)], labels),
+            "auroc": auroc(frozen, labels),
+            "adapted_auroc": auroc(adapted, labels),
             "n_gram_auroc": auroc(baseline.line_surprises("".join(changed)), labels),
         }
     return figures

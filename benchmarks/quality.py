@@ -59,11 +59,13 @@ def measure_race(train: Path, val: Path, seeds: int) -> dict:
     return {"gpt2": baseline, "fastweight": short, "share_of_time": ratio}
 
 
-def measure_against_attention(train: Path, test: Path, seconds: float, seeds: int) -> dict:
+def measure_against_attention(
+    train: Path, test: Path, seconds: float, seeds: int, *flags: object
+) -> dict:
     runs = {"fastweight": [], "attention": []}
     for seed in range(seeds):
         for name, program in (("fastweight", FASTWEIGHT), ("attention", ATTENTION)):
-            runs[name].append(train_and_score(program, train, test, seconds, seed))
+            runs[name].append(train_and_score(program, train, test, seconds, seed, *flags))
     return {name: summarise(each) for name, each in runs.items()}
 
 
@@ -81,15 +83,15 @@ def measure_axiom_gradients(train: Path, test: Path, seconds: float = 15) -> dic
 def plot(results: dict, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    race, short = results["race"], results["shakespeare"]
+    race, short, long = results["race"], results["shakespeare"], results["long"]
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     for index, run in enumerate(race["gpt2"]["runs"]):
         label = None if index else "GPT-2, nanoGPT's CPU recipe, as it trains"
         axes.plot(*zip(*run["curve"], strict=True), color="tab:gray", linewidth=1, label=label)
     series = {
-        "fastweight, whole commands": [race["fastweight"], short["fastweight"], results["long"]],
-        "the same with attention": [short["attention"]],
+        "fastweight, whole commands": [race["fastweight"], short["fastweight"], long["fastweight"]],
+        "the same with attention": [short["attention"], long["attention"]],
     }
     for label, points in series.items():
         seconds, losses = (

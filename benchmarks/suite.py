@@ -44,7 +44,7 @@ def list_parts(shakespeare: Path, out: Path, seeds: int) -> dict[str, tuple]:
         "race": ("quality.measure_race", train, val, seeds),
         "shakespeare": ("quality.measure_against_attention", train, val, 20, seeds),
         "stdlib": ("quality.measure_against_attention", code, unseen_code, 20, seeds),
-        "long": ("quality.over_seeds", seeds, FASTWEIGHT, train, val, 180, "--val", val),
+        "long": ("quality.measure_against_attention", train, val, 180, seeds, "--val", val),
         "recall": ("recall.measure", seeds),
         "rule": ("rule.measure",),
         "efficiency": ("throughput.measure_efficiency", code),
