@@ -1,6 +1,8 @@
 """The wall clock of a run, over all the commands that have worked on it."""
 
+import collections
 import contextlib
+import statistics
 import time
 from collections.abc import Iterator
 
@@ -9,6 +11,7 @@ from fastweight._train.plan import Plan
 # For the closing sample, and for the interpreter to exit.
 _EXIT_SECONDS = 0.3
 _STARTING_STEPS = 10
+_RECENT_STEPS = 15
 _LEAST_SECONDS_BETWEEN_SAVES = 30.0
 _SHARE_SPENT_SAVING = 0.01
 
@@ -20,6 +23,7 @@ class Clock:
         self._last_save = time.monotonic()
         self.durations = {"step": 0.0, "evaluation": 0.0, "save": 0.0}
         """How long each took last time."""
+        self._recent_steps = collections.deque[float](maxlen=_RECENT_STEPS)
 
     def seconds(self) -> float:
         return time.monotonic() - self._origin
@@ -29,6 +33,8 @@ class Clock:
         start = time.monotonic()
         yield
         self.durations[what] = time.monotonic() - start
+        if what == "step":
+            self._recent_steps.append(self.durations[what])
         if what == "save":
             self._last_save = time.monotonic()
 
@@ -38,7 +44,9 @@ class Clock:
 
     def closing_seconds(self, evaluation_in_steps: float) -> float:
         """What to keep back for the last evaluation, the best model and the last checkpoint."""
-        evaluation = self.durations["evaluation"] or evaluation_in_steps * self.durations["step"]
+        # One stalled step, multiplied up to an evaluation, would end the run there and then.
+        step = statistics.median_low(self._recent_steps) if len(self._recent_steps) > 1 else 0
+        evaluation = self.durations["evaluation"] or evaluation_in_steps * step
         return evaluation + 2 * self.durations["save"] + _EXIT_SECONDS
 
 

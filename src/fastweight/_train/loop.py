@@ -167,7 +167,7 @@ class Trainer:
             interruption.number,
             clock.is_save_due(),
             clock.seconds(),
-            clock.closing_seconds(evaluation_in_steps) if tally.step > 1 else 0,
+            clock.closing_seconds(evaluation_in_steps),
             -tally.micro_batch,
         )
         if plan.time is None:
