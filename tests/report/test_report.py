@@ -196,10 +196,16 @@ def test_condensing_keeps_every_spike(length, data):
 
 
 def test_bad_input_is_refused(run, tmp_path):
+    (tmp_path / "index.html").write_text("<!doctype html><p>My own page.")
     before = snapshot(tmp_path)
     assert "not a run folder" in refusal("report", run.path, run.best)
-    for out in (run.metrics, tmp_path, tmp_path / "absent" / "page.html"):
-        assert ".html file" in refusal("report", run.path, "--out", out)
+    for out, cause in (
+        (run.metrics, ".html file"),
+        (tmp_path, ".html file"),
+        (tmp_path / "absent" / "page.html", "no folder"),
+        (tmp_path / "index.html", "another name"),
+    ):
+        assert cause in refusal("report", run.path, "--out", out)
     assert "RUNS" in refusal("report").upper()
     assert snapshot(tmp_path) == before
 

@@ -11,6 +11,7 @@ from fastweight._errors import FastweightError, InputError
 from fastweight._files import write_atomic
 from fastweight._inference.spans import cached_spans
 from fastweight._progress import SILENT, Progress, log
+from fastweight._report.document import check_destination
 from fastweight._report.facts import RunFacts
 from fastweight._report.history import read_history
 from fastweight._report.page import render
@@ -24,9 +25,10 @@ def write_report(paths: Sequence[Path], out: Path | None, progress: Progress = S
     """Return where the page is, which by default is in the first run."""
     out = out or paths[0] / ("report.html" if len(paths) == 1 else "comparison.html")
     run_files = [RunFile.read(RunFolder(path)) for path in paths]
-    # The page replaces whatever is there, so a slip must not be able to cost a file of the run.
-    if out.suffix.lower() not in (".html", ".htm") or out.is_dir() or not out.parent.is_dir():
-        raise InputError(f"Cannot write a page to {out}. Name an .html file in an existing folder.")
+    # A slip must not take the name of a file that the run has yet to write.
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"Cannot write a page to {out}. Name an .html file.")
+    check_destination(out, "--out")
     names = [path.resolve().name for path in paths]
     if len(set(names)) < len(names):
         names = [str(path) for path in paths]

@@ -22,6 +22,7 @@ from fastweight._cli.terminal import JsonFlag, harmless, say, show_json
 from fastweight._errors import InputError
 from fastweight._files import write_atomic
 from fastweight._progress import SILENT, log
+from fastweight._report.document import check_destination
 
 if TYPE_CHECKING:
     from fastweight._inference.lines import FileScore, Line, ShadedLine
@@ -63,7 +64,7 @@ def score(
         raise InputError("--all gives every line, and --top only some. Leave out one of them.")
     threshold, is_percentile = _parse_limit(fail_above)
     if html:
-        _check_destination(html, paths)
+        check_destination(html, "--html")
 
     from fastweight._api.sources import Sources
     from fastweight._inference.lines import ShadedLine
@@ -132,19 +133,6 @@ def _parse_limit(text: str | None) -> tuple[float | None, bool]:
             f"p99.9, not {text!r}."
         )
     return number, is_percentile
-
-
-def _check_destination(path: Path, inputs: Sequence[str]) -> None:
-    from fastweight._report.heat_map import is_heat_map
-
-    if not path.parent.is_dir():
-        raise InputError(f"There is no folder {path.parent} to write the page in. Create it.")
-    if not path.exists() or (path.is_file() and (not path.stat().st_size or is_heat_map(path))):
-        return
-    if not path.is_file() or path.suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"{path} exists and is not an HTML file. Give --html another name.")
-    if any(path.resolve().is_relative_to(os.path.realpath(each)) for each in inputs):
-        raise InputError(f"{path} is among the files to score. Give --html another name.")
 
 
 def _as_json(ranking: "Ranking", lines: Sequence["Line"]) -> dict[str, Any]:

@@ -4,17 +4,16 @@ import bisect
 import html
 import itertools
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 from fastweight._inference.lines import Line, ShadedLine, is_ranked, runs
 from fastweight._inference.ranking import Ranking
+from fastweight._report.document import head
 
 LEVELS = (3, 5, 7, 10)
 """The bits per byte at which each deeper colour begins."""
 MOST_LINES = 20_000
 """A browser grows slow beyond this many. The rankings cover every line regardless."""
 _MOST_RANKED = 20
-_TITLE = "<title>Surprise · fastweight</title>"
 
 _STYLE = """
 :root { color-scheme: light dark; --faint: light-dark(#667, #99a); --rule: #8884 }
@@ -34,14 +33,6 @@ tr { scroll-margin-top: 30vh }
 .h1 { background: #fc03 } .h2 { background: #fa06 } .h3 { background: #f608 }
 .h4 { background: #f22a }
 """
-
-
-def is_heat_map(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            return _TITLE.encode() in file.read(512)
-    except OSError:
-        return False
 
 
 def levelled(line: ShadedLine) -> Iterator[tuple[str, int]]:
@@ -78,11 +69,7 @@ class HeatMap:
 
         legend = " ".join(f'<span class="h{n}">{low}+</span>' for n, low in enumerate(LEVELS, 1))
         yield (
-            '<!doctype html><html lang="en"><meta charset="utf-8">'
-            '<meta name="viewport" content="width=device-width">'
-            '<meta http-equiv="Content-Security-Policy" '
-            "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
-            f"{_TITLE}<style>{_STYLE}</style><h1>Surprise</h1>"
+            f"{head('Surprise', _STYLE)}<h1>Surprise</h1>"
             f"<p>{ranking.summary()}. Bits per byte of each token: {legend}</p>"
         )
         yield "<h2>Most surprising files</h2><table>"

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fastweight._report.charts import choose_charts, colour
+from fastweight._report.document import head
 from fastweight._report.facts import RunFacts
 from fastweight._report.plot import Chart, draw, short_number
 from fastweight._train.status import format_duration
@@ -30,11 +31,7 @@ def render(runs: Sequence[RunFacts]) -> str:
     title = _text(runs[0].name) if single else f"{len(runs)} runs compared"
     style = resources.files("fastweight._report").joinpath("report.css").read_text("utf-8")
     parts = [
-        '<!doctype html><html lang="en"><meta charset="utf-8">',
-        '<meta name="viewport" content="width=device-width">',
-        '<meta http-equiv="Content-Security-Policy"',
-        " content=\"default-src 'none'; style-src 'unsafe-inline'\">",
-        f"<title>{title} · fastweight</title><style>{style}</style>",
+        head(title, style),
         f"<header><h1>{title}</h1><p>{_text(_subtitle(runs))}</p></header>",
         *(f'<p class="card notice">{_text(notice)}</p>' for notice in _notices(runs)),
         _tiles(runs[0]) if single else _overview(runs),
