@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastweight._cli.app import main
+from fastweight.__main__ import main
 from fastweight._config import Settings
 from fastweight._model import ttt
 from fastweight._ops.linear import linear

@@ -1,3 +1,16 @@
-from fastweight._cli.app import main
+import signal
+import sys
+from typing import NoReturn
 
-main()
+
+def main() -> NoReturn:
+    # Imported here, so that Ctrl-C is quiet from the first moment.
+    try:
+        from fastweight._cli.app import run
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    sys.exit(run(sys.argv[1:]))
+
+
+if __name__ == "__main__":
+    main()

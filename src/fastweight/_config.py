@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from fastweight._errors import InputError
+from fastweight._files import expand_home
 
 LENGTHS = ("steps", "epochs", "time")
 AXIOM_RATE_POSITIONS = 512
@@ -81,14 +82,18 @@ def _text(value: Any) -> str:
     return os.fspath(_require(isinstance(value, str | os.PathLike) and value != "", value))
 
 
-def _texts(value: Any) -> tuple[str, ...]:
-    return tuple(map(_text, value if isinstance(value, list | tuple) else [value]))
+def _path(value: Any) -> str:
+    return expand_home(_text(value))
+
+
+def _several(parse: Callable[[Any], str]) -> Callable[[Any], tuple[str, ...]]:
+    return lambda value: tuple(map(parse, value if isinstance(value, list | tuple) else [value]))
 
 
 SWITCH = Kind("true or false", "", lambda value: _require(isinstance(value, bool), value))
-PATHS = Kind("one or more paths", "PATH", _texts)
-GLOBS = Kind("one or more patterns", "GLOB", _texts)
-_PATH = Kind("a path", "PATH", _text)
+PATHS = Kind("one or more paths", "PATH", _several(_path))
+GLOBS = Kind("one or more patterns", "GLOB", _several(_text))
+_PATH = Kind("a path", "PATH", _path)
 _NAME = Kind("a name", "NAME", _text)
 _POSITIVE = _number("a number above 0", lambda x: x > 0)
 _NOT_NEGATIVE = _number("a number of at least 0", lambda x: x >= 0)
@@ -181,7 +186,8 @@ class Settings:
         """Check `given`, and lay it over the settings in the TOML file `config`."""
         values = _parse_all(given, flag)
         if config is not None:
-            from_file = _parse_all(_read_toml(Path(config)), lambda key: f"{key} in {config}")
+            written = _read_toml(Path(expand_home(config)))
+            from_file = _parse_all(written, lambda key: f"{key} in {config}")
             overruled = LENGTHS if values.keys() & set(LENGTHS) else ()
             values = {k: v for k, v in from_file.items() if k not in overruled} | values
         for group in (LENGTHS, ("tokenizer", "vocab_size"), ("init_from", "vocab_size")):
@@ -206,7 +212,8 @@ def _parse_all(given: Mapping[str, Any], label: Callable[[str], str]) -> dict[st
         if name not in kinds:
             close = difflib.get_close_matches(name, kinds, n=1)
             cure = f"Did you mean {close[0]}?" if close else "See `fastweight train --help`."
-            raise InputError(f"There is no setting {label(key)}. {cure}")
+            named = key if label is flag else label(key)  # The command line stops it earlier.
+            raise InputError(f"There is no setting {named}. {cure}")
         if value is not None:
             try:
                 values[name] = kinds[name].parse(value)

@@ -16,6 +16,12 @@ RUN_FILE = "fastweight-run.json"
 """Marks a run folder, both to open it and to keep it out of a corpus."""
 
 
+def expand_home(path: str | os.PathLike[str]) -> str:
+    """For `~/notes` where no shell has seen it. A name such as `~$draft.txt` stays as it is."""
+    name = os.fspath(path)
+    return os.path.expanduser(name) if Path(name).parts[:1] == ("~",) else name
+
+
 def sync_file(path: Path) -> None:
     # Windows refuses to flush a handle that was opened read-only.
     with path.open("rb+") as file:

@@ -2,6 +2,7 @@ import contextlib
 import html.parser
 import io
 import json
+import os
 import queue
 import shutil
 import subprocess
@@ -10,7 +11,7 @@ import threading
 
 import pytest
 
-from fastweight import load
+from fastweight import InputError, load
 from fastweight._cli.app import run as run_command
 from support import axiom
 from support.commands import COMMAND, fastweight, fastweight_json, fastweight_process, refusal
@@ -131,8 +132,8 @@ def test_outputs_never_replace_other_files(run, notes):
 
 def test_the_heat_map_neither_replaces_its_input_nor_becomes_it(run, notes):
     (own := notes / "index.html").write_text("<p>the lamp was lit</p>")
-    for source in (own, notes):
-        assert "among the files" in refusal("score", run, source, "--html", own)
+    for source in (own, notes, notes / "calm.txt"):
+        assert "another name" in refusal("score", run, source, "--html", own)
     assert own.read_text() == "<p>the lamp was lit</p>"
     command = ("score", run, notes, "--html", notes / "surprise")
     assert fastweight_json(*command) == fastweight_json(*command)
@@ -158,7 +159,7 @@ def test_a_missing_path_is_refused_before_any_work(run, tmp_path, command):
 
 def test_an_unknown_option_is_not_taken_for_a_path(run, notes):
     message = refusal("eval", run, notes, "--adpat")
-    assert message == "Unknown option --adpat. See `fastweight eval --help`.\n"
+    assert message.startswith("Unknown option: --adpat. Did you mean --adapt? See ")
 
 
 def test_generate_prints_only_the_continuation_unless_to_a_terminal(run):
@@ -287,3 +288,38 @@ assert run(["generate", {str(run)!r}, "--prompt", "the " * 300, "--adapt-rate", 
 assert not {{"torch._dynamo", "transformers", "matplotlib"}} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, timeout=300)
+
+
+def test_a_prompt_without_its_flag_is_explained(run):
+    assert "--prompt" in refusal("generate", run, "Dear")
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_output_that_cannot_be_written_ends_without_a_traceback(run):
+    def ending(stdout):
+        command = [*COMMAND, "generate", run, "--json", "--max-tokens", "1"]
+        done = subprocess.run(command, stdout=stdout, stderr=subprocess.PIPE)
+        return done.returncode, done.stderr.decode()
+
+    with open("/dev/full", "wb") as full:
+        status, message = ending(full)
+    assert (status, message.count("\n")) == (1, 1)
+    assert "No space left" in message
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as unread:
+        assert ending(unread) == (141, "")
+
+
+def test_slips_in_python_name_what_to_give(run):
+    model = load(run)
+    with pytest.raises(TypeError, match=r"'max_new_tokens'.*max_tokens"):
+        model.generate("a", max_new_tokens=1)
+    with pytest.raises(TypeError, match=r"'includes'.*include"):
+        model.evaluate(text="a", includes="*")
+    with pytest.raises(InputError, match="text="):
+        model.evaluate("the lamp was lit")
+    with pytest.raises(InputError, match="a number"):
+        model.calibrate("p99")
+    with pytest.raises(InputError, match="generate"):
+        model.stream(["a", "b"])

@@ -122,6 +122,29 @@ def test_a_run_remembers_its_tokenizer_but_not_strict(notes, tmp_path):
     assert (facts["documents"], facts["vocab_size"], len(facts["skipped"])) == (31, 270, 1)
 
 
+def test_a_remembered_pattern_says_what_it_leaves_out(notes, tmp_path):
+    fastweight_json("prepare", "notes", "--out", "run", "--include", "*.txt")
+    (tmp_path / "more").mkdir()
+    (tmp_path / "more" / "a.md").write_text("Other words.")
+    told = fastweight("prepare", "notes", "more", "--out", "run").stderr
+    assert "--include '*.txt', as before" in told
+    assert "Left out: 1 " in told
+
+
+def test_python_and_config_files_know_the_home_folder(notes, tmp_path, monkeypatch):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.chdir(notes)
+    (tmp_path / "held.txt").write_text("the cat sees fish.")
+    (tmp_path / "a.toml").write_text('val = "~/held.txt"')
+    assert api.train("~/notes", "~/run", config="~/a.toml", steps=1).run == tmp_path / "run"
+    model = api.load("~/run")
+    model.read("~/held.txt").save("~/memory")
+    model.load_memory("~/memory")
+    assert (tmp_path / "memory").is_file()
+    assert not (notes / "~").exists()
+
+
 def test_flags_beat_the_config_file(notes, tmp_path):
     config = 'time = "1h"\nd-model = 48\nlayers = 1\nlr = 0.005\nexclude = ["0*"]\n'
     (tmp_path / "a.toml").write_text(config, encoding="utf-8-sig")
@@ -153,7 +176,7 @@ def test_flags_beat_the_config_file(notes, tmp_path):
         ("notes --dropout 1", "below 1"),
         ("notes --time soon", "such as 90s"),
         ("notes --steps 5 --time 9s", "cannot be combined"),
-        ("notes --stpes 5", "--stpes"),
+        ("notes --stpes 5", "--stpes. Did you mean --steps?"),
         ("notes --optimizer sgd", "muon or adamw"),
         ("notes --device tpu", "no device 'tpu'"),
         ("notes --stabilize", "--arch axiom"),

@@ -10,12 +10,13 @@ import numpy as np
 import torch
 
 from fastweight._api.locate import StrPath, find_run, open_model
-from fastweight._api.sources import Paths, Reading, Sources, Texts, as_tuple
+from fastweight._api.sources import Paths, Reading, Sources, Texts, as_tuple, check_keywords
 from fastweight._checkpoint.layout import RunFolder
 from fastweight._checkpoint.model_folder import StoredModel
 from fastweight._data.cache import TokenCache
 from fastweight._data.tokenizer import Tokenizer
 from fastweight._errors import InputError
+from fastweight._files import expand_home
 from fastweight._inference.evaluate import Evaluation, add_up, watched
 from fastweight._inference.generate import generate
 from fastweight._inference.healing import Healer
@@ -111,6 +112,8 @@ class Model:
 
     def stream(self, prompt: str = "", **settings: Unpack[Generating]) -> Iterator[str]:
         """What `generate` gives, in pieces of whole characters as they are made."""
+        if not isinstance(prompt, str):
+            raise InputError("`stream` takes one string. For several prompts, use `generate`.")
         return (text for _, text in self._generate([prompt], settings))
 
     def evaluate(
@@ -138,8 +141,8 @@ class Model:
 
     def calibrate(self, percentile: float, *, adapt: bool | float = False) -> float:
         """The bits per byte within which this percentage of the run's validation lines stay."""
-        if not 0 <= percentile <= 100:
-            raise InputError(f"A percentile must be from 0 to 100, not {percentile}.")
+        if isinstance(percentile, str) or not 0 <= percentile <= 100:
+            raise InputError(f"A percentile must be a number from 0 to 100, not {percentile!r}.")
         try:
             validation = self._validation(CALIBRATION_TOKENS)
         except InputError as error:
@@ -172,9 +175,10 @@ class Model:
 
     def load_memory(self, path: StrPath) -> Memory:
         """Open what `Memory.save` wrote for this model."""
-        return load_memory(Path(path), self._stored)
+        return load_memory(Path(expand_home(path)), self._stored)
 
     def _generate(self, prompts: Sequence[str], settings: Generating) -> Iterator[tuple[int, str]]:
+        check_keywords(settings, Generating.__annotations__)
         memory, adapt = settings.pop("memory", None), settings.pop("adapt", False)
         sampling = Sampling(**{**settings, "stop": as_tuple(settings.get("stop") or ())})  # type: ignore[arg-type]
         if not all(isinstance(prompt, str) for prompt in prompts):
@@ -271,4 +275,5 @@ def load(
         device: Such as "cpu" or "cuda:1". The default is the fastest there is.
         tokenizer: For a `.bin` file, a tokenizer.json to use in place of the one its sidecar names.
     """
+    path, tokenizer = expand_home(path), tokenizer and expand_home(tokenizer)
     return Model(open_model(path, tokenizer), device or "auto", run=find_run(path))

@@ -1,7 +1,7 @@
 """The text that a model is asked to read: paths, or strings."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypedDict
 
@@ -9,6 +9,7 @@ from fastweight._api.locate import StrPath
 from fastweight._data.corpus import Document, ReadOptions, Skipped, read_documents
 from fastweight._data.walk import STDIN
 from fastweight._errors import InputError
+from fastweight._files import expand_home
 from fastweight._progress import log
 
 Paths = StrPath | Iterable[StrPath]
@@ -30,13 +31,21 @@ def as_tuple(texts: Texts) -> tuple[str, ...]:
     return (texts,) if isinstance(texts, str) else tuple(texts)
 
 
+def check_keywords(given: Iterable[str], known: Collection[str]) -> None:
+    """Python's own message would name the private class that the keywords are passed on to."""
+    for name in given:
+        if name not in known:
+            raise TypeError(f"There is no argument {name!r}. There are {', '.join(known)}.")
+
+
 class Sources:
     def __init__(
         self, paths: Paths, text: Texts | None, reading: Reading, output: Path | None = None
     ) -> None:
         """`output` is a file that the command writes, and that an earlier run may have left."""
+        check_keywords(reading, Reading.__annotations__)
         several = [paths] if isinstance(paths, str | os.PathLike) else paths
-        self._paths = [os.fspath(path) for path in several]
+        self._paths = [expand_home(path) for path in several]
         if bool(self._paths) == (text is not None):
             raise InputError("Give either paths to read, or text=.")
         for path in self._paths:
@@ -76,7 +85,8 @@ def _check_exists(path: str) -> None:
         if path != STDIN:
             os.stat(path)
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+        cure = "Check the path." + " In Python, give text itself as text=." * (" " in path)
+        raise InputError(f"Cannot read {path}: {error.strerror}. {cure}") from error
 
 
 def _document(name: str, text: str) -> Document:

@@ -12,6 +12,7 @@ from fastweight._checkpoint.layout import RunFolder
 from fastweight._checkpoint.model_folder import StoredModel
 from fastweight._config import Settings
 from fastweight._errors import InputError
+from fastweight._files import expand_home
 from fastweight._progress import SILENT, Progress
 from fastweight._train.launch import Request, launch
 from fastweight._train.process import STOP_SIGNALS
@@ -53,5 +54,6 @@ def train_with(
         return open_model(path, settings.tokenizer if is_axiom_file(Path(path)) else None)
 
     paths = [corpus] if isinstance(corpus, str | os.PathLike) else corpus
-    names = [os.fspath(path) for path in paths]
-    return launch(Request(names, RunFolder(Path(out)), settings, open_base, progress, started))
+    names = [expand_home(path) for path in paths]
+    run = RunFolder(Path(expand_home(out)))
+    return launch(Request(names, run, settings, open_base, progress, started))

@@ -1,13 +1,15 @@
 """The `fastweight` command: its subcommands, and how each kind of failure ends."""
 
+import difflib
+import errno
 import itertools
 import os
 import signal
 import sys
-from typing import NoReturn
 
-from cyclopts import App, CycloptsError, Parameter
+from cyclopts import App, CycloptsError, Parameter, UnusedCliTokensError
 
+from fastweight._cli.reading import UnknownFlagError
 from fastweight._cli.startup import mark_start
 from fastweight._cli.terminal import show_error, show_notices
 from fastweight._errors import FastweightError, InputError
@@ -24,6 +26,7 @@ COMMANDS = {
     "export": ("export", "Write a model for Hugging Face or the Axiom engine."),
     "train-semantic": ("train_semantic", "Stand in for Axiom's trainer, set by AXIOM_* variables."),
 }
+_BROKEN_PIPE_STATUS = 141  # As a shell reports SIGPIPE, which Windows has no name for.
 
 
 def _version() -> str:
@@ -66,9 +69,7 @@ def run(arguments: list[str]) -> int:
         sys.stdout.flush()
         return status or 0
     except CycloptsError as error:
-        error.verbose = False
-        command = arguments[:1] if arguments[0] in COMMANDS else []
-        show_error(f"{error} See `{' '.join(['fastweight', *command])} --help`.")
+        show_error(_explain_usage(error, arguments[0]))
         return 2
     except FastweightError as error:
         show_error(str(error))
@@ -76,10 +77,33 @@ def run(arguments: list[str]) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
-        # The reader has left, as `head` does. Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _abandon_stdout()  # The reader has left, as `head` does.
+        return _BROKEN_PIPE_STATUS
+    except OSError as error:
+        # Writes to our own files explain themselves, so this one was to stdout.
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT) or error.filename:
+            raise
+        _abandon_stdout()
+        show_error(f"Could not write the output: {error.strerror}. Free some space.")
         return 1
 
 
-def main() -> NoReturn:
-    sys.exit(run(sys.argv[1:]))
+def _explain_usage(error: CycloptsError, command: str) -> str:
+    error.verbose = False
+    cause = str(error)
+    if isinstance(error, UnknownFlagError):
+        arguments = _build_app([command])[command].assemble_argument_collection()
+        flags = [name for argument in arguments for name in argument.names]
+        close = difflib.get_close_matches(cause.partition("=")[0], flags, n=1)
+        cause = f"Unknown option: {cause}." + (f" Did you mean {close[0]}?" if close else "")
+    elif isinstance(error, UnusedCliTokensError):
+        cause = f"{command} does not take {', '.join(map(repr, error.unused_tokens or ()))}."
+        if command == "generate":
+            cause += " Give a prompt with --prompt, in quotes if it has spaces."
+    program = f"fastweight {command}" if command in COMMANDS else "fastweight"
+    return f"{cause} See `{program} --help`."
+
+
+def _abandon_stdout() -> None:
+    """Python would fail again when it flushes at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -15,11 +15,15 @@ if TYPE_CHECKING:
     from fastweight._api.model import Model
 
 
+class UnknownFlagError(CycloptsError):
+    """Its message is the flag."""
+
+
 def _refuse_flags(_: object, value: str | Sequence[str] | None) -> None:
     """To let "-" through, the parser has to be told to take unknown flags for paths too."""
     for path in [value] if isinstance(value, str) else value or ():
         if path.startswith("-") and path != "-" and not os.path.exists(path):
-            raise CycloptsError(msg=f"Unknown option {path}.")
+            raise UnknownFlagError(msg=path)
 
 
 PATH_OR_STDIN = Parameter(allow_leading_hyphen=True, validator=_refuse_flags)

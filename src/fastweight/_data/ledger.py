@@ -99,6 +99,9 @@ class Ledger:
         for topic, count in self._logged.items():
             if count > MAX_LOGGED:
                 log.info("%s more %s are not shown.", f"{count - MAX_LOGGED:,}", topic)
+        self.tell_left_out()
+
+    def tell_left_out(self) -> None:
         if self.left_out:
             log.info("Left out: %s.", self.describe_left_out())
 

@@ -54,6 +54,8 @@ def prepare(
     cache = _open_if_whole(folder, old) if old else None
     if old and cache and is_stamped(folder, old, stamp):
         if not (changes := _changed_settings(old, request)):
+            ledger.tell_left_out()
+            val_ledger.tell_left_out()
             return cache
         if frozen:
             raise _refusal(changes)

@@ -15,6 +15,7 @@ from fastweight._checkpoint.model_folder import StoredModel, weights_digest
 from fastweight._checkpoint.tensors import read_noted_tensors, write_tensors
 from fastweight._data.corpus import Document
 from fastweight._errors import InputError
+from fastweight._files import expand_home
 from fastweight._inference.reader import Reader
 from fastweight._inference.rows import start_token
 from fastweight._optim.state import optimizer_tensors, restore_optimizer
@@ -38,7 +39,8 @@ class Memory:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, which only the same model can load."""
         reader, learner = self._reader, self._reader.learner
-        check_destination(Path(path))
+        destination = Path(expand_home(path))
+        check_destination(destination)
         tensors = {"pending": torch.from_numpy(reader.pending)}
         tensors |= _under("state", reader.state or {})
         if learner:
@@ -53,7 +55,8 @@ class Memory:
             "rate": learner.rate if learner else 0.0,
             "steps": learner.steps if learner else 0,
         }
-        write_tensors(Path(path), tensors, json.dumps(note | {"sha256": _checksum(note, tensors)}))
+        note["sha256"] = _checksum(note, tensors)
+        write_tensors(destination, tensors, json.dumps(note))
 
 
 def identity(stored: StoredModel) -> list[str]:

@@ -1,6 +1,7 @@
 """The token cache of a run: made from the corpus if one is given, and else the one it has."""
 
 import dataclasses
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -58,6 +59,9 @@ def open_corpus(
         return _reopen(run, stored, given, tokenizer)
 
     data = stored.data | given
+    for name in ("include", "exclude"):
+        if name not in given and data.get(name):
+            log.info("Reading with %s %s, as before.", flag(name), shlex.join(data[name]))
     if tokenizer is not None:
         data.pop("vocab_size", None)
     elif has_cache and "vocab_size" not in data:

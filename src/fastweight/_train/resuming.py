@@ -26,7 +26,7 @@ def revise(plan: Plan, settings: Settings) -> Plan:
     stored = plan.to_json() | plan.shape
     fixed = given.keys() - {*CHANGEABLE, *LENGTHS, "stop_after", *settings.given("Data")}
     if conflicts := [
-        f"{flag(name)} {given[name]}, but it has {_spell(stored.get(name))}"
+        f"{flag(name)} {given[name]}, but {_spell(stored.get(name))}"
         for name in sorted(fixed)
         if not _is_same(name, given[name], stored.get(name))
     ]:
@@ -44,7 +44,7 @@ def _is_same(name: str, given: Any, stored: Any) -> bool:
 
 
 def _spell(value: object) -> str:
-    return "none" if value is None else str(value)
+    return "it began without that" if value is None else f"it has {value}"
 
 
 def extend(plan: Plan, settings: Settings, tally: Tally, windows: int) -> Plan:
