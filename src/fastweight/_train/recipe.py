@@ -65,7 +65,7 @@ class Recipe:
         """Grows with the model, as long as the text has enough of each token to learn it."""
         if self.settings.vocab_size is not None:
             return self.settings.vocab_size
-        by_model, by_text = 4 * math.sqrt(self.weights(size)), distinct_tokens / 200
+        by_model, by_text = 4 * math.sqrt(self.weights(size)), distinct_tokens / 300
         return min(32768, max(512, _power_of_two(min(by_model, by_text))))
 
     def batch_size(self, tokens: float, window: int, distinct_tokens: float) -> int:
