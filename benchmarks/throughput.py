@@ -5,6 +5,7 @@ import statistics
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -95,18 +96,29 @@ def measure_windows(corpus: Path, steps: int = 12) -> dict:
     }
 
 
-def measure_processes(corpus: Path, batch: int = 32, steps: int = 10, rounds: int = 3) -> dict:
-    """The same global batch on one process and on two, each with one thread."""
+def measure_processes(corpus: Path, batch: int = 32, steps: int = 30, rounds: int = 3) -> dict:
+    """The same global batch on one process and on two, each with one thread.
+
+    Two unrelated runs side by side show the most that the machine's two cores can give.
+    """
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
     if sys.platform == "linux":
         environment["GLOO_SOCKET_IFNAME"] = "lo"
     torchrun = ("-m", "torch.distributed.run", "--master-addr", "127.0.0.1", "--nproc-per-node", 2)
-    speeds = {1: [], 2: []}
-    for _ in range(rounds):
-        for size, launcher in ((1, ()), (2, torchrun)):
-            with tempfile.TemporaryDirectory() as run:
-                flags = ("--batch-size", batch, "--steps", steps, "--max-tokens", 200_000, "--json")
-                command = (*launcher, *FASTWEIGHT, "train", corpus, "--out", run, *SHAPE, *flags)
-                speeds[size].append(python(*command, environment=environment)["tokens_per_second"])
-    ratios = [two / one for one, two in zip(*speeds.values(), strict=True)]
-    return {"tokens_per_second": speeds, "speed_ups": ratios, "speed_up": statistics.median(ratios)}
+    flags = ("--batch-size", batch, "--steps", steps, "--max-tokens", 200_000, "--json")
+
+    def speed(launcher: tuple) -> float:
+        with tempfile.TemporaryDirectory() as run:
+            command = (*launcher, *FASTWEIGHT, "train", corpus, "--out", run, *SHAPE, *flags)
+            return python(*command, environment=environment)["tokens_per_second"]
+
+    runs = []
+    with ThreadPoolExecutor(2) as pool:
+        for _ in range(rounds):
+            one, two = speed(()), speed(torchrun)
+            runs.append({"one": one, "two": two, "unrelated": sum(pool.map(speed, [(), ()]))})
+    return {
+        "tokens_per_second": runs,
+        "speed_up": statistics.median(run["two"] / run["one"] for run in runs),
+        "unrelated_speed_up": statistics.median(run["unrelated"] / run["one"] for run in runs),
+    }
