@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +53,11 @@ def explain_write_errors(path: Path) -> Iterator[None]:
             f"Could not write {path}: {error.strerror or error}. What was saved before is intact. "
             "Free some space or fix the permissions, then run the same command again."
         ) from error
+
+
+def may_replace(path: Path, is_ours: Callable[[Path], bool]) -> bool:
+    """Whether writing there loses nothing. A rename would also replace a device or a pipe."""
+    return not path.exists() or (path.is_file() and (not path.stat().st_size or is_ours(path)))
 
 
 def write_atomic(path: Path, data: bytes) -> None:

@@ -159,7 +159,8 @@ def test_a_missing_path_is_refused_before_any_work(run, tmp_path, command):
 
 def test_an_unknown_option_is_not_taken_for_a_path(run, notes):
     message = refusal("eval", run, notes, "--adpat")
-    assert message.startswith("Unknown option: --adpat. Did you mean --adapt? See ")
+    expected = "Unknown option: --adpat. Did you mean --adapt? See `fastweight eval --help`.\n"
+    assert message == expected
 
 
 def test_generate_prints_only_the_continuation_unless_to_a_terminal(run):

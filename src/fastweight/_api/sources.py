@@ -85,8 +85,8 @@ def _check_exists(path: str) -> None:
         if path != STDIN:
             os.stat(path)
     except OSError as error:
-        cure = "Check the path." + " In Python, give text itself as text=." * (" " in path)
-        raise InputError(f"Cannot read {path}: {error.strerror}. {cure}") from error
+        hint = " In Python, give text itself as text=." if " " in path else ""
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.{hint}") from error
 
 
 def _document(name: str, text: str) -> Document:

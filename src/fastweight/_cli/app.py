@@ -3,7 +3,6 @@
 import difflib
 import errno
 import itertools
-import os
 import signal
 import sys
 
@@ -11,7 +10,7 @@ from cyclopts import App, CycloptsError, Parameter, UnusedCliTokensError
 
 from fastweight._cli.reading import UnknownFlagError
 from fastweight._cli.startup import mark_start
-from fastweight._cli.terminal import show_error, show_notices
+from fastweight._cli.terminal import abandon, show_error, show_notices
 from fastweight._errors import FastweightError, InputError
 
 # The module and function of each command, imported only when it runs, and its line in the help.
@@ -77,13 +76,13 @@ def run(arguments: list[str]) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
-        _abandon_stdout()  # The reader has left, as `head` does.
+        abandon(sys.stdout)  # The reader has left, as `head` does.
         return _BROKEN_PIPE_STATUS
     except OSError as error:
         # Writes to our own files explain themselves, so this one was to stdout.
         if error.errno not in (errno.ENOSPC, errno.EDQUOT) or error.filename:
             raise
-        _abandon_stdout()
+        abandon(sys.stdout)
         show_error(f"Could not write the output: {error.strerror}. Free some space.")
         return 1
 
@@ -102,8 +101,3 @@ def _explain_usage(error: CycloptsError, command: str) -> str:
             cause += " Give a prompt with --prompt, in quotes if it has spaces."
     program = f"fastweight {command}" if command in COMMANDS else "fastweight"
     return f"{cause} See `{program} --help`."
-
-
-def _abandon_stdout() -> None:
-    """Python would fail again when it flushes at exit."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

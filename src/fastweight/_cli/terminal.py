@@ -9,7 +9,7 @@ import re
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, TextIO
 
 from cyclopts import Parameter
 
@@ -32,14 +32,18 @@ def is_leader() -> bool:
     return os.environ.get("RANK", "0") == "0" or "WORLD_SIZE" not in os.environ
 
 
+def abandon(stream: TextIO) -> None:
+    """After a failed write, Python would fail again when it flushes at exit."""
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
 def say(text: str) -> None:
     try:
         print(harmless(text), file=sys.stderr, flush=True)
     except OSError:
         # Ctrl-C also ends a `tee`, and a log's disk can fill. Neither may keep a run from saving.
-        # Python would fail again when it flushes at exit.
-        with open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), sys.stderr.fileno())
+        abandon(sys.stderr)
 
 
 def show_error(message: str) -> None:

@@ -15,7 +15,7 @@ from fastweight._checkpoint.model_folder import StoredModel, weights_digest
 from fastweight._checkpoint.tensors import read_noted_tensors, write_tensors
 from fastweight._data.corpus import Document
 from fastweight._errors import InputError
-from fastweight._files import expand_home
+from fastweight._files import expand_home, may_replace
 from fastweight._inference.reader import Reader
 from fastweight._inference.rows import start_token
 from fastweight._optim.state import optimizer_tensors, restore_optimizer
@@ -66,8 +66,7 @@ def identity(stored: StoredModel) -> list[str]:
 def check_destination(path: Path) -> None:
     if not path.parent.is_dir():
         raise InputError(f"There is no folder {path.parent} to save the memory in. Create it.")
-    # Saving renames over the path, which would also replace a device or a pipe.
-    if path.exists() and not (path.is_file() and (not path.stat().st_size or _holds_memory(path))):
+    if not may_replace(path, _holds_memory):
         raise InputError(f"{path} exists and is not a memory. Save the memory under another name.")
 
 

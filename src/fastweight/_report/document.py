@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from fastweight._errors import InputError
+from fastweight._files import may_replace
 
 _OPENING = (
     '<!doctype html><html lang="en"><meta charset="utf-8">'
@@ -23,15 +24,15 @@ def head(title: str, style: str) -> str:
 def check_destination(path: Path, flag: str) -> None:
     if not path.parent.is_dir():
         raise InputError(f"There is no folder {path.parent} to write the page in. Create it.")
-    if path.exists() and not (path.is_file() and _is_empty_or_ours(path)):
+    if not may_replace(path, _is_our_page):
         raise InputError(
             f"{path} exists and is not a page by fastweight. Give {flag} another name."
         )
 
 
-def _is_empty_or_ours(path: Path) -> bool:
+def _is_our_page(path: Path) -> bool:
     try:
         with path.open("rb") as file:
-            return file.read(len(_OPENING)) in (b"", _OPENING.encode())
+            return file.read(len(_OPENING)) == _OPENING.encode()
     except OSError:
         return False
