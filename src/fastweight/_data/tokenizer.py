@@ -1,7 +1,6 @@
 """Text to token ids and back, exactly, on the `tokenizers` library."""
 
 import functools
-import hashlib
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,7 +14,7 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from fastweight._data.segments import GPT2_BOUNDARY, SEGMENT_CHARS, WORD_BOUNDARY, by_line, cut_at
 from fastweight._errors import InputError
-from fastweight._files import write_atomic
+from fastweight._files import hash_json, write_atomic
 from fastweight._progress import log
 
 END_OF_TEXT = "<|endoftext|>"
@@ -117,7 +116,7 @@ class Tokenizer:
             sorted(self._specials.items()),
             sorted(self._added_text.items()),
         ]
-        return hashlib.sha256(json.dumps(essence, sort_keys=True).encode()).hexdigest()
+        return hash_json(essence)
 
     def segments(self, pieces: Iterable[str]) -> Iterator[str]:
         """Cut text into strings for `encode_segments`. The ids do not depend on the pieces."""

@@ -1,6 +1,5 @@
 """What a model has read, and the file that keeps it."""
 
-import hashlib
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,7 +14,7 @@ from fastweight._checkpoint.model_folder import StoredModel, weights_digest
 from fastweight._checkpoint.tensors import read_noted_tensors, write_tensors
 from fastweight._data.corpus import Document
 from fastweight._errors import InputError
-from fastweight._files import expand_home, may_replace
+from fastweight._files import expand_home, hash_json, may_replace
 from fastweight._inference.reader import Reader
 from fastweight._inference.rows import start_token
 from fastweight._optim.state import optimizer_tensors, restore_optimizer
@@ -132,8 +131,7 @@ def _within(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def _checksum(note: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> str:
     # Even contiguous, a tensor of one element or none may have a stride that hides its bytes.
     dense = {name: x.clone(memory_format=torch.contiguous_format) for name, x in tensors.items()}
-    content = json.dumps([note, weights_digest(dense)], sort_keys=True)
-    return hashlib.sha256(content.encode()).hexdigest()
+    return hash_json([note, weights_digest(dense)])
 
 
 def continue_reading(reader: Reader, ids: list[int]) -> None:
