@@ -34,16 +34,16 @@ class NGram:
             yield grams
 
     def line_surprises(self, text):
-        data, chances = text.encode(), 1 / 256
+        data, probabilities = text.encode(), 1 / 256
         for grams, table in zip(self._grams(data), self.tables, strict=True):
             keys, counts, contexts, totals, kinds = table
             (count,) = look_up(grams, keys, counts)
             total, kind = look_up(grams >> 8, contexts, totals, kinds)
-            chances = np.where(
-                total, (count + kind * chances) / np.maximum(total + kind, 1), chances
+            probabilities = np.where(
+                total, (count + kind * probabilities) / np.maximum(total + kind, 1), probabilities
             )
         ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")) + 1
-        return [-line.mean() for line in np.split(np.log2(chances), ends) if len(line)]
+        return [-line.mean() for line in np.split(np.log2(probabilities), ends) if len(line)]
 
 
 def look_up(wanted, keys, *columns):
@@ -58,14 +58,14 @@ def foreign_lines():
     return sorted(line for line in lines if len(line) >= SHORTEST)
 
 
-def plant(texts, change, chance):
+def plant(texts, change, rng):
     """The changed texts, and for each line True (planted), False or None (too short to count)."""
     changed, labels = [], []
     for text in texts:
         lines = text.removesuffix("\n").split("\n")
         for index, line in enumerate(lines):
             content = line.strip()
-            if len(content) >= SHORTEST and chance.random() < PLANTED_SHARE:
+            if len(content) >= SHORTEST and rng.random() < PLANTED_SHARE:
                 lines[index] = line.replace(content, change(content))
             labels.append(lines[index] != line if len(content) >= SHORTEST else None)
         changed.append("\n".join(lines) + "\n")
@@ -82,16 +82,16 @@ def measure(run: Path, characters=400_000) -> dict:
     with temporary_split() as (train, held_out):
         baseline = NGram("".join(read_texts(train)).encode())
         texts = sample_texts(held_out, characters, longest=math.inf)
-    model, chance, foreign = fastweight.load(run), random.Random(0), foreign_lines()
+    model, rng, foreign = fastweight.load(run), random.Random(0), foreign_lines()
     code = [line for line in foreign if not line.startswith(("//", "/*", "*"))]
 
     def shuffled(parts):
-        return chance.sample(parts, len(parts))
+        return rng.sample(parts, len(parts))
 
     changes = {
-        "code_swapped_in": lambda line: chance.choice(code),
+        "code_swapped_in": lambda line: rng.choice(code),
         # Harder: a comment is English, as docstrings are.
-        "code_or_comment_swapped_in": lambda line: chance.choice(foreign),
+        "code_or_comment_swapped_in": lambda line: rng.choice(foreign),
         "tokens_shuffled": lambda line: model._tokenizer.decode(
             shuffled(model._tokenizer.encode(line))
         ),
@@ -100,7 +100,7 @@ def measure(run: Path, characters=400_000) -> dict:
     }
     figures = {}
     for name, change in changes.items():
-        changed, labels = plant(texts, change, chance)
+        changed, labels = plant(texts, change, rng)
         frozen, adapted = (
             [line.bits_per_byte for line in model.score(text=changed, adapt=adapt)]
             for adapt in (False, True)

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from fastweight.__main__ import main
 from fastweight._config import Settings
 from fastweight._model import ttt
+from fastweight._ops.delta_mixer import HEAD_SIZE
 from fastweight._ops.linear import linear
-from fastweight._ops.portable import HEAD_SIZE
-from fastweight._train.recipe import Recipe
+from fastweight._plan.recipe import Recipe
 
 
 @functools.lru_cache(8)

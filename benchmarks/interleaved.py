@@ -9,20 +9,20 @@ from unittest import mock
 import torch
 
 import fastweight
-from fastweight._train.step import Stepper
+from fastweight._train.train_step import TrainStep
 
 SHAPE = {"d_model": 256, "layers": 4, "vocab_size": 4096, "batch_size": 16, "window": 128}
 
 
 def measure(corpus: Path, steps: int = 100) -> dict:
     a, b = torch.randn(2048, 1024), torch.randn(1024, 1024)
-    take_step, training, bare = Stepper.__call__, [], []
+    take_step, training, bare = TrainStep.__call__, [], []
 
-    def step_then_multiply(stepper: Stepper, rate_share: float) -> dict:
+    def step_then_multiply(train_step: TrainStep, rate_share: float) -> dict:
         start = time.perf_counter()
-        record = take_step(stepper, rate_share)
+        record = take_step(train_step, rate_share)
         seconds = time.perf_counter() - start
-        network = stepper.state.network
+        network = train_step.state.network
         weights = dict(network.named_parameters())
         matrices = network.head.numel() + sum(weights[n].numel() for n in network.hidden_matrices())
         training.append(6e-9 * matrices * SHAPE["batch_size"] * SHAPE["window"] / seconds)
@@ -35,7 +35,7 @@ def measure(corpus: Path, steps: int = 100) -> dict:
     recipe = {"optimizer": "adamw", "precision": "fp32", "steps": steps, "eval_every": steps}
     with (
         tempfile.TemporaryDirectory() as run,
-        mock.patch.object(Stepper, "__call__", step_then_multiply),
+        mock.patch.object(TrainStep, "__call__", step_then_multiply),
     ):
         fastweight.train(corpus, run, **SHAPE, **recipe)
     speeds = {

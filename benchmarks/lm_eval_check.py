@@ -12,7 +12,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import fastweight
-from fastweight._api.export import export_model
+from fastweight._export.model_export import export_model
 
 
 def measure(model: Path, files: list[Path]) -> dict:

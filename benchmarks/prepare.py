@@ -14,7 +14,7 @@ from pathlib import Path
 import tokenizers
 
 from benchmarks.commands import FASTWEIGHT, fastweight, with_peak_memory
-from fastweight._data.cache import TokenCache
+from fastweight._tokens.token_cache import TokenCache
 
 BARE_BYTES = 20_000_000
 

@@ -55,10 +55,10 @@ def costs(length, state):
 
 
 def measure(length=10**9, reshards=200, stored_length=10**7) -> dict:
-    chance = random.Random(0)
+    rng = random.Random(0)
     uneven, largest = None, 0
     for _ in range(reshards):
-        commits = [chance.randrange(1000) for _ in range(chance.randint(1, 16))]
+        commits = [rng.randrange(1000) for _ in range(rng.randint(1, 16))]
         uneven = advance(length, uneven, commits)
         largest = max(largest, len(json.dumps(uneven)))
 

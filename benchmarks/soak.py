@@ -37,7 +37,7 @@ def kill_once(command: list[str], run: Path, delay: float) -> bool:
 
 
 def measure(kills: int = 100, seed: int = 0) -> dict:
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     with tempfile.TemporaryDirectory() as folder:
         straight, broken = Path(folder, "straight"), Path(folder, "broken")
         # The text is small, so that the run crosses many epochs.
@@ -45,9 +45,7 @@ def measure(kills: int = 100, seed: int = 0) -> dict:
         reference = fastweight(*command, straight)
         arguments = [sys.executable, *FASTWEIGHT, *map(str, command), broken]
         longest = reference["wall_seconds"] / kills
-        in_saves = sum(
-            kill_once(arguments, broken, chance.uniform(0, longest)) for _ in range(kills)
-        )
+        in_saves = sum(kill_once(arguments, broken, rng.uniform(0, longest)) for _ in range(kills))
         reached = fastweight("info", broken)["step"]
         fastweight(*command, broken)
         expected, found = outcome(straight), outcome(broken)

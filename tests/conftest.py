@@ -1,9 +1,17 @@
 import signal
 
+import pytest
 from hypothesis import settings
+
+from support.runs import write_corpus
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 
 # A shell starts background jobs with SIGINT ignored, and the tests send real ones.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    return write_corpus(tmp_path_factory.mktemp("corpus"))

@@ -12,9 +12,9 @@ from fastweight._errors import FastweightError, InputError
 if TYPE_CHECKING:
     from fastweight._api.model import Model, load
     from fastweight._api.training import TrainResult, train
-    from fastweight._inference.evaluate import Evaluation
-    from fastweight._inference.lines import Line
-    from fastweight._inference.memory import Memory
+    from fastweight._inference.generation.memory import Memory
+    from fastweight._inference.scoring.evaluation import Evaluation
+    from fastweight._inference.scoring.lines import Line
 
 __all__ = [
     "Evaluation",

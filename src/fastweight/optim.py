@@ -6,6 +6,8 @@ from fastweight._optim.early_stopping import EarlyStopping
 from fastweight._optim.loss_scaler import LossScaler
 from fastweight._optim.muon import Muon
 from fastweight._optim.named import scale_rates
+from fastweight._optim.optimizer_file import load_optimizer, save_optimizer
+from fastweight._optim.optimizer_state import optimizer_tensors, restore_optimizer
 from fastweight._optim.precision import Precision, choose_precision
 from fastweight._optim.schedules import (
     constant,
@@ -14,8 +16,6 @@ from fastweight._optim.schedules import (
     step_decay,
     warmup_hold_decay,
 )
-from fastweight._optim.state import optimizer_tensors, restore_optimizer
-from fastweight._optim.state_file import load_optimizer, save_optimizer
 from fastweight._optim.step import StepOutcome, accumulate_gradients, guarded_step
 
 __all__ = [

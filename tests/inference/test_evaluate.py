@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastweight
-from fastweight._checkpoint.model_folder import weights_digest
-from fastweight._inference.learner import BLOCK
-from fastweight._inference.reader import Reader
-from fastweight._inference.rows import Framer
+from fastweight._inference.dynamic_evaluation import BLOCK
+from fastweight._inference.scoring.scorer import Scorer
+from fastweight._inference.scoring.token_rows import ResetMarker
+from fastweight._storage.model_folder import weights_digest
 from support import axiom
 from support.models import plain_losses, prose, random_model, stored, tokenizer, trained_model
 from support.networks import random_network
@@ -56,8 +56,8 @@ def test_an_axiom_run_is_scored_without_the_start_token_that_it_trained_with():
 
 @given(st.integers(2, 1600), st.lists(st.sampled_from([0, 1, 2, 511, 512, 513, 1023])))
 def test_engine_blocks_overlap_by_one_however_the_ids_arrive(length, cuts):
-    ids, framer = np.arange(length), Framer(axiom.random_network(layers=1))
-    row = np.concatenate([framer.frame(part) for part in np.split(ids, sorted(cuts))])
+    ids, marker = np.arange(length), ResetMarker(axiom.random_network(layers=1))
+    row = np.concatenate([marker.mark(part) for part in np.split(ids, sorted(cuts))])
     blocks = [[~start, *ids[start + 1 : start + 512]] for start in range(0, length - 1, 511)]
     assert row.tolist() == [id for block in blocks for id in block]
 
@@ -71,8 +71,8 @@ def random_row(length):
 @pytest.mark.parametrize("rate", [0, 0.003])
 def test_losses_do_not_depend_on_how_the_text_arrives(rate):
     network, row = random_network(d_model=32), random_row(300)
-    whole = Reader(network, rate).read(row).losses
-    reader = Reader(network, rate)
+    whole = Scorer(network, rate).read(row).losses
+    reader = Scorer(network, rate)
     parts = np.split(row, [0, 1, 2, 2, BLOCK, BLOCK + 1, BLOCK + 2, 250])
     pieces = np.concatenate([reader.read(part).losses for part in parts])
     np.testing.assert_allclose(pieces, whole, atol=1e-4)
@@ -80,13 +80,13 @@ def test_losses_do_not_depend_on_how_the_text_arrives(rate):
 
 def test_adapting_never_looks_ahead_and_leaves_the_model_alone():
     network, row = random_network(d_model=32), random_row(5 * BLOCK)
-    digest, frozen = weights_digest(network.state_dict()), Reader(network).read(row).losses
-    adapted = Reader(network, 0.01).read(row).losses
+    digest, frozen = weights_digest(network.state_dict()), Scorer(network).read(row).losses
+    adapted = Scorer(network, 0.01).read(row).losses
     np.testing.assert_allclose(adapted[: BLOCK + 1], frozen[: BLOCK + 1], atol=1e-5)
     assert not np.allclose(adapted[BLOCK + 1 :], frozen[BLOCK + 1 :], atol=1e-2)
     for place in (2 * BLOCK, 2 * BLOCK + 1, 3 * BLOCK + 9):
         changed = np.concatenate([row[:place], row[place:] % 49 + 1])
-        assert (Reader(network, 0.01).read(changed).losses[:place] == adapted[:place]).all()
+        assert (Scorer(network, 0.01).read(changed).losses[:place] == adapted[:place]).all()
     assert weights_digest(network.state_dict()) == digest
     assert all(parameter.grad is None for parameter in network.parameters())
 
@@ -105,7 +105,7 @@ def test_adapting_to_random_symbols_comes_near_their_entropy_but_not_below():
 
 def test_a_rate_that_diverges_is_reported():
     with pytest.raises(fastweight.FastweightError, match="lower --adapt-rate"):
-        Reader(random_model()._network, 1e30).read(np.array(tokenizer().encode(prose(100))))
+        Scorer(random_model()._network, 1e30).read(np.array(tokenizer().encode(prose(100))))
 
 
 @pytest.mark.parametrize("adapt", [1, 1e30, -0.1, "yes", None])

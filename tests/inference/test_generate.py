@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastweight
-from fastweight._inference.decoder import native_step, portable_step
-from fastweight._inference.sampling import Sampling, sample
-from fastweight._inference.transcript import Transcript
+from fastweight._inference.generation.sampling import Sampling, sample
+from fastweight._inference.generation.text_stream import TextStream
+from fastweight._model.decoders import native_step, portable_step
 from support import axiom
 from support.forms import INSTRUCTION_SETS, using_kernels
 from support.models import prose, random_model, stored, tokenizer, trained_model
@@ -105,13 +105,13 @@ def test_generation_ends_at_the_end_token_a_stop_string_or_the_limit():
 
 @given(st.text("ab漢", max_size=12), st.lists(st.text("ab漢", min_size=1, max_size=3), max_size=2))
 def test_streamed_text_is_whole_characters_up_to_the_first_stop(text, stop):
-    transcript, shown = Transcript(stop), ""
+    text_stream, shown = TextStream(stop), ""
     for byte in (text + "字").encode()[:-1]:
-        shown += transcript.add(bytes([byte]))
-        if transcript.stopped:
+        shown += text_stream.add(bytes([byte]))
+        if text_stream.stopped:
             break
     found = [(text.find(each) + len(each), text.find(each)) for each in stop if each in text]
-    assert shown + transcript.close() == (text[: min(found)[1]] if found else text)
+    assert shown + text_stream.close() == (text[: min(found)[1]] if found else text)
 
 
 @pytest.mark.parametrize(
@@ -126,9 +126,9 @@ def test_streamed_text_is_whole_characters_up_to_the_first_stop(text, stop):
     ],
 )
 def test_tokens_are_drawn_with_the_right_chances(settings, weights):
-    logits, chance = np.log(np.array([0.1, 0.5, 1e-30, 0.4], np.float32)), np.random.default_rng(0)
+    logits, rng = np.log(np.array([0.1, 0.5, 1e-30, 0.4], np.float32)), np.random.default_rng(0)
     sampling = Sampling(**settings)
-    counts = np.bincount([sample(logits, sampling, chance) for _ in range(3000)], minlength=4)
+    counts = np.bincount([sample(logits, sampling, rng) for _ in range(3000)], minlength=4)
     np.testing.assert_allclose(counts / 3000, np.array(weights) / sum(weights), atol=0.025)
     assert ((counts == 0) == (np.array(weights) == 0)).all()
 

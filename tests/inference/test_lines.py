@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastweight
-from fastweight._data.corpus import Document
-from fastweight._inference.lines import KEPT_BYTES, Line, runs, split_lines
-from fastweight._inference.spans import encode_documents, score_spans
+from fastweight._inference.scoring.lines import KEPT_BYTES, Line, runs, split_lines
+from fastweight._inference.scoring.spans import encode_documents, score_spans
+from fastweight._text.documents import Document
 from support import axiom
 from support.models import plain_losses, prose, tokenizer, trained_model
 
@@ -57,8 +57,8 @@ def test_a_line_pays_for_its_own_end_and_not_for_the_next_ones_indent():
     ids = [tokenizer().start_token, *tokenizer().encode(first)]
     with torch.no_grad():
         hidden, _ = model._network(torch.tensor([ids]))
-        chances = (hidden[0, -1] @ model._network.head.T).softmax(0).tolist()
-    ends = sum(p for id, p in enumerate(chances) if tokenizer().decode([id]).startswith("\n"))
+        probabilities = (hidden[0, -1] @ model._network.head.T).softmax(0).tolist()
+    ends = sum(p for id, p in enumerate(probabilities) if tokenizer().decode([id]).startswith("\n"))
     expected = (plain_losses(model._network, ids).sum() - math.log(ends)) / math.log(2)
     for second in ("a ferry", "    the tide"):
         assert next(model.score(text=f"{first}\n{second}")).bits == pytest.approx(expected, 1e-4)

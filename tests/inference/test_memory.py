@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import fastweight
-from fastweight._checkpoint.tensors import read_noted_tensors, write_tensors
+from fastweight._storage.tensor_files import read_noted_tensors, write_tensors
 from support import axiom
 from support.models import prose, random_model, trained_model
 

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 
 from fastweight._errors import InputError
-from fastweight._interop.axiom_files import read_axiom
 from fastweight._model.axiom import AxiomNetwork, AxiomShape
+from fastweight._storage.axiom.axiom_files import read_axiom
 from support.axiom import FAST_FORMS, GOLDEN, each_mode, mean_loss, random_network, use_form
 
 EXPECTED = json.loads((GOLDEN / "expected.json").read_text(encoding="utf-8"))

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastweight._errors import InputError
-from fastweight._ops.axiom.dispatch import axiom_rule
+from fastweight._ops.axiom import axiom_rule
 from fastweight._ops.axiom.inner import STATE_LIMIT, Inner
 from support.axiom import FAST_FORMS, each_mode, use_form
 

@@ -5,7 +5,7 @@ import types
 import pytest
 import torch
 
-from fastweight._ops import cuda, portable, reference
+from fastweight._ops.delta_rule import cuda, portable, reference
 from fastweight.nn import TTTLayer
 from support.forms import assert_all_close
 

@@ -6,8 +6,12 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastweight._ops import head, kernels, native, portable, reference
+from fastweight._ops import head, kernels, native
+from fastweight._ops.add_norm import portable as portable_norm
+from fastweight._ops.delta_mixer import portable
+from fastweight._ops.delta_rule import reference
 from fastweight._ops.linear import linear
+from fastweight._ops.mlp import portable as portable_mlp
 from support.forms import (
     INSTRUCTION_SETS,
     assert_all_close,
@@ -68,7 +72,7 @@ def test_a_state_of_another_shape_is_refused():
 @pytest.mark.parametrize("size", [3, 64, 70])
 def test_add_norm(each_library, dtype, size):
     inputs = (torch.randn(3, 45, size), torch.randn(3, 45, size).to(dtype), torch.randn(size))
-    forms = [functools.partial(form.add_norm, dropout=0.0) for form in (native, portable)]
+    forms = [functools.partial(form.add_norm, dropout=0.0) for form in (native, portable_norm)]
     check(*forms, inputs, dtype)
     check(*[functools.partial(form, None) for form in forms], inputs[1:], dtype)
 
@@ -90,7 +94,7 @@ def test_dropout_is_fair_and_the_same_in_both_directions(each_library):
 @pytest.mark.parametrize(("rows", "size"), [(5, 7), (300, 96)])
 def test_mlp(each_library, dtype, rows, size):
     shapes = ((2, rows, size), (3 * size, size), (size, 3 * size))
-    check(native.mlp, portable.mlp, [torch.randn(shape).to(dtype) for shape in shapes], dtype)
+    check(native.mlp, portable_mlp.mlp, [torch.randn(shape).to(dtype) for shape in shapes], dtype)
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(64, 300), (300, 64), (3, 2)])

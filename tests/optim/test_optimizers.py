@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from fastweight._errors import InputError
+from fastweight._ops.newton_schulz.portable import orthogonalise
 from fastweight._optim import muon
-from fastweight._optim.newton_schulz import orthogonalise
 from fastweight.optim import AdamW, Muon, optimizer_tensors, scale_rates
 from support.optim import MATRICES, OPTIMIZERS, assert_identical, backward, make_model, take_steps
 

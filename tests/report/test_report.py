@@ -9,14 +9,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastweight._checkpoint.layout import RunFolder
-from fastweight._checkpoint.model_folder import load_model
-from fastweight._data.cache import TokenCache
 from fastweight._report.facts import RunFacts
 from fastweight._report.history import History, read_history
+from fastweight._report.loss_by_position import loss_by_position
 from fastweight._report.page import render
 from fastweight._report.plot import MOST_POINTS, condense
-from fastweight._report.positions import loss_by_position
+from fastweight._storage.model_folder import load_model
+from fastweight._storage.run_folder import RunFolder
+from fastweight._tokens.token_cache import TokenCache
 from support.commands import fastweight, fastweight_json, refusal
 from support.corpora import prose, snapshot, write_files
 from support.models import plain_losses

@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 
-from fastweight._data.corpus import ReadOptions, read_documents
+from fastweight._text.documents import ReadOptions, read_documents
 
 WORDS = "the of a fast weight learns while it reads café naïve state token window 42 x_y".split()  # noqa: SIM905
 

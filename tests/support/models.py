@@ -7,13 +7,13 @@ import numpy as np
 import torch
 
 from fastweight._api.model import Model
-from fastweight._checkpoint.layout import RunFolder
-from fastweight._checkpoint.model_folder import StoredModel, save_model, weights_digest
-from fastweight._data.prepare import prepare
-from fastweight._data.tokenizer import train_tokenizer
 from fastweight._model.ttt import TTTNetwork, TTTShape
 from fastweight._ops.head import head_loss
 from fastweight._optim.adamw import AdamW
+from fastweight._storage.model_folder import StoredModel, save_model, weights_digest
+from fastweight._storage.run_folder import RunFolder
+from fastweight._tokens.preparation import prepare
+from fastweight._tokens.tokenizer import train_tokenizer
 from support.networks import random_network
 
 WORDS = ("import", "harbour", "lantern", "quietly", "window", "漢字")
@@ -22,8 +22,8 @@ LOG_LINES = ("the lamp was lit at dusk", "    the tide went out again", "a ferry
 
 def prose(lines, seed=0):
     """Text that the trained model knows well."""
-    chance = random.Random(seed)
-    return "".join(f"{chance.choice(LOG_LINES)} {chance.choice(WORDS)}\n" for _ in range(lines))
+    rng = random.Random(seed)
+    return "".join(f"{rng.choice(LOG_LINES)} {rng.choice(WORDS)}\n" for _ in range(lines))
 
 
 @functools.cache

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import support.runs
-from fastweight._data.cache import TokenCache
-from fastweight._data.windows import Windows
+from fastweight._order.windows import Windows
+from fastweight._tokens.token_cache import TokenCache
 from support.commands import COMMAND, fastweight, fastweight_json, fastweight_process, refusal
 from support.runs import TINY, assert_same_run, checkpoints, metrics, snapshot, write_corpus
 

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 import fastweight as api
-from fastweight._data.cache import TokenCache
 from fastweight._ops.head import head_loss
+from fastweight._tokens.token_cache import TokenCache
 from fastweight._train.validation import Validation
 from support.commands import fastweight, fastweight_json, refusal
 from support.runs import TINY, checkpoints, metrics, snapshot, tensors, write_corpus
@@ -25,7 +25,7 @@ def losses(run):
 
 @pytest.fixture
 def patch_loss(monkeypatch):
-    return lambda function: monkeypatch.setattr("fastweight._train.step.head_loss", function)
+    return lambda function: monkeypatch.setattr("fastweight._train.train_step.head_loss", function)
 
 
 def test_it_learns_and_reports_the_loss_that_eval_finds(corpus, tmp_path):

@@ -9,18 +9,16 @@ from typing import TypedDict, Unpack, overload
 import numpy as np
 import torch
 
-from fastweight._api.locate import StrPath, find_run, open_model
 from fastweight._api.sources import Paths, Reading, Sources, Texts, as_tuple, check_keywords
-from fastweight._checkpoint.layout import RunFolder
-from fastweight._checkpoint.model_folder import StoredModel
-from fastweight._data.cache import TokenCache
-from fastweight._data.tokenizer import Tokenizer
 from fastweight._errors import InputError
 from fastweight._files import expand_home
-from fastweight._inference.evaluate import Evaluation, add_up, watched
-from fastweight._inference.generate import generate
-from fastweight._inference.healing import Healer
-from fastweight._inference.lines import (
+from fastweight._inference.generation.continuation import generate
+from fastweight._inference.generation.memory import Memory, identity, load_memory, read_more
+from fastweight._inference.generation.sampling import Sampling
+from fastweight._inference.generation.token_healing import TokenHealer
+from fastweight._inference.scoring.adapt_rate import DEFAULT_RATE, TRIAL_TOKENS, choose_rate
+from fastweight._inference.scoring.evaluation import Evaluation, add_up, watched
+from fastweight._inference.scoring.lines import (
     CALIBRATION_TOKENS,
     FileScore,
     Line,
@@ -29,12 +27,8 @@ from fastweight._inference.lines import (
     percentile_of,
     split_lines,
 )
-from fastweight._inference.memory import Memory, identity, load_memory, read_more
-from fastweight._inference.rate import DEFAULT_RATE, TRIAL_TOKENS, choose_rate
-from fastweight._inference.reader import Reader
-from fastweight._inference.rows import start_token
-from fastweight._inference.sampling import Sampling
-from fastweight._inference.spans import (
+from fastweight._inference.scoring.scorer import Scorer
+from fastweight._inference.scoring.spans import (
     Scored,
     Span,
     as_the_engine_reads,
@@ -42,8 +36,14 @@ from fastweight._inference.spans import (
     encode_documents,
     score_spans,
 )
+from fastweight._inference.scoring.token_rows import start_token
 from fastweight._ops.device import choose_device
 from fastweight._progress import SILENT, Progress, log
+from fastweight._storage.model_folder import StoredModel
+from fastweight._storage.model_paths import StrPath, find_run, open_model
+from fastweight._storage.run_folder import RunFolder
+from fastweight._tokens.token_cache import TokenCache
+from fastweight._tokens.tokenizer import Tokenizer
 
 
 class Generating(TypedDict, total=False):
@@ -187,9 +187,9 @@ class Model:
         return generate(start, prompts, self._tokenizer, self._healer, sampling)
 
     @functools.cached_property
-    def _healer(self) -> Healer | None:
+    def _healer(self) -> TokenHealer | None:
         """An Axiom model goes on from the prompt's own tokens, as it does in the engine."""
-        return None if start_token(self._network) is None else Healer(self._tokenizer)
+        return None if start_token(self._network) is None else TokenHealer(self._tokenizer)
 
     @functools.cached_property
     def _scoring_tokenizer(self) -> Tokenizer:
@@ -219,19 +219,19 @@ class Model:
     def _score(self, sources: Sources, adapt: bool | float) -> Iterator[ShadedLine | FileScore]:
         return split_lines(self._scored(sources, self._line_reader(adapt)), self._scoring_tokenizer)
 
-    def _scored(self, sources: Sources, reader: Reader) -> Iterator[Scored]:
+    def _scored(self, sources: Sources, reader: Scorer) -> Iterator[Scored]:
         batches = encode_documents(sources.documents(), self._scoring_tokenizer, sources.live)
         return watched(score_spans(batches, reader), self._progress)
 
-    def _line_reader(self, adapt: bool | float) -> Reader:
+    def _line_reader(self, adapt: bool | float) -> Scorer:
         reader = self._reader(adapt)
         if breaks := break_tokens(self._tokenizer):
             reader.breaks = torch.tensor(breaks, device=self._network.head.device)
         return reader
 
-    def _reader(self, adapt: bool | float) -> Reader:
+    def _reader(self, adapt: bool | float) -> Scorer:
         adapt = _checked(adapt)
-        return Reader(self._network, self._chosen_rate if adapt is True else float(adapt))
+        return Scorer(self._network, self._chosen_rate if adapt is True else float(adapt))
 
     @functools.cached_property
     def _chosen_rate(self) -> float:

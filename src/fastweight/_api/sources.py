@@ -5,12 +5,12 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypedDict
 
-from fastweight._api.locate import StrPath
-from fastweight._data.corpus import Document, ReadOptions, Skipped, read_documents
-from fastweight._data.walk import STDIN
 from fastweight._errors import InputError
 from fastweight._files import expand_home
 from fastweight._progress import log
+from fastweight._storage.model_paths import StrPath
+from fastweight._text.documents import Document, ReadOptions, Skipped, read_documents
+from fastweight._text.walk import STDIN
 
 Paths = StrPath | Iterable[StrPath]
 Texts = str | Iterable[str]

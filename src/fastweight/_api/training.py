@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from fastweight._api.locate import StrPath, is_axiom_file, open_model
-from fastweight._checkpoint.layout import RunFolder
-from fastweight._checkpoint.model_folder import StoredModel
 from fastweight._config import Settings
 from fastweight._errors import InputError
 from fastweight._files import expand_home
 from fastweight._progress import SILENT, Progress
+from fastweight._storage.model_folder import StoredModel
+from fastweight._storage.model_paths import StrPath, is_axiom_file, open_model
+from fastweight._storage.run_folder import RunFolder
 from fastweight._train.launch import Request, launch
-from fastweight._train.process import STOP_SIGNALS
-from fastweight._train.summary import TrainResult
+from fastweight._train.process_settings import STOP_SIGNALS
+from fastweight._train.run_summary import TrainResult
 
 __all__ = ["TrainResult", "train", "train_with"]
 

@@ -14,7 +14,7 @@ from fastweight._cli.reading import (
 from fastweight._cli.terminal import JsonFlag, show_json, show_result
 
 if TYPE_CHECKING:
-    from fastweight._inference.evaluate import Evaluation
+    from fastweight._inference.scoring.evaluation import Evaluation
 
 
 def evaluate(

@@ -23,7 +23,7 @@ def export(
         out: A new or empty folder.
         tokenizer: For an Axiom .bin file, a tokenizer.json in place of the one its sidecar names.
     """
-    from fastweight._api.export import export_model
+    from fastweight._export.model_export import export_model
 
     files = export_model(model, format, out, tokenizer)
     if json:

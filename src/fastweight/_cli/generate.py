@@ -14,8 +14,9 @@ from fastweight._cli.reading import (
     ReadingFlags,
     Repeatable,
 )
-from fastweight._cli.terminal import JsonFlag, harmless, show_json
+from fastweight._cli.terminal import JsonFlag, show_json
 from fastweight._errors import InputError
+from fastweight._escaping import harmless
 from fastweight._progress import log
 
 
@@ -52,8 +53,8 @@ def generate(
         memory: Start from what --save-memory stored.
         save_memory: Store what was read, up to but not including the prompt, in this file.
     """
-    from fastweight._inference.memory import check_destination
-    from fastweight._inference.sampling import Sampling
+    from fastweight._inference.generation.memory import check_destination
+    from fastweight._inference.generation.sampling import Sampling
 
     # Mistakes should show before a long context is read, not after.
     settings = Sampling(

@@ -12,8 +12,8 @@ def info(
     run: Annotated[Path, Parameter(help="A run folder.")], /, *, json: JsonFlag = False
 ) -> None:
     """Show where a run stands, as of its newest checkpoint."""
-    from fastweight._checkpoint.layout import RunFolder
-    from fastweight._train.summary import describe_run
+    from fastweight._storage.run_folder import RunFolder
+    from fastweight._train.run_summary import describe_run
 
     facts = describe_run(RunFolder(run))
     if json:

@@ -14,9 +14,9 @@ def prepare(
     *corpus: Corpus, out: Out, config: Config = None, json: JsonFlag = False, **settings: Any
 ) -> None:
     """Only train the tokenizer and fill the token cache."""
-    from fastweight._checkpoint.layout import RunFolder
-    from fastweight._data.ledger import counted
-    from fastweight._train.corpus import prepare_run
+    from fastweight._storage.run_folder import RunFolder
+    from fastweight._text.skip_log import counted
+    from fastweight._train.run_tokens import prepare_run
 
     parsed = Settings.parse(settings, config)
     cache = prepare_run(RunFolder(out), corpus, parsed, terminal_progress())

@@ -69,8 +69,8 @@ class ModelFlags:
         return self.adapt if self.adapt_rate is None else self.adapt_rate
 
     def load(self, path: Path, progress: Progress | None = None) -> "Model":
-        from fastweight._api.locate import find_run, open_model
         from fastweight._api.model import Model
+        from fastweight._storage.model_paths import find_run, open_model
 
         stored, progress = open_model(path, self.tokenizer), progress or terminal_progress()
         return Model(stored, self.device, run=find_run(path), progress=progress)

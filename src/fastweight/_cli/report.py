@@ -19,7 +19,7 @@ def report(
         runs: Run folders.
         out: The page. By default report.html in the run, or comparison.html in the first one.
     """
-    from fastweight._api.report import write_report
+    from fastweight._api.reporting import write_report
 
     page = write_report(runs, out, terminal_progress())
     if json:

@@ -18,15 +18,16 @@ from fastweight._cli.reading import (
     ModelFlags,
     ReadingFlags,
 )
-from fastweight._cli.terminal import JsonFlag, harmless, say, show_json
+from fastweight._cli.terminal import JsonFlag, say, show_json
 from fastweight._errors import InputError
+from fastweight._escaping import harmless
 from fastweight._files import write_atomic
 from fastweight._progress import SILENT, log
-from fastweight._report.document import check_destination
+from fastweight._report.html_file import check_destination
 
 if TYPE_CHECKING:
-    from fastweight._inference.lines import FileScore, Line, ShadedLine
-    from fastweight._inference.ranking import Ranking
+    from fastweight._inference.scoring.lines import FileScore, Line, ShadedLine
+    from fastweight._inference.scoring.ranking import Ranking
 
 GATE_STATUS = 3
 _SHOWN_BY_DEFAULT = 20
@@ -67,8 +68,8 @@ def score(
         check_destination(html, "--html")
 
     from fastweight._api.sources import Sources
-    from fastweight._inference.lines import ShadedLine
-    from fastweight._inference.ranking import Ranking
+    from fastweight._inference.scoring.lines import ShadedLine
+    from fastweight._inference.scoring.ranking import Ranking
     from fastweight._report.heat_map import HeatMap
 
     sources = Sources(paths, None, reading.keywords(), output=html)
@@ -78,7 +79,7 @@ def score(
         threshold = loaded.calibrate(threshold, adapt=using.adaptation)
         log.info("%s of the validation lines is %.2f bits per byte.", fail_above, threshold)
     ranking = Ranking(_SHOWN_BY_DEFAULT if top is None and not json else top, threshold)
-    heat_map = HeatMap(ranking, harmless)
+    heat_map = HeatMap(ranking)
     results = loaded._score(sources, using.adaptation)
     if threshold is not None and paths == ("-",):
         results = _unless_empty(results)
@@ -111,7 +112,7 @@ def _unless_empty(
     results: Iterator["ShadedLine | FileScore"],
 ) -> Iterator["ShadedLine | FileScore"]:
     """A diff with no changes has no line above the limit, so it passes the gate."""
-    from fastweight._inference.evaluate import NoTextError
+    from fastweight._inference.scoring.evaluation import NoTextError
 
     try:
         yield from results

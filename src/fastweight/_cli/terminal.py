@@ -5,7 +5,6 @@ import json
 import logging
 import math
 import os
-import re
 import sys
 import time
 from collections.abc import Iterator, Mapping
@@ -13,21 +12,15 @@ from typing import Annotated, Any, TextIO
 
 from cyclopts import Parameter
 
+from fastweight._escaping import harmless
 from fastweight._progress import Progress, Update, log
 
 JsonFlag = Annotated[bool, Parameter(name="--json", help="Print the result as one JSON object.")]
 
 _SECONDS_BETWEEN_LINES = 5.0
-# Control characters other than tab and newline, and the marks that reorder a line.
-_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def harmless(text: str) -> str:
-    """Spell out whatever a terminal would obey, so that users' text stays text."""
-    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
-
-
-def is_leader() -> bool:
+def is_rank_zero() -> bool:
     """Under torchrun, only the first process reports."""
     return os.environ.get("RANK", "0") == "0" or "WORLD_SIZE" not in os.environ
 
@@ -68,7 +61,7 @@ class _Notices(logging.Handler):
 def show_notices() -> Iterator[None]:
     handler, level, propagate = _Notices(), log.level, log.propagate
     log.addHandler(handler)
-    log.setLevel(logging.INFO if is_leader() else logging.WARNING)
+    log.setLevel(logging.INFO if is_rank_zero() else logging.WARNING)
     log.propagate = False
     try:
         yield
@@ -122,6 +115,6 @@ class _Bars(Progress):
 
 
 def terminal_progress() -> Progress:
-    if not is_leader():
+    if not is_rank_zero():
         return Progress()
     return _Bars() if sys.stderr.isatty() and os.environ.get("TERM") != "dumb" else _Lines()

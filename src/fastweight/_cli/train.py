@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from fastweight._cli.flags import Config, Corpus, Out, with_settings
 from fastweight._cli.startup import command_started, quick_imports
-from fastweight._cli.terminal import JsonFlag, is_leader, say, show_json, terminal_progress
+from fastweight._cli.terminal import JsonFlag, is_rank_zero, say, show_json, terminal_progress
 from fastweight._config import Settings
 
 if TYPE_CHECKING:
-    from fastweight._train.summary import TrainResult
+    from fastweight._train.run_summary import TrainResult
 
 _SAMPLE_TOKENS = 100
 _FINISHED = ("steps", "epochs", "time", "patience")
@@ -28,7 +28,7 @@ def train(
         from fastweight._api.training import train_with
 
     result = train_with(corpus, out, parsed, terminal_progress(), command_started())
-    if is_leader():
+    if is_rank_zero():
         _summarise(result)
         if json:
             show_json(dataclasses.asdict(result) | {"run": str(result.run)})

@@ -3,9 +3,9 @@
 import os
 import signal
 
+from fastweight._axiom_trainer.environment import read_environment
 from fastweight._cli.startup import command_started, quick_imports
 from fastweight._cli.terminal import say, show_result, terminal_progress
-from fastweight._interop.semantic_environment import read_environment
 
 
 def train_semantic() -> int:
@@ -25,7 +25,7 @@ def train_semantic() -> int:
     """
     environment = read_environment(os.environ)
     with quick_imports():
-        from fastweight._interop.semantic import invoke
+        from fastweight._axiom_trainer.invocation import invoke
 
     reason, best_loss = invoke(environment, terminal_progress(), command_started())
     if reason.startswith("SIG"):

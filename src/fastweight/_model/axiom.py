@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from fastweight._config import AXIOM_RATE_POSITIONS
 from fastweight._errors import InputError
 from fastweight._model.network import Network, Shape, State
-from fastweight._ops.axiom.dispatch import Backend, axiom_rule
-from fastweight._ops.axiom.inner import Inner
+from fastweight._ops.axiom import Backend, Inner, axiom_rule
 from fastweight._ops.linear import linear
 
 MIN_KEEP = 0.001

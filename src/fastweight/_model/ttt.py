@@ -7,7 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from fastweight._model.network import Network, Shape, State
-from fastweight._ops.dispatch import HEAD_SIZE, TAPS, add_norm, linear, mix, mlp
+from fastweight._ops.add_norm import add_norm
+from fastweight._ops.delta_mixer import HEAD_SIZE, TAPS, mix
+from fastweight._ops.linear import linear
+from fastweight._ops.mlp import mlp
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -10,8 +10,8 @@ from torch.autograd.function import once_differentiable
 
 from fastweight._ops import kernels
 from fastweight._ops.linear import compute_dtype, matmul
-from fastweight._ops.portable import HEAD_SIZE, TAPS
 
+HEAD_SIZE, TAPS = 32, 4
 HEAD_SIZES = (32, 64, 128)
 STORAGE_TYPES = (torch.float32, torch.bfloat16)
 _RUN = 16  # kRun in recurrence.h

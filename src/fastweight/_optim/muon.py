@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fastweight._errors import InputError
+from fastweight._ops.newton_schulz.portable import orthogonalise
 from fastweight._optim.adamw import (
     ADAMW_SLOTS,
     adamw_defaults,
@@ -16,7 +17,6 @@ from fastweight._optim.adamw import (
 from fastweight._optim.checks import check_number
 from fastweight._optim.clipping import gradients_of
 from fastweight._optim.named import Group, NamedOptimizer, NamedParameters, plain_name, trainable
-from fastweight._optim.newton_schulz import orthogonalise
 from fastweight._optim.sharding import gather_like, local, part_like
 
 Orthogonalise = Callable[[list[Tensor]], list[Tensor]]

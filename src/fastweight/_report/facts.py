@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from fastweight._plan.plan import Plan
 from fastweight._report.history import History, Values
-from fastweight._train.plan import Plan
 
 
 @dataclasses.dataclass

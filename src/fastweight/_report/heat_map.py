@@ -3,11 +3,12 @@
 import bisect
 import html
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-from fastweight._inference.lines import Line, ShadedLine, is_ranked, runs
-from fastweight._inference.ranking import Ranking
-from fastweight._report.document import head
+from fastweight._escaping import harmless
+from fastweight._inference.scoring.lines import Line, ShadedLine, is_ranked, runs
+from fastweight._inference.scoring.ranking import Ranking
+from fastweight._report.html_file import head
 
 LEVELS = (3, 5, 7, 10)
 """The bits per byte at which each deeper colour begins."""
@@ -41,11 +42,13 @@ def levelled(line: ShadedLine) -> Iterator[tuple[str, int]]:
         yield "".join(text for text, _ in parts), level
 
 
+def _escape(text: str) -> str:
+    return html.escape(harmless(text))
+
+
 class HeatMap:
-    def __init__(self, ranking: Ranking, spell_out: Callable[[str], str]) -> None:
-        """`spell_out` makes invisible characters visible."""
+    def __init__(self, ranking: Ranking) -> None:
         self._ranking = ranking
-        self._escape: Callable[[str], str] = lambda text: html.escape(spell_out(text))
         self._lines: list[ShadedLine] = []
 
     def add(self, line: ShadedLine) -> None:
@@ -60,7 +63,7 @@ class HeatMap:
         anchors = {(line.path, line.number): index for index, line in enumerate(self._lines)}
 
         def link(label: str, path: str, number: int) -> str:
-            index, label = anchors.get((path, number)), self._escape(label)
+            index, label = anchors.get((path, number)), _escape(label)
             return (
                 f"<td>{label}</td>"
                 if index is None
@@ -81,7 +84,7 @@ class HeatMap:
             yield f"<tr>{self._figure(line)}{place}{self._text(line)}"
         for index, line in enumerate(self._lines):
             if line.number == 1:
-                yield f"</table><h2>{self._escape(line.path)}</h2><table>"
+                yield f"</table><h2>{_escape(line.path)}</h2><table>"
             cells = f'<td class="n">{line.number}{self._figure(line)}{self._text(line)}'
             yield f'<tr id="L{index}">{cells}'
         yield "</table>"
@@ -94,6 +97,6 @@ class HeatMap:
         return f'<td class="n{" above" * self._ranking.is_above(line)}">{figure}'
 
     def _text(self, line: ShadedLine) -> str:
-        parts = ((self._escape(text), level) for text, level in levelled(line))
+        parts = ((_escape(text), level) for text, level in levelled(line))
         spans = (f'<span class="h{n}">{text}</span>' if n else text for text, n in parts)
         return f"<td>{''.join(spans)}</td>"

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from fastweight._checkpoint.layout import RunFolder
-from fastweight._train.journal import read_lines
+from fastweight._storage.run_folder import RunFolder
+from fastweight._train.metrics import read_lines
 
 Values = npt.NDArray[np.float64]
 

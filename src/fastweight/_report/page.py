@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from fastweight._report.charts import choose_charts, colour
-from fastweight._report.document import head
 from fastweight._report.facts import RunFacts
+from fastweight._report.html_file import head
 from fastweight._report.plot import Chart, draw, short_number
-from fastweight._train.status import format_duration
+from fastweight._train.status_line import format_duration
 
 _MOST_LISTED = 20
 _ENDINGS = {

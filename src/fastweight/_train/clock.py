@@ -6,7 +6,7 @@ import statistics
 import time
 from collections.abc import Iterator
 
-from fastweight._train.plan import Plan
+from fastweight._plan.plan import Plan
 
 # For the closing sample, and for the interpreter to exit.
 _EXIT_SECONDS = 0.3

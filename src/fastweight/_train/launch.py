@@ -8,30 +8,31 @@ from pathlib import Path
 
 import torch
 
-from fastweight._checkpoint.layout import RunFolder
-from fastweight._checkpoint.model_folder import StoredModel
-from fastweight._checkpoint.step_folder import Checkpoint
 from fastweight._config import Settings
-from fastweight._data.cache import TokenCache
-from fastweight._data.windows import Windows
+from fastweight._distributed.process_group import ProcessGroup, join_process_group
 from fastweight._errors import FastweightError, InputError
+from fastweight._model.architectures import build_network, describe
 from fastweight._model.network import Network
-from fastweight._model.registry import build_network, describe
-from fastweight._ops import cuda
+from fastweight._ops.delta_rule import cuda
 from fastweight._optim.precision import Precision, choose_precision
+from fastweight._order.windows import Windows
+from fastweight._plan import resuming, sizing
+from fastweight._plan.counters import Counters
+from fastweight._plan.hardware import Hardware
+from fastweight._plan.plan import Plan
+from fastweight._plan.recipe import Recipe
+from fastweight._plan.run_file import RunFile, claim
 from fastweight._progress import Progress, log
-from fastweight._train import resuming, sizing
-from fastweight._train.corpus import given_tokenizer, open_corpus
-from fastweight._train.hardware import Hardware
-from fastweight._train.journal import require_tensorboard
+from fastweight._storage.checkpoint_folder import Checkpoint
+from fastweight._storage.model_folder import StoredModel
+from fastweight._storage.run_folder import RunFolder
+from fastweight._tokens.token_cache import TokenCache
 from fastweight._train.loop import MOST_SKIPS_IN_A_ROW, Job, Trainer, final_reason
-from fastweight._train.plan import Plan
-from fastweight._train.process import keep_freed_memory, private_randomness
-from fastweight._train.recipe import Recipe
-from fastweight._train.run_file import RunFile, claim
-from fastweight._train.state import Tally, read_tally
-from fastweight._train.summary import TrainResult, latest_checkpoint
-from fastweight._train.team import Team, join_team
+from fastweight._train.metrics import require_tensorboard
+from fastweight._train.process_settings import keep_freed_memory, private_randomness
+from fastweight._train.run_summary import TrainResult, latest_checkpoint
+from fastweight._train.run_tokens import given_tokenizer, open_corpus
+from fastweight._train.training_state import read_counters
 from fastweight._train.validation import Validation, document_spans
 
 # Compiling takes about a minute, and should be a small part of the run.
@@ -51,44 +52,50 @@ class Request:
 
 def launch(request: Request) -> TrainResult:
     run, settings = request.run, request.settings
-    with join_team() as team, contextlib.ExitStack() as stack:
-        team.on_leader(lambda: stack.enter_context(claim(run)))
-        stored = team.on_leader(lambda: RunFile.read(run).plan)
-        checkpoint = team.on_leader(lambda: latest_checkpoint(run))
-        wishes = settings if stored is None else resuming.revise(stored, settings)
-        hardware = team.together(lambda: _find_hardware(wishes, team))
-        plan = team.on_leader(
+    with join_process_group() as group, contextlib.ExitStack() as stack:
+        group.on_rank_zero(lambda: stack.enter_context(claim(run)))
+        stored = group.on_rank_zero(lambda: RunFile.read(run).plan)
+        checkpoint = group.on_rank_zero(lambda: latest_checkpoint(run))
+        requested = settings if stored is None else resuming.revise(stored, settings)
+        hardware = group.on_all_ranks(lambda: _find_hardware(requested, group))
+        plan = group.on_rank_zero(
             lambda: (
                 _new_plan(request, hardware)
                 if stored is None
                 else _resumed_plan(request, stored, checkpoint, hardware)
             )
         )
-        job, network = team.together(lambda: _build(request, plan, checkpoint is None))
+        job, network = group.on_all_ranks(lambda: _build(request, plan, checkpoint is None))
         keep_freed_memory()
         cuda.allow_compiling(
             (plan.time or 0) >= _SECONDS_TO_REPAY_COMPILING
             or (plan.steps or 0) >= _STEPS_TO_REPAY_COMPILING
         )
-        trainer = Trainer(job, network, team, hardware.device, hardware.precision)
+        trainer = Trainer(job, network, group, hardware.device, hardware.precision)
         if checkpoint is not None:
             trainer.resume(checkpoint)
         if plan != stored:
-            team.on_leader(lambda: dataclasses.replace(RunFile.read(run), plan=plan).write(run))
+            group.on_rank_zero(lambda: dataclasses.replace(RunFile.read(run), plan=plan).write(run))
         reason = trainer.run(request.started, request.progress, settings.stop_after)
-    tally = trainer.state.tally
+    counters = trainer.state.counters
     if reason == "non_finite":
         raise FastweightError(
             f"The loss or gradient was not finite in {MOST_SKIPS_IN_A_ROW} steps in a row, up to "
-            f"step {tally.step}. None of them was applied, and the run is saved. {_cure(hardware)}"
+            f"step {counters.step}. None of them was applied, and the run is saved. "
+            + _cure(hardware)
         )
-    if tally.best_step is None and final_reason(plan, tally, trainer.state.stopping.stale):
+    if counters.best_step is None and final_reason(plan, counters, trainer.state.stopping.stale):
         raise FastweightError(
-            f"The run ended at step {tally.step} with no model to keep: its validation loss was "
+            f"The run ended at step {counters.step} with no model to keep: its validation loss was "
             "never finite. Start a new run with a lower --lr."
         )
     return TrainResult(
-        run.path, tally.step, plan.parameters, *tally.best(), reason, tally.tokens_per_second()
+        run.path,
+        counters.step,
+        plan.parameters,
+        *counters.best(),
+        reason,
+        counters.tokens_per_second(),
     )
 
 
@@ -98,11 +105,13 @@ def _cure(hardware: Hardware) -> str:
     return "Go on with --precision fp32, or start a new run with a lower --lr."
 
 
-def _find_hardware(wishes: Plan | Settings, team: Team) -> Hardware:
-    if wishes.tensorboard:
+def _find_hardware(requested: Plan | Settings, group: ProcessGroup) -> Hardware:
+    if requested.tensorboard:
         require_tensorboard()
-    device = team.device(wishes.device or "auto")
-    return Hardware(device, choose_precision(wishes.precision or "auto", device), team.size)
+    device = group.device(requested.device or "auto")
+    return Hardware(
+        device, choose_precision(requested.precision or "auto", device), group.world_size
+    )
 
 
 def _new_plan(request: Request, hardware: Hardware) -> Plan:
@@ -146,8 +155,10 @@ def _resumed_plan(
             f"The tokens in {request.run.data} are not those that this run began with. "
             "Restore that folder, or choose a new --out."
         )
-    tally = Tally() if checkpoint is None else read_tally(checkpoint)
-    plan = resuming.extend(plan, settings, tally, len(Windows(cache.train, plan.window, plan.seed)))
+    counters = Counters() if checkpoint is None else read_counters(checkpoint)
+    plan = resuming.extend(
+        plan, settings, counters, len(Windows(cache.train, plan.window, plan.seed))
+    )
     return sizing.refit_micro_batch(plan, stored, hardware, settings.micro_batch)
 
 

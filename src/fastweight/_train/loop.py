@@ -9,26 +9,27 @@ from typing import Any
 
 import torch
 
-from fastweight._checkpoint.layout import RunFolder
-from fastweight._checkpoint.model_folder import load_model, save_model
-from fastweight._checkpoint.step_folder import Checkpoint
-from fastweight._checkpoint.store import CheckpointStore
-from fastweight._data.tokenizer import Tokenizer
-from fastweight._data.windows import Windows
+from fastweight._distributed.process_group import ProcessGroup
+from fastweight._distributed.replica import Replica
 from fastweight._errors import InputError
 from fastweight._model.network import Network
 from fastweight._optim.precision import Precision
+from fastweight._order.windows import Windows
+from fastweight._plan.counters import Counters
+from fastweight._plan.lr_schedule import may_stop_early, rate_share
+from fastweight._plan.plan import Plan
 from fastweight._progress import Progress, log
+from fastweight._storage.checkpoint_folder import Checkpoint
+from fastweight._storage.checkpoint_store import CheckpointStore
+from fastweight._storage.model_folder import load_model, save_model
+from fastweight._storage.run_folder import RunFolder
+from fastweight._tokens.tokenizer import Tokenizer
 from fastweight._train.clock import Clock, advance_by_time
-from fastweight._train.journal import Journal
-from fastweight._train.parallel import Replica
-from fastweight._train.plan import Plan
-from fastweight._train.process import Interruption, deferred_signals, private_randomness
-from fastweight._train.rates import decay_has_had_its_chance, rate_share
-from fastweight._train.state import Tally, TrainingState
-from fastweight._train.status import Status
-from fastweight._train.step import Stepper, finite_or_none
-from fastweight._train.team import Team
+from fastweight._train.metrics import MetricsLog
+from fastweight._train.process_settings import Interruption, deferred_signals, private_randomness
+from fastweight._train.status_line import Status
+from fastweight._train.train_step import TrainStep, finite_or_none
+from fastweight._train.training_state import TrainingState
 from fastweight._train.validation import Validation
 
 # Enough for a dynamic loss scale to fall from its highest to its lowest.
@@ -44,51 +45,56 @@ class Job:
     validation: Validation
 
 
-def final_reason(plan: Plan, tally: Tally, stale_evaluations: int) -> str | None:
+def final_reason(plan: Plan, counters: Counters, stale_evaluations: int) -> str | None:
     """Why the run is over, or None if it is not."""
     # Replaying an extended run fills the batch that was its last, so it may need a step less.
-    if plan.samples is not None and tally.samples >= plan.samples:
+    if plan.samples is not None and counters.samples >= plan.samples:
         return "epochs"
-    if plan.steps is not None and tally.step >= plan.steps:
+    if plan.steps is not None and counters.step >= plan.steps:
         return "steps" if plan.epochs is None else "epochs"
-    if plan.steps is None and tally.position >= plan.stages[-1].end:
+    if plan.steps is None and counters.position >= plan.stages[-1].end:
         return "time"
-    if 0 < plan.patience <= stale_evaluations and tally.stages == len(plan.stages):
+    if 0 < plan.patience <= stale_evaluations and counters.stages == len(plan.stages):
         return "patience"
     return None
 
 
 class Trainer:
     def __init__(
-        self, job: Job, network: Network, team: Team, device: torch.device, precision: Precision
+        self,
+        job: Job,
+        network: Network,
+        group: ProcessGroup,
+        device: torch.device,
+        precision: Precision,
     ) -> None:
         plan = job.plan
-        self._job, self._plan, self._team, self._device = job, plan, team, device
+        self._job, self._plan, self._group, self._device = job, plan, group, device
         self._precision = precision
-        self._replica = Replica(network.to(device).train(), team, plan.parallel, device)
-        self.state = TrainingState(network, plan, self._precision, len(job.windows), team)
-        self._take_step = Stepper(
-            plan, self.state, job.windows, self._replica, team, device, self._precision
+        self._replica = Replica(network.to(device).train(), group, plan.parallel, device)
+        self.state = TrainingState(network, plan, self._precision, len(job.windows), group)
+        self._take_step = TrainStep(
+            plan, self.state, job.windows, self._replica, group, device, self._precision
         )
         self._rate_share = rate_share(plan)
         self._store = CheckpointStore(job.run.checkpoints, plan.keep_checkpoints)
         self._identity = {"tokenizer": job.tokenizer.digest, "corpus": plan.data}
         self._is_resumed = False
         self._published_step: int | None = None
-        self._journal: Journal | None = None
+        self._metrics_log: MetricsLog | None = None
         self._clock = Clock(0, 0)
 
     def resume(self, checkpoint: Checkpoint) -> None:
-        self._team.together(lambda: self.state.load(checkpoint, self._team, self._identity))
+        self._group.on_all_ranks(lambda: self.state.load(checkpoint, self._group, self._identity))
         self._is_resumed = True
 
     def run(self, started: float, progress: Progress, stop_after: int | None = None) -> str:
         """Train until there is a reason to stop, and return it. `started` is by time.monotonic."""
-        tally = self.state.tally
-        self._clock = Clock(started, tally.seconds)
+        counters = self.state.counters
+        self._clock = Clock(started, counters.seconds)
         if reason := self._reason_to_stop(stop_after):
             log.info(
-                "Nothing to train: the run is at step %d, and stopped by %s.", tally.step, reason
+                "Nothing to train: the run is at step %d, and stopped by %s.", counters.step, reason
             )
             self._repair_best()
             return reason
@@ -97,91 +103,100 @@ class Trainer:
             stack.enter_context(private_randomness(self._device))
             self._begin(stack)
             update = stack.enter_context(progress.task("Training", 1.0))
-            status = Status(self._plan, tally, self._journal, update)
-            while tally.stop_reason is None:
+            status = Status(self._plan, counters, self._metrics_log, update)
+            while counters.stop_reason is None:
                 self._iterate(status, interruption, stop_after)
             status.close()
-        return tally.stop_reason
+        return counters.stop_reason
 
     def _begin(self, stack: contextlib.ExitStack) -> None:
-        plan, tally = self._plan, self.state.tally
-        tally.stop_reason = tally.pause_loss = None
-        if tally.stages < len(plan.stages):
-            tally.stages, self.state.stopping.stale = len(plan.stages), 0
+        plan, counters = self._plan, self.state.counters
+        counters.stop_reason = counters.pause_loss = None
+        if counters.stages < len(plan.stages):
+            counters.stages, self.state.stopping.stale = len(plan.stages), 0
         if self._is_resumed:
-            log.info("Resuming from step %d.", tally.step)
+            log.info("Resuming from step %d.", counters.step)
         else:
             # From here on, a run without a checkpoint is a damaged one and not a new one.
             self._save()
 
-        def open_journal() -> None:
-            self._journal = Journal(self._job.run, tally.step, plan.tensorboard)
-            stack.callback(self._journal.close)
-            self._journal.rewind(tally.metrics_bytes, tally.last_record)
-            self._journal.event(
+        def open_metrics_log() -> None:
+            self._metrics_log = MetricsLog(self._job.run, counters.step, plan.tensorboard)
+            stack.callback(self._metrics_log.close)
+            self._metrics_log.rewind(counters.metrics_bytes, counters.last_record)
+            self._metrics_log.event(
                 "start",
-                tally.step,
-                processes=self._team.size,
+                counters.step,
+                processes=self._group.world_size,
                 device=str(self._device),
                 precision=str(self._precision),
                 threads=torch.get_num_threads(),
             )
 
-        self._team.on_leader(open_journal)
-        tally.seconds = self._team.highest(self._clock.seconds())[0]
-        if plan.time and not tally.step and tally.seconds > 0.75 * plan.time and self._journal:
+        self._group.on_rank_zero(open_metrics_log)
+        counters.seconds = self._group.all_max(self._clock.seconds())[0]
+        if (
+            plan.time
+            and not counters.step
+            and counters.seconds > 0.75 * plan.time
+            and self._metrics_log
+        ):
             log.warning(
                 "Starting and reading the text took %.0f s of the %g s, which leaves little for "
                 "training. Run this again with a longer --time to go on.",
-                tally.seconds,
+                counters.seconds,
                 plan.time,
             )
 
     def _iterate(self, status: Status, interruption: Interruption, stop_after: int | None) -> None:
-        plan, tally, clock = self._plan, self.state.tally, self._clock
+        plan, counters, clock = self._plan, self.state.counters, self._clock
         with clock.timing("step"):
-            record = self._take_step(self._rate_share(tally.position))
-        tally.training_seconds += clock.durations["step"]
+            record = self._take_step(self._rate_share(counters.position))
+        counters.training_seconds += clock.durations["step"]
         signal_number, is_save_due = self._agree(interruption)
 
-        if tally.step % plan.eval_every == 0 or self._reason_to_stop(None):
+        if counters.step % plan.eval_every == 0 or self._reason_to_stop(None):
             record |= self._evaluate(self._keep_if_best)
-        tally.last_record = record
-        tally.stop_reason = self._reason_to_stop(stop_after) or self._pause(record, signal_number)
-        if tally.stop_reason and "val_loss" not in record:
+        counters.last_record = record
+        counters.stop_reason = self._reason_to_stop(stop_after) or self._pause(
+            record, signal_number
+        )
+        if counters.stop_reason and "val_loss" not in record:
             record = record | self._evaluate(self._keep_for_now)
-        if self._journal is not None:
-            tally.metrics_bytes = self._journal.record(record)
+        if self._metrics_log is not None:
+            counters.metrics_bytes = self._metrics_log.record(record)
         status.show(record)
 
         if plan.checkpoint_every is not None:
-            is_save_due = tally.step % plan.checkpoint_every == 0
-        if is_save_due or tally.stop_reason:
+            is_save_due = counters.step % plan.checkpoint_every == 0
+        if is_save_due or counters.stop_reason:
             self._save()
 
     def _agree(self, interruption: Interruption) -> tuple[int, bool]:
         """Settle what each process sees differently, so that all of them make the same choices."""
-        plan, tally, clock = self._plan, self.state.tally, self._clock
-        evaluation_in_steps = len(self._job.validation.stream) / 3 / (tally.tokens / tally.step)
-        signal_number, is_save_due, seconds, closing, micro_batch = self._team.highest(
+        plan, counters, clock = self._plan, self.state.counters, self._clock
+        evaluation_in_steps = (
+            len(self._job.validation.stream) / 3 / (counters.tokens / counters.step)
+        )
+        signal_number, is_save_due, seconds, closing, micro_batch = self._group.all_max(
             interruption.number,
             clock.is_save_due(),
             clock.seconds(),
             clock.closing_seconds(evaluation_in_steps),
-            -tally.micro_batch,
+            -counters.micro_batch,
         )
         if plan.time is None:
-            tally.position += 1
+            counters.position += 1
         else:
-            spent, left = seconds - tally.seconds, plan.time - seconds - closing
-            tally.position = advance_by_time(plan, tally.position, spent, left)
-        tally.seconds, tally.micro_batch = seconds, int(-micro_batch)
+            spent, left = seconds - counters.seconds, plan.time - seconds - closing
+            counters.position = advance_by_time(plan, counters.position, spent, left)
+        counters.seconds, counters.micro_batch = seconds, int(-micro_batch)
         return int(signal_number), bool(is_save_due)
 
     def _reason_to_stop(self, stop_after: int | None) -> str | None:
-        tally = self.state.tally
-        pause = "stop_after" if stop_after is not None and tally.step >= stop_after else None
-        return final_reason(self._plan, tally, self.state.stopping.stale) or pause
+        counters = self.state.counters
+        pause = "stop_after" if stop_after is not None and counters.step >= stop_after else None
+        return final_reason(self._plan, counters, self.state.stopping.stale) or pause
 
     def _pause(self, record: dict[str, Any], signal_number: int) -> str | None:
         if record["skipped"] and self.state.scaler.overflowed_in_a_row % MOST_SKIPS_IN_A_ROW == 0:
@@ -190,11 +205,11 @@ class Trainer:
 
     def _evaluate(self, keep: Callable[[float], None]) -> dict[str, float | None]:
         # Without gradients, several times a training pass's tokens fit in the same memory.
-        at_once = min(4 * self.state.tally.micro_batch * self._plan.window, self._widest_pass())
+        at_once = min(4 * self.state.counters.micro_batch * self._plan.window, self._widest_pass())
         with self._clock.timing("evaluation"):
             with self._replica.whole(), self._precision.autocast(self._device):
                 loss, per_byte = self._job.validation.measure(
-                    self.state.network, self._team, at_once
+                    self.state.network, self._group, at_once
                 )
             keep(loss)
         return {
@@ -206,29 +221,29 @@ class Trainer:
         return 1024 if self._device.type == "cpu" else 16384
 
     def _keep_if_best(self, loss: float) -> None:
-        tally = self.state.tally
-        may_stop = self._plan.patience > 0 and decay_has_had_its_chance(self._plan, tally.position)
+        counters = self.state.counters
+        may_stop = self._plan.patience > 0 and may_stop_early(self._plan, counters.position)
         self.state.stopping.update(loss, may_stop)
-        if loss < tally.loss_to_beat():
-            tally.best_step, tally.best_loss = tally.step, loss
-            self.state.best_weights = self.state.gather_weights(self._team)
+        if loss < counters.loss_to_beat():
+            counters.best_step, counters.best_loss = counters.step, loss
+            self.state.best_weights = self.state.gather_weights(self._group)
         self._publish_best()
 
     def _keep_for_now(self, loss: float) -> None:
         """A pause gives the best model so far, but must not change how the run ends."""
-        if loss < self.state.tally.loss_to_beat():
-            self.state.tally.pause_loss = loss
+        if loss < self.state.counters.loss_to_beat():
+            self.state.counters.pause_loss = loss
         self._publish_best()
 
     def _publish_best(self) -> None:
         """Bring best/ up to date with the state."""
         job, state = self._job, self.state
-        step, loss = state.tally.best()
+        step, loss = state.counters.best()
         if step is None or step == self._published_step:
             return
-        is_pause = state.tally.pause_loss is not None
-        weights = state.gather_weights(self._team) if is_pause else state.best_weights
-        self._team.on_leader(
+        is_pause = state.counters.pause_loss is not None
+        weights = state.gather_weights(self._group) if is_pause else state.best_weights
+        self._group.on_rank_zero(
             lambda: save_model(
                 job.run.best,
                 state.network,
@@ -250,13 +265,15 @@ class Trainer:
                 return True
             return False
 
-        if self._team.on_leader(is_damaged):
+        if self._group.on_rank_zero(is_damaged):
             self._publish_best()
 
     def _save(self) -> None:
         with self._clock.timing("save"):
-            if self._journal is not None:
-                self._journal.sync()
-            self.state.save(self._store, self._team, self._identity)
-        if self._journal is not None:
-            self._journal.event("save", self.state.tally.step, took=self._clock.durations["save"])
+            if self._metrics_log is not None:
+                self._metrics_log.sync()
+            self.state.save(self._store, self._group, self._identity)
+        if self._metrics_log is not None:
+            self._metrics_log.event(
+                "save", self.state.counters.step, took=self._clock.durations["save"]
+            )

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from fastweight._data.windows import Ids, Stream
+from fastweight._distributed.process_group import ProcessGroup
 from fastweight._errors import InputError
-from fastweight._inference.rows import ENGINE_BLOCK
+from fastweight._inference.scoring.token_rows import ENGINE_BLOCK
 from fastweight._model.network import Network
 from fastweight._ops.head import IGNORED, token_losses
-from fastweight._train.team import Team
+from fastweight._order.windows import Ids, Stream
 
 Span = tuple[int, int]
 """Tokens that are read from a fresh state. All but the first are targets."""
@@ -60,12 +60,12 @@ class Validation:
             raise InputError("The validation text is too short to score. Give more text.")
 
     @torch.no_grad()
-    def measure(self, network: Network, team: Team, at_once: int) -> tuple[float, float]:
+    def measure(self, network: Network, group: ProcessGroup, at_once: int) -> tuple[float, float]:
         """Nats per token and nats per byte."""
         device = network.head.device
         nats, tokens, size = torch.zeros(()), 0, 0
         network.eval()
-        for span in self.spans[team.rank :: team.size]:
+        for span in self.spans[group.rank :: group.world_size]:
             state = None
             for start, stop in blocks(*span, at_once + 1):
                 ids = self.stream.read(start, stop)
@@ -84,5 +84,5 @@ class Validation:
                 tokens += int(scored.sum())
                 size += int(self.byte_lengths[ids[1:]].sum())
         network.train()
-        total, all_tokens, all_bytes = team.total(nats.item(), tokens, size)
+        total, all_tokens, all_bytes = group.all_sum(nats.item(), tokens, size)
         return total / all_tokens, total / max(1, all_bytes)

@@ -1,0 +1,1 @@
+"""`train-semantic`, which stands in for Axiom's own trainer."""

@@ -1,1 +1,0 @@
-"""What is stored on disk: model folders, run folders and checkpoints."""

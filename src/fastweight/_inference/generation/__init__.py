@@ -1,0 +1,1 @@
+"""Continuing prompts, and the memory of what came before them."""

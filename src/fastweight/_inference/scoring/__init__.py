@@ -1,0 +1,1 @@
+"""The loss of each token of a text, for validation, `eval` and `score`."""

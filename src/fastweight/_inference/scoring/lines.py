@@ -1,0 +1,179 @@
+"""From the losses of tokens to the surprise of lines."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from fastweight._errors import InputError
+from fastweight._inference.scoring.evaluation import Evaluation, add_span
+from fastweight._inference.scoring.spans import Scored
+from fastweight._inference.scoring.token_rows import Losses
+from fastweight._progress import log
+from fastweight._tokens.tokenizer import Tokenizer
+
+KEPT_BYTES = 4096
+"""How much of a line's text is kept. All of it is scored."""
+SHORTEST_RANKED = 8
+"""The bits per byte of fewer characters than this are mostly noise."""
+CALIBRATION_TOKENS = 1 << 17
+
+
+@dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
+class Line:
+    """A line, and how surprising it was after what came before it."""
+
+    path: str
+    number: int
+    """Counted from 1."""
+    text: str
+    """Without the line break, and cut after 4,096 bytes."""
+    bytes: int
+    """How many were scored, including the line break."""
+    bits: float
+
+    @property
+    def bits_per_byte(self) -> float:
+        return self.bits / max(self.bytes, 1)
+
+
+@dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
+class ShadedLine(Line):
+    """A line with the bits of each byte of its text, to colour it by."""
+
+    byte_bits: Losses
+
+    def plain(self) -> Line:
+        return Line(**{field.name: getattr(self, field.name) for field in dataclasses.fields(Line)})
+
+
+class FileScore(NamedTuple):
+    path: str
+    total: Evaluation
+
+
+def is_ranked(line: Line) -> bool:
+    return len(line.text.strip()) >= SHORTEST_RANKED or line.bytes > KEPT_BYTES
+
+
+def runs(line: ShadedLine) -> Iterator[tuple[str, float]]:
+    """The text in parts of whole characters, about a token each, with their bits per byte."""
+    bits = line.byte_bits
+    if not line.text.isascii():
+        sizes = np.array([len(character.encode()) for character in line.text])
+        padded = np.pad(bits, (0, sizes.sum()))[: sizes.sum()]
+        bits = np.add.reduceat(padded, sizes.cumsum() - sizes) / sizes
+    cuts = [0, *(np.flatnonzero(np.diff(bits[: len(line.text)])) + 1), len(line.text)]
+    return ((line.text[a:b], float(bits[a])) for a, b in itertools.pairwise(cuts) if a < b)
+
+
+def break_tokens(tokenizer: Tokenizer) -> list[int]:
+    return [id for id in range(tokenizer.vocab_size) if tokenizer.token_bytes(id)[:1] == b"\n"]
+
+
+def split_lines(scored: Iterable[Scored], tokenizer: Tokenizer) -> Iterator[ShadedLine | FileScore]:
+    """Each line as soon as it has ended, and each document's total after its last line."""
+    document = None
+    for part in scored:
+        document = document or _Document(part.span.name, tokenizer)
+        yield from document.add(part)
+        if part.span.ends_document:
+            yield FileScore(part.span.name, document.total)
+            document = None
+
+
+class _Document:
+    def __init__(self, path: str, tokenizer: Tokenizer) -> None:
+        self._path, self._tokenizer = path, tokenizer
+        self.total = Evaluation()
+        self._number = 0
+        self._carried = 0.0
+        self._unscored = 0
+        self._ended_early = False
+        self._open_line()
+
+    def add(self, part: Scored) -> Iterator[ShadedLine]:
+        self.total = add_span(self.total, part, self._tokenizer)
+        data, bits = self._spread(part)
+        start = 0
+        if data and self._ended_early:
+            start, self._ended_early = 1, False
+        while stop := data.find(b"\n", start) + 1:
+            self._extend(data[start:stop], bits[start:stop])
+            yield self._close_line()
+            start = stop
+        self._extend(data[start:], bits[start:])
+        if part.next_break_loss is not None:
+            self._extend(b"\n", np.array([part.next_break_loss / math.log(2)], np.float32))
+            self._ended_early = True
+        if self._ended_early or part.span.ends_document:
+            yield from [self._close_line()] if self._text else []
+
+    def _spread(self, part: Scored) -> tuple[bytes, Losses]:
+        """The span's bytes, and the bits of each.
+
+        A token such as "\\n    " says both that one line ends and how the next begins. By the chain
+        rule, the break costs what any break would, and the rest belongs to the next line.
+        """
+        ids = part.span.ids
+        data = b"".join(map(self._tokenizer.token_bytes, ids.tolist()))
+        sizes = self._tokenizer.byte_lengths[ids[len(ids) - len(part.losses) :]]
+        unscored = len(data) - int(sizes.sum())
+        starts = unscored + sizes.cumsum() - sizes
+        is_break = (np.frombuffer(data + b" ", np.uint8)[starts] == ord("\n")) & (sizes > 0)
+        for_break = np.where(is_break, part.break_losses.clip(0, part.losses), 0)
+        rest = part.losses - for_break
+        nats = np.zeros(len(data) + 1, np.float32)
+        nats[unscored:-1] = np.repeat(rest / np.maximum(sizes - is_break, 1), sizes)
+        nats[starts[is_break]] = for_break[is_break]
+        is_bare = is_break & (sizes == 1)
+        nats[starts[is_bare] + 1] += rest[is_bare]
+        nats[0] += self._carried
+        self._carried, self._unscored = float(nats[-1]), unscored
+        return data, nats[:-1] / np.float32(math.log(2))
+
+    def _open_line(self) -> None:
+        self._number += 1
+        self._text, self._byte_bits = b"", np.empty(0, np.float32)
+        self._bytes, self._bits = 0, 0.0
+
+    def _extend(self, data: bytes, bits: Losses) -> None:
+        if room := KEPT_BYTES - len(self._text):
+            self._text += data[:room]
+            self._byte_bits = np.concatenate([self._byte_bits, bits[:room]])
+        unscored = min(self._unscored, len(data))
+        self._unscored -= unscored
+        self._bytes += len(data) - unscored
+        self._bits += float(bits.sum())
+
+    def _close_line(self) -> ShadedLine:
+        line = ShadedLine(
+            path=self._path,
+            number=self._number,
+            text=self._text.removesuffix(b"\n").decode(errors="ignore"),
+            bytes=self._bytes,
+            bits=self._bits,
+            byte_bits=self._byte_bits,
+        )
+        self._open_line()
+        return line
+
+
+def percentile_of(lines: Iterable[Line], percentile: float) -> float:
+    values = [line.bits_per_byte for line in lines if is_ranked(line)]
+    if not values:
+        raise InputError(
+            "The validation text has no line long enough to calibrate on. Give a number of bits "
+            "per byte."
+        )
+    if percentile < 100 and len(values) * (100 - percentile) < 100:
+        log.warning(
+            "The validation text has only %d lines, too few to place p%g, so more lines than that "
+            "suggests may be above it.",
+            len(values),
+            percentile,
+        )
+    return float(np.percentile(values, percentile, method="higher"))

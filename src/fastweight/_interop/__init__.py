@@ -1,1 +1,0 @@
-"""Files and conventions of other programs."""

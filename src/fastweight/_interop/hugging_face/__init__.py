@@ -1,1 +1,0 @@
-"""Folders that Hugging Face transformers can load."""

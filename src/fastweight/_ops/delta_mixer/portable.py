@@ -1,0 +1,59 @@
+"""The delta mixer in plain PyTorch.
+
+B is the batch, T the tokens, H the heads, D the head size and W = H * D.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastweight._ops.delta_rule.portable import Rule, delta_rule
+
+HEAD_SIZE = 32
+TAPS = 4
+NORM_EPSILON = 1e-5
+UNIT_EPSILON = 1e-6
+
+
+def _convolve(x: Tensor, taps: Tensor, resets: Tensor, history: Tensor) -> tuple[Tensor, Tensor]:
+    """A causal convolution of each channel that never reaches back past a reset."""
+    length = x.shape[1]
+    joined = torch.cat([history, x], dim=1)
+    document = F.pad(resets.cumsum(1), (TAPS - 1, 0))[..., None]
+    out = taps[-1] * x
+    for tap in range(TAPS - 1):
+        same = document[:, tap : tap + length] == document[:, TAPS - 1 :]
+        out = out + taps[tap] * torch.where(same, joined[:, tap : tap + length], 0.0)
+    return out, torch.where(document[:, length:] == document[:, -1:], joined[:, length:], 0.0)
+
+
+def _unit(x: Tensor) -> Tensor:
+    return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + UNIT_EPSILON)
+
+
+def mix(
+    projected: Tensor,
+    taps: Tensor,
+    gate_bias: Tensor,
+    resets: Tensor,
+    history: Tensor,
+    state: Tensor,
+    rule: Rule = delta_rule,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """All of the mixer between its two projections. Returns output [B, T, W], history and state.
+
+    `projected` [B, T, 4W + 2H] holds q, k, v, the output gate, and each head's rate and forget
+    logits. `taps` is [TAPS, 3W], `gate_bias` [2H], `resets` [B, T], `history` [B, TAPS - 1, 3W]
+    and `state` [B, H, D, D]. The arithmetic has the state's precision, also under autocast.
+    """
+    heads = state.shape[1]
+    width = heads * HEAD_SIZE
+    with torch.autocast(projected.device.type, enabled=False):
+        qkv, gate, logits = projected.to(state.dtype).split([3 * width, width, 2 * heads], dim=-1)
+        qkv, history = _convolve(qkv, taps, resets, history)
+        q, k, v = F.silu(qkv).unflatten(-1, (3, heads, HEAD_SIZE)).unbind(2)
+        rate, forget = (logits + gate_bias).chunk(2, dim=-1)
+        log_forget = F.logsigmoid(forget).masked_fill(resets[..., None], -torch.inf)
+        out, state = rule(_unit(q), _unit(k), v, rate.sigmoid(), log_forget, state)
+        out = F.rms_norm(out, (HEAD_SIZE,), eps=NORM_EPSILON).flatten(2) * F.silu(gate)
+    return out.to(projected.dtype), history, state

@@ -1,0 +1,5 @@
+"""A linear layer in plain PyTorch."""
+
+import torch.nn.functional as F
+
+linear = F.linear

@@ -1,0 +1,1 @@
+"""The order in which training meets the tokens: shuffling, sampling and windows."""

@@ -1,0 +1,1 @@
+"""Deciding a run: its model, length, rates and memory, and what a resume may change."""

@@ -1,0 +1,42 @@
+"""How far a run has come through its plan."""
+
+import dataclasses
+import math
+from typing import Any
+
+
+@dataclasses.dataclass
+class Counters:
+    """The part of the state that is plain numbers."""
+
+    step: int = 0
+    position: float = 0.0
+    """In the schedule."""
+    stages: int = 1
+    """How many of the plan's stages the run knows of."""
+    samples: int = 0
+    tokens: int = 0
+    micro_batch: int = 1
+    seconds: float = 0.0
+    """Wall clock of all the commands so far."""
+    training_seconds: float = 0.0
+    best_step: int | None = None
+    best_loss: float | None = None
+    pause_loss: float | None = None
+    """If the extra evaluation at a pause beat the best. It is forgotten when the run goes on."""
+    metrics_bytes: int = 0
+    last_record: dict[str, Any] | None = None
+    """The line that follows `metrics_bytes`, as it would be had there been no pause."""
+    stop_reason: str | None = None
+
+    def best(self) -> tuple[int | None, float | None]:
+        """The step and loss of the model in best/."""
+        if self.pause_loss is None:
+            return self.best_step, self.best_loss
+        return self.step, self.pause_loss
+
+    def tokens_per_second(self) -> float:
+        return self.tokens / self.training_seconds if self.training_seconds else 0.0
+
+    def loss_to_beat(self) -> float:
+        return math.inf if self.best_loss is None else self.best_loss

@@ -1,0 +1,119 @@
+"""How much memory there is, and how much a run will need at its peak."""
+
+import contextlib
+import dataclasses
+import os
+from pathlib import Path
+
+import psutil
+import torch
+
+from fastweight._ops import kernels
+from fastweight._ops.head import logit_rows
+from fastweight._optim.muon import BUCKET_ELEMENTS
+from fastweight._optim.precision import Precision
+from fastweight._plan.hardware import Hardware
+
+MIB = 1 << 20
+HEADROOM = 1.1
+"""An estimate may be a few percent low, and a budget must hold all the same."""
+_SHARE_OF_FREE_GPU = 0.7
+# Code and buffers that torch's libraries load at the first step, and a GPU's context.
+_FIRST_STEP_BYTES = {"cpu": 40 * MIB, "cuda": 768 * MIB, "mps": 256 * MIB}
+# Activations come and go, and leave holes in the heap. The kernels' are the most uneven in size.
+_FRAGMENTATION, _NATIVE_FRAGMENTATION = 1.25, 1.6
+
+
+def format_bytes(count: float) -> str:
+    return f"{count / MIB:.0f}MiB" if count < 10_000 * MIB else f"{count / (1024 * MIB):.1f}GiB"
+
+
+def container_headroom(
+    root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
+) -> float:
+    """The least room under the limit of this process's control group or any above it."""
+    room = float("inf")
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        _, controllers, group = line.split(":", 2)
+        if not controllers:
+            top, names = root, ("memory.max", "memory.current", "inactive_file")
+        elif "memory" in controllers.split(","):
+            top = root / "memory"
+            names = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+        else:
+            continue
+        own = Path(group.lstrip("/"))
+        for folder in (top / each for each in (own, *own.parents)):
+            with contextlib.suppress(OSError, ValueError):  # No such group here, or no limit.
+                limit, used = (int((folder / name).read_text()) for name in names[:2])
+                stat = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                room = min(room, limit - used + int(stat.get(names[2], 0)))
+    return room
+
+
+def _resident() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def ceiling(device: torch.device) -> float:
+    """The most that this process may hold, when the user has set no budget."""
+    if device.type == "cuda":
+        return _SHARE_OF_FREE_GPU * torch.cuda.mem_get_info(device)[0]
+    free = min(psutil.virtual_memory().available, container_headroom())
+    if device.type == "mps":
+        free = min(free, _SHARE_OF_FREE_GPU * torch.mps.recommended_max_memory())
+    return _resident() + free / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+@dataclasses.dataclass(frozen=True)
+class Footprint:
+    """Peak bytes, as a fixed part and a part for each window held at once."""
+
+    fixed: float
+    per_window: float
+
+    def at(self, micro_batch: int) -> float:
+        return self.fixed + micro_batch * self.per_window
+
+    def windows_within(self, limit: float) -> int:
+        return int((limit / HEADROOM - self.fixed) // self.per_window)
+
+
+@dataclasses.dataclass(frozen=True)
+class MemoryModel:
+    arch: str
+    vocab_size: int
+    window: int
+    optimizer: str
+    hardware: Hardware
+
+    def footprint(self, d_model: int, layers: int, parameters: int) -> Footprint:
+        device, element = self.hardware.device, self.hardware.precision.bytes_per_element
+        # Weights, gradients, a moment and the best weights; then the half-precision copies, and the
+        # buffer that processes exchange.
+        per_parameter = (
+            16 + (element if element < 4 else 0) + (4 if self.hardware.processes > 1 else 0)
+        )
+        if self.optimizer == "muon":  # Its working copies, and the embeddings' second moment.
+            optimizer = 4 * (min(parameters, 2 * BUCKET_ELEMENTS) + self.vocab_size * d_model)
+        else:
+            optimizer = 4 * parameters
+        head = self.vocab_size * (8 * d_model + 2 * element * logit_rows(self.vocab_size, device))
+        held = _FIRST_STEP_BYTES[device.type] + (0 if device.type == "cuda" else _resident())
+        return Footprint(
+            held + parameters * per_parameter + optimizer + head,
+            self.window * self._bytes_per_token(d_model, layers),
+        )
+
+    def _bytes_per_token(self, d_model: int, layers: int) -> float:
+        """What each layer keeps for the backward pass, and what that pass needs for one layer."""
+        element = self.hardware.precision.bytes_per_element
+        is_native = self.hardware.device.type == "cpu" and kernels.library() is not None
+        if self.arch == "axiom":
+            kept = 48 + d_model / 4 if is_native else 120 + 12 * d_model
+            return _FRAGMENTATION * d_model * (layers * kept + 48)
+        if is_native and self.hardware.precision is not Precision.FP16:
+            return (
+                _NATIVE_FRAGMENTATION * d_model * (layers * (16 + 11 * element) + 16 + 6 * element)
+            )
+        return _FRAGMENTATION * d_model * (layers * (190 + 12 * element) + 120)

@@ -1,0 +1,201 @@
+"""Makes the plan of a new run: the recipe's choices, under the user's settings and the memory."""
+
+import dataclasses
+import math
+from typing import Any
+
+import torch
+
+from fastweight._config import Settings, flag
+from fastweight._errors import InputError
+from fastweight._model.architectures import ARCHITECTURES, count_parameters, describe
+from fastweight._model.network import Network
+from fastweight._plan.footprint import HEADROOM, MIB, MemoryModel, ceiling, format_bytes
+from fastweight._plan.hardware import Hardware
+from fastweight._plan.plan import Plan, Stage
+from fastweight._plan.recipe import Recipe
+from fastweight._progress import log
+from fastweight._tokens.token_cache import TokenCache
+
+_SHAPE_SETTINGS = ("d_model", "layers", "inner_lr", "stabilize", "learned_gate", "gradient")
+# Larger passes fall out of a CPU's cache and get slower, however much memory there is.
+_MOST_CPU_TOKENS_AT_ONCE = 2048
+_WIDEST_TO_BUILD_FOR_COUNTING = 768
+
+
+def adopt_shape(settings: Settings, network: Network) -> Settings:
+    """The settings of a run that fine-tunes `network`."""
+    arch, shape = describe(network)
+    inherited = {name: shape[name] for name in _SHAPE_SETTINGS if name in shape}
+    inherited["arch"] = arch
+    for name, value in inherited.items():
+        if getattr(settings, name) not in (None, value) and name != "gradient":
+            raise InputError(
+                f"{flag(name)} is {getattr(settings, name)}, but the model of --init-from has "
+                f"{value}. Leave out {flag(name)}."
+            )
+    return dataclasses.replace(settings, **(inherited | settings.given()))
+
+
+def shape_options(settings: Settings) -> dict[str, Any]:
+    """The given settings that belong to the architecture, which must know them all."""
+    arch = settings.arch or "ttt"
+    known = {field.name for field in dataclasses.fields(ARCHITECTURES[arch][0])}
+    options = {name: value for name, value in settings.given().items() if name in _SHAPE_SETTINGS}
+    if foreign := sorted(options.keys() - known):
+        raise InputError(
+            f"{flag(foreign[0])} means nothing to {arch}. Add --arch axiom, or drop it."
+        )
+    return options
+
+
+def fit_micro_batch(plan: Plan, hardware: Hardware, given: int | None) -> tuple[int, float]:
+    """How many windows to hold at once, or 0 if none fits; and the memory that it takes."""
+    shape = plan.shape
+    footprint = MemoryModel(
+        plan.arch, shape["vocab_size"], plan.window, plan.optimizer, hardware
+    ).footprint(shape["d_model"], shape["layers"], plan.parameters)
+    own_windows = math.ceil(plan.batch_size / hardware.processes)
+    most = footprint.windows_within(plan.memory_budget or ceiling(hardware.device))
+    if given is not None:
+        wanted = min(given, own_windows)
+        return wanted if wanted <= most else 0, footprint.at(wanted)
+    if most < 1:
+        return 0, footprint.at(1)
+    if hardware.device.type == "cpu":
+        most = min(most, max(1, _MOST_CPU_TOKENS_AT_ONCE // plan.window))
+    even = math.ceil(own_windows / math.ceil(own_windows / most))
+    return even, footprint.at(even)
+
+
+def refit_micro_batch(plan: Plan, stored: Plan, hardware: Hardware, given: int | None) -> Plan:
+    """The rounding of the gradient depends on the micro-batch, so it moves only for a reason."""
+    own_windows = math.ceil(plan.batch_size / hardware.processes)
+    candidates: tuple[int | None, ...]
+    if plan.memory_budget != stored.memory_budget or (
+        given is not None and min(given, own_windows) != min(stored.micro_batch, own_windows)
+    ):
+        candidates = (given,)
+    elif (plan.precision, plan.device) != (stored.precision, stored.device):
+        candidates = (stored.micro_batch, given)
+    else:
+        return dataclasses.replace(plan, micro_batch=stored.micro_batch)
+    for candidate in candidates:
+        fitting, needed = fit_micro_batch(plan, hardware, candidate)
+        if fitting:
+            return dataclasses.replace(plan, micro_batch=fitting)
+    raise refuse_memory(plan, hardware, needed)
+
+
+def refuse_memory(plan: Plan, hardware: Hardware, needed: float) -> InputError:
+    # The process's own size varies a little from one start to the next.
+    least = f"{math.ceil(HEADROOM * needed / MIB) + 8}MiB"
+    if plan.memory_budget is None:
+        return InputError(
+            f"This run needs at least {least}, but only {format_bytes(ceiling(hardware.device))} "
+            "is free. Free some memory, or lower --d-model, --window or --micro-batch."
+        )
+    return InputError(
+        f"Nothing fits in a --memory-budget of {format_bytes(plan.memory_budget)}. "
+        f"With these settings, the least that would do is --memory-budget {least}."
+    )
+
+
+def make_plan(recipe: Recipe, cache: TokenCache, hardware: Hardware, base: dict[str, Any]) -> Plan:
+    """`base` is the shape of the model to start from, if there is one."""
+    sizes, reason = recipe.sizes(len(cache.train))
+    for d_model, layers in sizes:
+        shape = base | shape_options(recipe.settings) | {"d_model": d_model, "layers": layers}
+        plan = _plan_for(recipe, cache, shape)
+        micro_batch, needed = fit_micro_batch(plan, hardware, recipe.settings.micro_batch)
+        if micro_batch:
+            plan = dataclasses.replace(plan, micro_batch=micro_batch)
+            _explain(plan, cache, hardware, reason, needed)
+            return plan
+        reason = "a larger one would not fit in memory"
+    raise refuse_memory(plan, hardware, needed)
+
+
+def _parameters_of(arch: str, shape: dict[str, Any]) -> int:
+    """Even one wide layer may not fit. Meta tensors take no memory, but seconds of imports."""
+    if shape["d_model"] <= _WIDEST_TO_BUILD_FOR_COUNTING:
+        return count_parameters(arch, shape)
+    with torch.device("meta"):
+        return count_parameters(arch, shape)
+
+
+def _plan_for(recipe: Recipe, cache: TokenCache, shape: dict[str, Any]) -> Plan:
+    settings, tokenizer, distinct = recipe.settings, cache.tokenizer, len(cache.train)
+    arch, optimizer = settings.arch or "ttt", settings.optimizer or "muon"
+    shape = shape | {"vocab_size": tokenizer.vocab_size, "start_token": tokenizer.start_token}
+    shape = dataclasses.asdict(ARCHITECTURES[arch][0](**shape))
+
+    window = recipe.window(shape["d_model"])
+    windows = math.ceil(distinct / window)
+    tokens = recipe.tokens((shape["d_model"], shape["layers"]), tokenizer.vocab_size, distinct)
+    batch_size = settings.batch_size or min(windows, recipe.batch_size(tokens, window, distinct))
+    samples = None if settings.epochs is None else math.ceil(settings.epochs * windows)
+    if samples is not None:
+        steps = math.ceil(samples / batch_size)
+    elif settings.time is not None:
+        steps = max(20, 2 * (settings.warmup or 0), round(tokens / (batch_size * window)))
+    else:
+        steps = settings.steps or recipe.default_steps(tokens, batch_size * window)
+    if settings.warmup is not None and settings.warmup >= steps and settings.schedule != "constant":
+        raise InputError(
+            f"--warmup {settings.warmup} is not within the run's {steps} steps. Lower it."
+        )
+
+    epochs = steps * batch_size / windows
+    lr, adamw_lr = recipe.rates(shape["d_model"], optimizer)
+    weight_decay = settings.weight_decay
+    if weight_decay is None:
+        weight_decay = recipe.weight_decay(steps, lr)
+    # An evaluation costs a third as much per token as training, and should take about 3% of it.
+    affordable_every = math.ceil(10 * len(cache.val) / (batch_size * window))
+    chosen = Plan(
+        arch=arch,
+        shape=shape,
+        parameters=_parameters_of(arch, shape),
+        data=cache.digest,
+        stages=(Stage(0.0, float(steps)),),
+        steps=None if settings.time else steps,
+        samples=samples,
+        window=window,
+        batch_size=batch_size,
+        micro_batch=batch_size,
+        dropout=recipe.dropout(epochs),
+        optimizer=optimizer,
+        lr=lr,
+        adamw_lr=adamw_lr,
+        momentum=recipe.momentum(steps),
+        betas=(0.9, 0.95),
+        weight_decay=weight_decay,
+        adamw_weight_decay=weight_decay,
+        warmup=min(steps // 4, max(10, min(500, steps // 50))),
+        eval_every=max(10, affordable_every, min(1000, steps // 12)),
+    )
+    fields = {field.name for field in dataclasses.fields(Plan)}
+    return dataclasses.replace(chosen, **{k: v for k, v in settings.given().items() if k in fields})
+
+
+def _explain(plan: Plan, cache: TokenCache, hardware: Hardware, reason: str, memory: float) -> None:
+    steps = plan.stages[0].end
+    epochs = (plan.samples or steps * plan.batch_size) / math.ceil(len(cache.train) / plan.window)
+    length = (
+        f"{steps:,.0f} steps" if plan.time is None else f"{plan.time:g} s, about {steps:,.0f} steps"
+    )
+    shape, processes = plan.shape, hardware.processes
+    log.info(
+        f"Model:  {plan.arch}, width {shape['d_model']}, depth {shape['layers']}, "
+        f"{plan.parameters:,} parameters ({reason})"
+    )
+    log.info(
+        f"Plan:   {length} of {plan.batch_size}×{plan.window} tokens, {epochs:.3g} epochs; "
+        f"{plan.optimizer} at {plan.lr:.2g}, dropout {plan.dropout:g}"
+    )
+    log.info(
+        f"Device: {f'{processes} × ' if processes > 1 else ''}{hardware.device.type}, "
+        f"{hardware.precision}, {plan.micro_batch} windows at a time, "
+        f"about {format_bytes(memory)} at the peak"
+    )

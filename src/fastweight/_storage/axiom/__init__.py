@@ -1,0 +1,1 @@
+"""The files of the Axiom engine."""

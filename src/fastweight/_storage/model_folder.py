@@ -1,0 +1,95 @@
+"""A self-contained model: model.safetensors, config.json and tokenizer.json.
+
+Everything that changes as a model trains is in the weights file, so replacing that one file
+updates the folder at a stroke, even while another process reads it.
+"""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastweight._errors import InputError
+from fastweight._files import read_versioned, staged_folder, write_versioned
+from fastweight._model.architectures import build_network, describe
+from fastweight._model.network import Network
+from fastweight._storage.tensor_files import read_noted_tensors, write_tensors
+from fastweight._tokens.tokenizer import Tokenizer
+
+FORMAT, VERSION = "fastweight-model", 1
+WEIGHTS, CONFIG, TOKENIZER = "model.safetensors", "config.json", "tokenizer.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredModel:
+    network: Network
+    tokenizer: Tokenizer
+    window: int
+    """The length of the windows that it was trained on."""
+    digest: str
+    """Identifies the weights."""
+
+
+def weights_digest(weights: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256()
+    for name, tensor in sorted(weights.items()):
+        digest.update(f"{name}{list(tensor.shape)}".encode())
+        digest.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def save_model(
+    folder: Path,
+    network: Network,
+    tokenizer: Tokenizer,
+    settings: Mapping[str, Any],
+    *,
+    weights: Mapping[str, Tensor] | None = None,
+    step: int = 0,
+    loss: float | None = None,
+) -> None:
+    """Write a model, or update one of the same run. `settings` must include its `window`."""
+    weights = network.state_dict() if weights is None else weights
+    arch, shape = describe(network)
+    config = {"arch": arch, "shape": shape, "tokenizer": tokenizer.digest, "settings": settings}
+    note = {"step": step, "val_loss": loss, "sha256": weights_digest(weights)}
+
+    def write(target: Path) -> None:
+        tokenizer.save(target / TOKENIZER)
+        write_versioned(target / CONFIG, FORMAT, VERSION, config)
+        write_tensors(target / WEIGHTS, weights, note=json.dumps(note))
+
+    if folder.is_dir():
+        write(folder)
+    else:
+        with staged_folder(folder) as staged:
+            write(staged)
+
+
+def load_model(folder: Path) -> StoredModel:
+    """Load a model onto the CPU, ready to evaluate."""
+    config = read_versioned(folder / CONFIG, FORMAT, VERSION)
+    weights, note = read_noted_tensors(folder / WEIGHTS)
+    tokenizer = Tokenizer.load(folder / TOKENIZER, add_start_token=False)
+    digest = weights_digest(weights)
+    try:
+        if json.loads(note)["sha256"] != digest:
+            raise ValueError(f"{WEIGHTS} does not match its checksum")
+        if config["tokenizer"] != tokenizer.digest:
+            raise ValueError(f"{TOKENIZER} is not the one that it was trained with")
+        with torch.random.fork_rng(devices=[]):  # Loading must not disturb the caller's seed.
+            network = build_network(config["arch"], config["shape"])
+        network.load_state_dict(weights)
+        return StoredModel(network.eval(), tokenizer, int(config["settings"]["window"]), digest)
+    except InputError:
+        raise
+    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        raise InputError(
+            f"The model in {folder} is damaged: {' '.join(str(error).split())}. Restore it from "
+            "a copy or, if it belongs to a run, run `fastweight train` on that again."
+        ) from error

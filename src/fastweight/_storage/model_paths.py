@@ -1,0 +1,79 @@
+"""Works out what the user means by MODEL, and loads it."""
+
+import os
+from pathlib import Path
+
+from fastweight._errors import InputError
+from fastweight._storage.model_folder import (
+    CONFIG,
+    WEIGHTS,
+    StoredModel,
+    load_model,
+    weights_digest,
+)
+from fastweight._storage.run_folder import RunFolder
+from fastweight._tokens.token_cache import MANIFEST
+from fastweight._tokens.tokenizer import Tokenizer
+
+StrPath = str | os.PathLike[str]
+
+_AXIOM_WINDOW = 128  # The sidecar does not record it, and Axiom's trainer allows no more.
+_KINDS = "Give a run folder, a model folder or an Axiom .bin file."
+
+
+def is_axiom_file(path: Path) -> bool:
+    return os.path.isfile(path) and (
+        path.suffix == ".bin" or os.path.isfile(path.with_suffix(".meta.json"))
+    )
+
+
+def open_model(path: StrPath, tokenizer: StrPath | None = None) -> StoredModel:
+    """Load a run's best model, a model folder or an Axiom checkpoint onto the CPU."""
+    path = Path(path)
+    try:
+        if is_axiom_file(path):
+            return _open_axiom(path, None if tokenizer is None else Path(tokenizer))
+        folder = _model_folder(path)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. {_KINDS}") from error
+    if tokenizer is not None:
+        raise InputError(
+            f"{path} has its own tokenizer. Leave out --tokenizer, which is for Axiom .bin files."
+        )
+    return load_model(folder)
+
+
+def find_run(path: StrPath) -> RunFolder | None:
+    """The run that MODEL is, or is the best model of."""
+    path = Path(path).resolve()
+    run = RunFolder(path.parent if RunFolder(path.parent).best == path else path)
+    return run if run.run_file.is_file() else None
+
+
+def _model_folder(path: Path) -> Path:
+    if not path.exists():
+        raise InputError(f"There is no model at {path}: it does not exist. {_KINDS}")
+    run = RunFolder(path)
+    for folder in (run.best, path):
+        if (folder / WEIGHTS).is_file() and (folder / CONFIG).is_file():
+            return folder
+    if run.run_file.is_file() or (run.data / MANIFEST).is_file():
+        raise InputError(
+            f"The run {path} has no model yet. Wait for its first evaluation, or train it with "
+            f"`fastweight train --out {path}`."
+        )
+    if (path / "model.bin").is_file():
+        raise InputError(f"{path} holds an Axiom model. Give its file, {path / 'model.bin'}.")
+    if path.name == WEIGHTS:
+        raise InputError(f"{path} is only a part of a model. Give its folder, {path.parent}.")
+    raise InputError(f"{path} is not a model. {_KINDS}")
+
+
+def _open_axiom(path: Path, tokenizer: Path | None) -> StoredModel:
+    from fastweight._storage.axiom.axiom_files import read_axiom
+
+    network, tokenizer, _ = read_axiom(path, tokenizer)
+    digest = weights_digest(network.state_dict())
+    return StoredModel(
+        network.eval(), Tokenizer.load(tokenizer, add_start_token=False), _AXIOM_WINDOW, digest
+    )

@@ -1,0 +1,120 @@
+"""Keeps account of what was read and what was not, and says so without flooding the terminal."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from fastweight._errors import InputError
+from fastweight._progress import log
+
+MAX_LOGGED = 10
+MAX_LISTED_RECORDS = 1000
+
+
+class UnreadableError(Exception):
+    """A file cannot be read any further. The message is the reason."""
+
+
+class BinaryError(UnreadableError):
+    """A file holds something other than text."""
+
+
+@dataclass(frozen=True)
+class Skipped:
+    path: str
+    reason: str
+
+
+@dataclass
+class Amount:
+    count: int = 0
+    size: int = 0
+
+    def add(self, size: int) -> None:
+        self.count += 1
+        self.size += size
+
+
+def printable(text: str) -> str:
+    """Escape control characters, and the bytes of a file name that are not UTF-8."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+class SkipLog:
+    def __init__(self, skipped: list[Skipped], strict: bool) -> None:
+        self.kept = Amount()
+        self.left_out: Counter[str] = Counter()
+        """What a rule passed over on purpose, by rule. These are not losses."""
+        self._binary, self._damaged, self._bad_records = Amount(), Amount(), Amount()
+        self._bad_records_by_file: Counter[str] = Counter()
+        self._skipped = skipped
+        self._first: Skipped | None = None
+        self._strict = strict
+        self._logged: Counter[str] = Counter()
+
+    def notice(self, topic: str, message: str) -> None:
+        self._logged[topic] += 1
+        if self._logged[topic] <= MAX_LOGGED:
+            (log.warning if topic == "skips" else log.info)("%s", printable(message))
+
+    def skip_file(self, path: str, error: Exception, size: int) -> None:
+        (self._binary if isinstance(error, BinaryError) else self._damaged).add(size)
+        self.skip(path, getattr(error, "strerror", None) or str(error))
+
+    def skip_record(self, path: str, reason: str, size: int) -> None:
+        self._bad_records.add(size)
+        self._bad_records_by_file[path] += 1
+        if self._bad_records_by_file[path] <= MAX_LISTED_RECORDS:
+            self.skip(path, reason)
+
+    def skip(self, path: str, reason: str) -> None:
+        entry = Skipped(printable(path), printable(reason))
+        if self._strict:
+            raise InputError(
+                f"{entry.path}: {entry.reason}. Fix or --exclude it, or leave out --strict."
+            )
+        self._first = self._first or entry
+        self._skipped.append(entry)
+        self.notice("skips", f"Skipped {entry.path}: {entry.reason}")
+
+    def close(self) -> None:
+        """Sum up, and refuse input of which most was lost."""
+        for path, count in self._bad_records_by_file.items():
+            if count > MAX_LISTED_RECORDS:
+                self.skip(path, f"{count - MAX_LISTED_RECORDS:,} more malformed records")
+        if self._first and self._lost_most():
+            raise InputError(
+                "Most of the input could not be read: "
+                f"kept {counted(self.kept.count, 'document')}, "
+                f"but lost {counted(self._binary.count + self._damaged.count, 'file')} and "
+                f"{counted(self._bad_records.count, 'record')}, such as {self._first.path} "
+                f"({self._first.reason}). Fix them, or choose the text with --include, "
+                "--exclude, --text-field or --encoding."
+            )
+        for topic, count in self._logged.items():
+            if count > MAX_LOGGED:
+                log.info("%s more %s are not shown.", f"{count - MAX_LOGGED:,}", topic)
+        self.tell_left_out()
+
+    def tell_left_out(self) -> None:
+        if self.left_out:
+            log.info("Left out: %s.", self.describe_left_out())
+
+    def describe_left_out(self) -> str:
+        return ", ".join(f"{count:,} {rule}" for rule, count in sorted(self.left_out.items()))
+
+    def _lost_most(self) -> bool:
+        losses = (self._binary, self._damaged, self._bad_records)
+        # One large picture, or many small ones, should not stop a repository from being read.
+        outnumbered = sum(loss.count for loss in losses) > self.kept.count
+        outweighed = sum(loss.size for loss in losses) > self.kept.size
+        return (
+            (outnumbered and outweighed)
+            or self._damaged.size + self._bad_records.size > self.kept.size
+            or max(self._damaged.count, self._bad_records.count) > self.kept.count
+        )

@@ -1,0 +1,1 @@
+"""From documents to token ids: the tokenizer, the validation split and the token cache."""

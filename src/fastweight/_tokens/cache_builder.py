@@ -1,0 +1,151 @@
+"""Turns decoded text into the files of a token cache: split, tokenizer, shards."""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from fastweight._errors import InputError
+from fastweight._files import hash_json
+from fastweight._progress import Progress, log
+from fastweight._text.documents import Skipped
+from fastweight._text.skip_log import counted
+from fastweight._tokens.shards import cut_into_segments, write_shards
+from fastweight._tokens.split import split
+from fastweight._tokens.spool import Spans, Spool, Texts, total_bytes
+from fastweight._tokens.token_cache import TOKENIZER, VERSION, Manifest
+from fastweight._tokens.tokenizer import Tokenizer, train_tokenizer
+
+MIN_CORPUS_BYTES = 100
+SAMPLE_BYTES_PER_TOKEN = 1 << 10
+SAMPLE_BYTES_RANGE = (2 << 20, 16 << 20)
+BUILD_FOLDER = re.compile(r"tokens-[0-9a-f]{16}")
+
+
+@dataclass(frozen=True)
+class TokenSettings:
+    """What decides the tokens, besides the text."""
+
+    tokenizer: Tokenizer | None
+    vocab_size: int | Callable[[int], int]
+    special_tokens: list[str]
+    max_tokens: int | None
+
+
+@dataclass(frozen=True)
+class SpooledCorpus:
+    spool: Spool
+    texts: Texts
+    val: Texts | None
+    skipped: list[Skipped]
+
+
+def _divide(corpus: SpooledCorpus) -> tuple[Spans, Spans]:
+    if (size := total_bytes(corpus.texts.spans)) < MIN_CORPUS_BYTES:
+        raise InputError(
+            f"The corpus is too small: {size} bytes of text, and training needs at least "
+            f"{MIN_CORPUS_BYTES}. Give more text."
+        )
+    if corpus.val is None:
+        train, val = split(corpus.spool, corpus.texts)
+    else:
+        shared = np.isin(corpus.texts.keys, corpus.val.keys)
+        train, val = corpus.texts.spans[~shared], corpus.val.spans
+        if shared.any():
+            log.info("Not training on %s also in --val.", counted(int(shared.sum()), "document"))
+    if not len(train):
+        raise InputError(
+            "Nothing is left to train on: all the text is also validation text. "
+            "Give more text, another --val, or none."
+        )
+    return train, val
+
+
+def build(
+    folder: Path,
+    corpus: SpooledCorpus,
+    request: TokenSettings,
+    kept: Manifest | None,
+    progress: Progress,
+) -> Manifest:
+    """Write a new cache's files beside the old one's. `kept` has a tokenizer that still serves."""
+    spool, limit = corpus.spool, request.max_tokens
+    train, val = _divide(corpus)
+    tokenizer, vocab_size = request.tokenizer, None
+    if tokenizer is None and kept is not None:
+        vocab_size = kept.trained_vocab_size
+        tokenizer = _load_if_whole(folder / kept.folder / TOKENIZER, kept.tokenizer_digest)
+    if tokenizer is None:
+        wanted = request.vocab_size
+        vocab_size = vocab_size or (wanted(total_bytes(train)) if callable(wanted) else wanted)
+        with progress.task("Training the tokenizer", None):
+            sample = _tokenizer_sample(spool, train, vocab_size)
+            tokenizer = train_tokenizer(sample, vocab_size, request.special_tokens)
+
+    # The name stands for all that decides the shards, so any found under it can be trusted.
+    order = hashlib.sha256(corpus.texts.keys.data)
+    order.update(corpus.val.keys.data if corpus.val else b"")
+    name = hash_json([VERSION, order.hexdigest(), len(corpus.texts.keys), tokenizer.digest, limit])
+    files = folder / f"tokens-{name[:16]}"
+    files.mkdir(parents=True, exist_ok=True)
+    tokenizer.save(files / TOKENIZER)
+
+    spans, size = _training_spans(spool, train, tokenizer, limit)
+    total, done = size + total_bytes(val), 0
+    with progress.task("Tokenizing", total) as update:
+
+        def advance(size: int) -> None:
+            nonlocal done
+            done += size
+            update(min(done, total), f"{done / 1e6:,.1f} MB")
+
+        segments = cut_into_segments(spool, spans, tokenizer)
+        train_shards = write_shards(files, "train", segments, tokenizer, limit, advance)
+        segments = cut_into_segments(spool, map(np.ndarray.tolist, val), tokenizer)
+        val_shards = write_shards(files, "val", segments, tokenizer, None, advance)
+
+    read = [corpus.texts, corpus.val] if corpus.val else [corpus.texts]
+    return Manifest(
+        folder=files.name,
+        documents=sum(len(texts.keys) for texts in read),
+        bytes=sum(total_bytes(texts.spans) for texts in read),
+        skipped=corpus.skipped,
+        text_fingerprint=corpus.texts.fingerprint,
+        val_fingerprint=corpus.val.fingerprint if corpus.val else None,
+        tokenizer_digest=tokenizer.digest,
+        trained_vocab_size=vocab_size,
+        special_tokens=request.special_tokens if vocab_size else None,
+        capped_at=limit if limit == sum(shard.tokens for shard in train_shards) else None,
+        train=train_shards,
+        val=val_shards,
+    )
+
+
+def _load_if_whole(path: Path, digest: str) -> Tokenizer | None:
+    try:
+        tokenizer = Tokenizer.load(path, add_start_token=False)
+    except InputError:
+        return None
+    return tokenizer if tokenizer.digest == digest else None
+
+
+def _tokenizer_sample(spool: Spool, train: Spans, vocab_size: int) -> Iterator[str]:
+    least, most = SAMPLE_BYTES_RANGE
+    return spool.sample(train, min(max(vocab_size * SAMPLE_BYTES_PER_TOKEN, least), most))
+
+
+def _training_spans(
+    spool: Spool, train: Spans, tokenizer: Tokenizer, limit: int | None
+) -> tuple[Iterable[Iterable[int]], int]:
+    """The text to encode, in order, and about how many of its bytes will be needed."""
+    size = total_bytes(train)
+    if limit is not None and limit < size + len(train):
+        probe = list(spool.sample(train, 128 << 10))
+        tokens = sum(len(tokenizer.encode(text)) + 1 for text in probe)
+        needed = limit * sum(len(text.encode()) for text in probe) // tokens
+        if needed < 0.9 * size:
+            return spool.spread(train, min(max(needed // 64, 4 << 10), 64 << 10)), needed
+    return map(np.ndarray.tolist, train), size

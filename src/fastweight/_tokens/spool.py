@@ -1,0 +1,104 @@
+"""The decoded corpus in one temporary file, so that it is read once and then addressed at will."""
+
+import codecs
+import hashlib
+from array import array
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import IO
+
+import numpy as np
+import numpy.typing as npt
+
+from fastweight._text.compression import CHUNK_BYTES
+
+Spans = npt.NDArray[np.int64]
+"""Shape (n, 2): where stretches of text start and stop in the spool, in bytes."""
+
+LINE_SEARCH_BYTES = 512
+
+
+@dataclass(frozen=True)
+class Texts:
+    """Some documents in a spool."""
+
+    spans: Spans
+    keys: npt.NDArray[np.uint64]
+    """A hash of each one's content."""
+    fingerprint: str
+    """A hash of them all that ignores their order, since that follows from their file names."""
+
+
+def span_sizes(spans: Spans) -> npt.NDArray[np.int64]:
+    return spans[:, 1] - spans[:, 0]
+
+
+def total_bytes(spans: Spans) -> int:
+    return int(span_sizes(spans).sum())
+
+
+class Spool:
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._size = 0
+
+    def add(self, documents: Iterable[Iterable[str]]) -> Texts:
+        """Append documents, each given as pieces. All adding comes before any reading."""
+        edges, keys, hash_sum = array("q", [self._size]), array("Q"), 0
+        for pieces in documents:
+            hasher = hashlib.sha256()
+            for piece in pieces:
+                data = piece.encode()
+                hasher.update(data)
+                self._size += self._file.write(data)
+            number = int.from_bytes(hasher.digest())
+            hash_sum += number
+            keys.append(number >> 192)
+            edges.append(self._size)
+        self._file.flush()
+        spans = np.lib.stride_tricks.sliding_window_view(np.append(edges, self._size), 2)[:-1]
+        return Texts(spans, np.array(keys, np.uint64), f"{hash_sum % (1 << 256):064x}")
+
+    def text(self, start: int, stop: int) -> str:
+        return self._read(start, stop).decode()
+
+    def pieces(self, start: int, stop: int) -> Iterator[str]:
+        edges = range(start, stop, CHUNK_BYTES)
+        chunks = (self._read(edge, min(edge + CHUNK_BYTES, stop)) for edge in edges)
+        return codecs.iterdecode(chunks, "utf-8")
+
+    def cut_before(self, position: int, floor: int) -> int:
+        """The start of the line that `position` is in, or if that is far, of its character."""
+        floor = max(floor, position - LINE_SEARCH_BYTES)
+        data = self._read(floor, position + 1)
+        if (line_end := data.rfind(b"\n", 0, -1)) >= 0:
+            return floor + line_end + 1
+        while position > floor and data[position - floor] & 0xC0 == 0x80:
+            position -= 1
+        return position
+
+    def spread(self, spans: Spans, excerpt_bytes: int) -> Iterator[tuple[int, int]]:
+        """Cover the spans with excerpts, in an order whose every prefix is spread evenly."""
+        counts = -(-span_sizes(spans) // excerpt_bytes)
+        firsts = np.cumsum(counts) - counts
+        golden_ratio = np.uint64(0x9E3779B97F4A7C15)  # Its multiples leave no large gaps.
+        for number in np.argsort(np.arange(counts.sum(), dtype=np.uint64) * golden_ratio):
+            index = np.searchsorted(firsts, number, side="right") - 1
+            first, last = spans[index].tolist()
+            start = first + int(number - firsts[index]) * excerpt_bytes
+            stop = start + excerpt_bytes
+            yield (
+                self.cut_before(start, first) if start > first else first,
+                self.cut_before(stop, first) if stop < last else last,
+            )
+
+    def sample(self, spans: Spans, size: int) -> Iterator[str]:
+        """About `size` bytes of text from across the spans, or all of it if there is no more."""
+        for start, stop in self.spread(spans, 16 << 10):
+            yield self.text(start, stop)
+            if (size := size - (stop - start)) <= 0:
+                return
+
+    def _read(self, start: int, stop: int) -> bytes:
+        self._file.seek(start)
+        return self._file.read(stop - start)

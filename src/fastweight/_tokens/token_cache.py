@@ -1,0 +1,165 @@
+"""The token cache: a manifest, and a folder with a tokenizer and memory-mapped shards of ids."""
+
+import bisect
+import functools
+import itertools
+import mmap
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import numpy.typing as npt
+
+from fastweight._errors import InputError
+from fastweight._files import hash_json, read_versioned, write_versioned
+from fastweight._text.skip_log import Skipped
+from fastweight._tokens.tokenizer import Tokenizer
+
+MANIFEST = "cache.json"
+TOKENIZER = "tokenizer.json"
+FORMAT = "fastweight token cache"
+VERSION = 1
+MAX_MAPPED_SHARDS = 64  # Each map holds a file descriptor, and macOS allows 256.
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A file of little-endian ids with no header."""
+
+    name: str
+    tokens: int
+    bytes: int
+    documents: int
+    segments: int
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """Written last, so a cache that has one is whole."""
+
+    folder: str
+    documents: int
+    bytes: int
+    skipped: list[Skipped]
+    text_fingerprint: str
+    val_fingerprint: str | None
+    """None if the validation text was held out from the corpus."""
+    tokenizer_digest: str
+    trained_vocab_size: int | None
+    """As asked for. This and the special tokens are None for a tokenizer that was given."""
+    special_tokens: list[str] | None
+    capped_at: int | None
+    """The limit on training tokens, if it was reached."""
+    train: list[Shard]
+    val: list[Shard]
+
+    def write(self, folder: Path) -> None:
+        write_versioned(folder / MANIFEST, FORMAT, VERSION, asdict(self))
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        content = read_versioned(folder / MANIFEST, FORMAT, VERSION)
+        del content["format"], content["version"]
+        try:
+            for key, kind in (("skipped", Skipped), ("train", Shard), ("val", Shard)):
+                content[key] = [kind(**entry) for entry in content[key]]
+            return cls(**content)
+        except (KeyError, TypeError) as error:
+            raise InputError(
+                f"{folder / MANIFEST} is damaged. Delete it, and give the corpus again."
+            ) from error
+
+
+def id_dtype(tokenizer: Tokenizer) -> np.dtype[Any]:
+    return np.dtype("<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4")
+
+
+class TokenStream:
+    """The ids of `[start] document [start] document ...`."""
+
+    def __init__(self, folder: Path, shards: list[Shard], dtype: np.dtype[Any]) -> None:
+        self.bytes = sum(shard.bytes for shard in shards)
+        self.documents = sum(shard.documents for shard in shards)
+        self._starts = [0, *itertools.accumulate(shard.tokens for shard in shards)]
+        paths = [folder.absolute() / shard.name for shard in shards]
+        for path, shard in zip(paths, shards, strict=True):
+            if not path.is_file():
+                raise _damaged(path, "is missing")
+            if (size := path.stat().st_size) != (expected := shard.tokens * dtype.itemsize):
+                raise _damaged(path, f"has {size:,} bytes instead of {expected:,}")
+        self._shard = functools.lru_cache(MAX_MAPPED_SHARDS)(lambda i: _map(paths[i], dtype))
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def read(self, start: int, stop: int) -> npt.NDArray[np.int64]:
+        """A copy of the ids from `start` up to `stop`, or up to the end if that comes first."""
+        if start < 0:
+            raise IndexError(f"Cannot read from token {start}.")
+        stop = min(stop, len(self))
+        ids = np.empty(max(stop - start, 0), dtype=np.int64)
+        index = bisect.bisect_right(self._starts, start) - 1
+        done = 0
+        while done < len(ids):
+            offset = self._starts[index]
+            part = self._shard(index)[start + done - offset : stop - offset]
+            ids[done : done + len(part)] = part
+            done += len(part)
+            index += 1
+        return ids
+
+
+class TokenCache:
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        files = folder / manifest.folder
+        self.tokenizer = _read_tokenizer(folder, manifest)
+        self.train = TokenStream(files, manifest.train, id_dtype(self.tokenizer))
+        self.val = TokenStream(files, manifest.val, id_dtype(self.tokenizer))
+        self.documents = manifest.documents
+        self.bytes = manifest.bytes
+        """Of all the text read, as UTF-8, even if a limit on tokens left some of it unused."""
+        self.tokens = len(self.train) + len(self.val)
+        self.skipped = manifest.skipped
+        self.fingerprint = hash_json([manifest.text_fingerprint, manifest.val_fingerprint])
+        """Identifies the decoded documents, whatever their names, order or storage."""
+        streams = [[shard.sha256 for shard in shards] for shards in (manifest.train, manifest.val)]
+        self.digest = hash_json([manifest.tokenizer_digest, streams])
+        """Identifies the exact streams of ids."""
+
+    @classmethod
+    def open(cls, folder: str | Path) -> Self:
+        folder = Path(folder)
+        if not (folder / MANIFEST).exists():
+            raise InputError(f"{folder} holds no finished token cache. Give the corpus to make it.")
+        return cls(folder, Manifest.read(folder))
+
+
+def stored_given_tokenizer(folder: Path) -> Tokenizer | None:
+    """The tokenizer of the cache in `folder`, if it was given rather than trained."""
+    manifest = Manifest.read(folder)
+    return _read_tokenizer(folder, manifest) if manifest.trained_vocab_size is None else None
+
+
+def _read_tokenizer(folder: Path, manifest: Manifest) -> Tokenizer:
+    path = folder / manifest.folder / TOKENIZER
+    needs = "the corpus" if manifest.trained_vocab_size else "the corpus and --tokenizer"
+    try:
+        tokenizer = Tokenizer.load(path, add_start_token=False)
+    except InputError as error:
+        raise _damaged(path, "cannot be read", needs) from error
+    if tokenizer.digest != manifest.tokenizer_digest:
+        raise _damaged(path, "was changed", needs)
+    return tokenizer
+
+
+def _map(path: Path, dtype: np.dtype[Any]) -> npt.NDArray[Any]:
+    with path.open("rb") as file:
+        return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), dtype)
+
+
+def _damaged(path: Path, problem: str, needs: str = "the corpus") -> InputError:
+    return InputError(
+        f"The token cache is damaged: {path} {problem}. Give {needs} again to rebuild it."
+    )

@@ -1,0 +1,128 @@
+"""The token cache of a run: made from the corpus if one is given, and else the one it has."""
+
+import dataclasses
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from fastweight._config import Settings, flag
+from fastweight._errors import InputError
+from fastweight._plan.recipe import Recipe
+from fastweight._plan.run_file import RunFile, claim
+from fastweight._progress import Progress, log
+from fastweight._storage.run_folder import RunFolder
+from fastweight._text.read_options import ReadOptions
+from fastweight._tokens.preparation import prepare
+from fastweight._tokens.token_cache import MANIFEST, TokenCache, stored_given_tokenizer
+from fastweight._tokens.tokenizer import DEFAULT_SPECIAL_TOKENS, Tokenizer
+
+AXIOM_SPECIAL_TOKENS = ("<unk>", "<pad>", "<eos>")
+# A `--time` run keeps this many times the tokens that it expects to have time for.
+_SPARE_TOKENS = 2
+
+
+def given_tokenizer(settings: Settings) -> Tokenizer | None:
+    return None if settings.tokenizer is None else Tokenizer.load(settings.tokenizer)
+
+
+def prepare_run(
+    run: RunFolder, paths: Sequence[str | Path], settings: Settings, progress: Progress
+) -> TokenCache:
+    """Without a length to go by, the vocabulary is the one that suits a default run on a CPU."""
+    with claim(run):
+        recipe = Recipe(settings, "cpu", None)
+        return open_corpus(run, paths, recipe, given_tokenizer(settings), progress)
+
+
+def open_corpus(
+    run: RunFolder,
+    paths: Sequence[str | Path],
+    recipe: Recipe,
+    tokenizer: Tokenizer | None,
+    progress: Progress,
+) -> TokenCache:
+    stored = RunFile.read(run)
+    given: dict[str, Any] = {
+        name: list(value) if isinstance(value, tuple) else value
+        for name, value in recipe.settings.given("Data").items()
+        if name not in ("tokenizer", "strict")
+    }
+    if "val" in given:
+        given["val"] = [
+            path if path == "-" else str(Path(path).absolute()) for path in given["val"]
+        ]
+    has_cache = (run.data / MANIFEST).exists()
+    if not paths:
+        if not has_cache:
+            raise InputError(f"{run.path} has no text yet. Name the files or folders to train on.")
+        return _reopen(run, stored, given, tokenizer)
+
+    data = stored.data | given
+    for name in ("include", "exclude"):
+        if name not in given and data.get(name):
+            log.info("Reading with %s %s, as before.", flag(name), shlex.join(data[name]))
+    if tokenizer is not None:
+        data.pop("vocab_size", None)
+    elif has_cache and "vocab_size" not in data:
+        tokenizer = stored_given_tokenizer(run.data)
+    limit = data.get("max_tokens") or (None if has_cache else _limit_by_time(recipe))
+    read = {field.name for field in dataclasses.fields(ReadOptions)}
+    options: dict[str, Any] = {
+        name: tuple(value) if isinstance(value, list) else value
+        for name, value in data.items()
+        if name in read
+    }
+    cache = prepare(
+        paths,
+        run.data,
+        val=data.get("val", ()),
+        options=ReadOptions(**options, strict=bool(recipe.settings.strict)),
+        tokenizer=tokenizer,
+        vocab_size=data.get("vocab_size", recipe.vocab_size_for_text),
+        special_tokens=_special_tokens(recipe, stored),
+        max_tokens=limit,
+        frozen=stored.plan is not None,
+        progress=progress,
+    )
+    if "max_tokens" not in data and limit is not None and len(cache.train) >= limit:
+        data["max_tokens"] = limit
+        log.info(
+            f"Keeping {limit:,} tokens from across the corpus, which is more than --time allows "
+            "for. To keep them all, run `fastweight prepare` first."
+        )
+    if data != stored.data:
+        dataclasses.replace(stored, data=data).write(run)
+    return cache
+
+
+def _special_tokens(recipe: Recipe, stored: RunFile) -> Sequence[str]:
+    is_axiom = recipe.is_axiom if stored.plan is None else stored.plan.arch == "axiom"
+    return AXIOM_SPECIAL_TOKENS if is_axiom else DEFAULT_SPECIAL_TOKENS
+
+
+def _limit_by_time(recipe: Recipe) -> int | None:
+    """Tokenizing a large corpus could use up all the time, for text that would never be read."""
+    if recipe.work is None:
+        return None
+    plenty = 1e15
+    size = recipe.sizes(plenty)[0][0]
+    expected = recipe.tokens(size, recipe.vocab_size(size, plenty), plenty)
+    return max(1 << 21, round(_SPARE_TOKENS * expected))
+
+
+def _reopen(
+    run: RunFolder, stored: RunFile, given: dict[str, Any], tokenizer: Tokenizer | None
+) -> TokenCache:
+    cache = TokenCache.open(run.data)
+    had = {"vocab_size": cache.tokenizer.vocab_size, "raw": False} | stored.data
+    changed = [flag(name) for name, value in given.items() if had.get(name) != value]
+    if tokenizer is not None and tokenizer.digest != cache.tokenizer.digest:
+        changed.append("tokenizer")
+    if changed:
+        cure = "name the corpus again" if stored.plan is None else "choose a new --out"
+        raise InputError(
+            f"The text of {run.path} was prepared with another {' and '.join(changed)}. "
+            f"Leave that out, or {cure}."
+        )
+    return cache

@@ -1,0 +1,78 @@
+"""The live line: step, loss, validation, speed and time left."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from fastweight._plan.counters import Counters
+from fastweight._plan.plan import Plan
+from fastweight._progress import Update, log
+from fastweight._train.metrics import MetricsLog
+
+
+def format_duration(seconds: float) -> str:
+    minutes, seconds = divmod(max(0, round(seconds)), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"
+
+
+class Status:
+    def __init__(
+        self, plan: Plan, counters: Counters, metrics_log: MetricsLog | None, update: Update
+    ) -> None:
+        self._plan, self._counters, self._metrics_log, self._update = (
+            plan,
+            counters,
+            metrics_log,
+            update,
+        )
+        self._first_step, self._first_seconds = counters.step, counters.seconds
+        self._marked_tokens, self._marked_seconds = counters.tokens, counters.training_seconds
+        self._speed: float | None = None
+        self._loss: float | None = None
+        self._validation = "–"
+
+    def show(self, record: Mapping[str, Any]) -> None:
+        if self._metrics_log is None:
+            return
+        plan, counters = self._plan, self._counters
+        if record["skipped"]:
+            log.warning("Step %d was skipped: its loss or gradient was not finite.", counters.step)
+        if (loss := record["loss"]) is not None:
+            self._loss = loss if self._loss is None else self._loss + (loss - self._loss) / 10
+        if record.get("val_bits_per_byte") is not None:
+            self._validation = f"{record['val_bits_per_byte']:.3f}"
+        # The interval grows with the run, so that a long one logs a few thousand of these.
+        if counters.training_seconds - self._marked_seconds >= max(
+            1.0, counters.training_seconds / 500
+        ):
+            self._mark_speed(self._metrics_log)
+
+        if plan.steps is not None:
+            each = (counters.seconds - self._first_seconds) / (counters.step - self._first_step)
+            done, left = counters.step / plan.steps, (plan.steps - counters.step) * each
+        else:
+            assert plan.time is not None
+            done, left = counters.position / plan.stages[-1].end, plan.time - counters.seconds
+        speed = self._speed or counters.tokens_per_second()
+        self._update(
+            done,
+            f"step {counters.step:,}  loss {math.nan if self._loss is None else self._loss:.3f}  "
+            f"val {self._validation} bits/byte  {speed:,.0f} tokens/s  "
+            f"{format_duration(left)} left",
+        )
+
+    def _mark_speed(self, metrics_log: MetricsLog) -> None:
+        counters = self._counters
+        seconds = counters.training_seconds - self._marked_seconds
+        self._speed = (counters.tokens - self._marked_tokens) / seconds
+        self._marked_tokens, self._marked_seconds = counters.tokens, counters.training_seconds
+        metrics_log.event(
+            "speed", counters.step, seconds=counters.seconds, tokens_per_second=self._speed
+        )
+
+    def close(self) -> None:
+        if self._metrics_log is not None:
+            if self._counters.tokens > self._marked_tokens:
+                self._mark_speed(self._metrics_log)
+            self._metrics_log.event("stop", self._counters.step, reason=self._counters.stop_reason)

@@ -1,0 +1,169 @@
+"""Real processes under torchrun, on the loopback interface."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import support.runs
+from support.commands import fastweight_json
+from support.runs import assert_same_run, checkpoints, metrics
+
+WORKER = Path(support.runs.__file__).with_name("rank_worker.py")
+SHAPE = ("--d-model", 32, "--layers", 1, "--window", 16, "--vocab-size", 280, "--precision", "fp32")
+# Seven windows divide by neither two nor three, and 30 steps cross an epoch.
+PLAIN = (*SHAPE, "--batch-size", 7, "--steps", 30, "--dropout", 0, "--eval-every", 10)
+STRATEGIES = ("ddp", "fsdp")
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def start_torchrun(*arguments, port=None):
+    address = ("--master-addr", "127.0.0.1", "--master-port", port or free_port())
+    command = [sys.executable, "-m", "torch.distributed.run", *address, *arguments]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(list(map(str, command)), env=environment, text=True, **pipes)
+
+
+def finish(process):
+    try:
+        stdout, stderr = process.communicate(timeout=300)
+    finally:
+        process.terminate()
+    assert process.returncode == 0, stderr
+    return stdout, stderr
+
+
+def on_ranks(size, jobs, *options):
+    """Each job is a fault's name or None, the expected exit status, and the flags of `train`."""
+    listed = [(fault, status, ["train", *map(str, flags)]) for fault, status, flags in jobs]
+    return finish(start_torchrun("--nproc-per-node", size, *options, WORKER, json.dumps(listed)))[1]
+
+
+def assert_close_run(found, expected):
+    for ours, theirs in zip(metrics(found), metrics(expected), strict=True):
+        assert ours.keys() == theirs.keys()
+        for key in ("step", "batch", "tokens", "lr"):
+            assert ours[key] == theirs[key]
+        for key in ours.keys() & {"loss", "grad_norm", "val_loss", "val_bits_per_byte"}:
+            assert ours[key] == pytest.approx(theirs[key], abs=1e-3)
+
+
+@pytest.fixture(scope="module")
+def alone(corpus, tmp_path_factory):
+    run = tmp_path_factory.mktemp("alone")
+    fastweight_json("train", corpus, "--out", run, *PLAIN)
+    return run
+
+
+def test_two_then_three_then_one(corpus, alone, tmp_path):
+    for size, step in ((2, 8), (3, 19)):
+        command = ("train", corpus, "--out", tmp_path, *PLAIN, "--stop-after", step, "--json")
+        stdout, _ = finish(start_torchrun("--nproc-per-node", size, "-m", "fastweight", *command))
+        assert json.loads(stdout)["step"] == step
+    fastweight_json("train", "--out", tmp_path)
+    assert_close_run(tmp_path, alone)
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+def test_one_then_fsdp_then_ddp_then_fsdp_then_one(corpus, tmp_path, optimizer):
+    start = (corpus, *PLAIN, "--optimizer", optimizer, "--out")
+    fastweight_json("train", *start, tmp_path / "alone")
+    run = tmp_path / "mixed"
+    fastweight_json("train", *start, run, "--stop-after", 2)
+    legs = (("fsdp", 11), ("ddp", 17), ("fsdp", 25))
+    on_ranks(2, [(None, 0, ("--out", run, "--parallel", p, "--stop-after", n)) for p, n in legs])
+    assert len(list(checkpoints(run)[-1].glob("optimizer*.safetensors"))) == 2
+    fastweight_json("train", "--out", run)
+    assert_close_run(run, tmp_path / "alone")
+
+
+@pytest.fixture(scope="module")
+def rank_runs(corpus, tmp_path_factory):
+    """Many runs on three processes, which are started only once."""
+    folder, jobs = tmp_path_factory.mktemp("ranks"), []
+    for parallel in STRATEGIES:
+
+        def add(name, *flags, fault=None, status=0, parallel=parallel):
+            out = ("--out", folder / f"{name}-{parallel}", "--parallel", parallel)
+            jobs.append((fault, status, (corpus, *out, *flags)))
+
+        dropping = (*SHAPE, "--batch-size", 7, "--steps", 12, "--dropout", 0.2)
+        add("straight", *dropping)
+        add("paused", *dropping, fault="terminated", status=143)
+        add("paused", "--stop-after", 7)
+        add("paused")
+        add("paused", "--d-model", 64, status=2)
+        add("idle", *SHAPE, "--batch-size", 2, "--steps", 5, "--dropout", 0)
+        add("infinite", *PLAIN, "--stop-after", 5, fault="infinite_gradient")
+        add("short", *PLAIN, fault="out_of_memory")
+        add("timed", *SHAPE, "--time", "1s")
+        impatient = ("--patience", 1, "--min-improvement", 9, "--schedule", "constant")
+        add("impatient", *PLAIN, *impatient)
+    jobs.append((None, 0, (corpus, "--out", folder / "axiom", *PLAIN, "--arch", "axiom")))
+    return folder, on_ranks(3, jobs)
+
+
+def test_arch_axiom_on_three_processes(rank_runs, corpus, tmp_path):
+    fastweight_json("train", corpus, "--out", tmp_path, *PLAIN, "--arch", "axiom")
+    assert_close_run(rank_runs[0] / "axiom", tmp_path)
+
+
+@pytest.mark.parametrize("parallel", STRATEGIES)
+class TestThreeProcesses:
+    def test_a_signal_to_one_stops_all_and_resuming_is_exact(self, rank_runs, parallel):
+        folder, stderr = rank_runs
+        assert stderr.count("Paused at step 3 (SIGTERM)") == len(STRATEGIES)
+        assert_same_run(folder / f"paused-{parallel}", folder / f"straight-{parallel}")
+
+    def test_more_processes_than_windows(self, rank_runs, parallel, corpus, tmp_path):
+        flags = (*SHAPE, "--batch-size", 2, "--steps", 5, "--dropout", 0)
+        fastweight_json("train", corpus, "--out", tmp_path, *flags)
+        assert_close_run(rank_runs[0] / f"idle-{parallel}", tmp_path)
+
+    def test_an_infinite_gradient_on_one_is_skipped_by_all(self, rank_runs, parallel):
+        lines = metrics(rank_runs[0] / f"infinite-{parallel}")
+        assert [line["skipped"] for line in lines] == [False, False, True, False, False]
+        assert lines[-1]["val_loss"] is not None
+
+    def test_out_of_memory_on_one(self, rank_runs, parallel, alone):
+        folder, stderr = rank_runs
+        assert stderr.count("Out of memory") == len(STRATEGIES)
+        assert_close_run(folder / f"short-{parallel}", alone)
+
+    def test_the_clock_and_patience_stop_all_together(self, rank_runs, parallel):
+        for name, reason in (("timed", "time"), ("impatient", "patience")):
+            facts = fastweight_json("info", rank_runs[0] / f"{name}-{parallel}")
+            assert facts["stop_reason"] == reason
+
+
+def test_a_killed_worker_costs_only_the_steps_since_the_checkpoint(corpus, alone, tmp_path):
+    flags = (corpus, "--out", tmp_path, *PLAIN, "--checkpoint-every", 4)
+    stderr = on_ranks(2, [("killed_once", 0, flags)], "--max-restarts", 1)
+    assert "Resuming from step 4" in stderr
+    assert_close_run(tmp_path, alone)
+
+
+def test_two_agents_as_two_machines(corpus, alone, tmp_path):
+    port, run = free_port(), tmp_path / "run"
+    # Only the first machine reads the corpus.
+    agents = [
+        start_torchrun(
+            *("--nnodes", 2, "--node-rank", rank, "--nproc-per-node", 1, "-m", "fastweight"),
+            *("train", text, "--out", run, *PLAIN),
+            port=port,
+        )
+        for rank, text in enumerate((shutil.copytree(corpus, tmp_path / "text"), tmp_path / "none"))
+    ]
+    assert "2 × cpu" in "".join(finish(agent)[1] for agent in agents)
+    assert_close_run(run, alone)

@@ -1,0 +1,353 @@
+"""Every stored form of a text against its clean twin, and what happens to the unreadable."""
+
+import bz2
+import csv
+import gzip
+import io
+import json
+import logging
+import lzma
+import os
+import random
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import zstandard
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fastweight._errors import InputError
+from fastweight._text import compression, fields
+from fastweight._text.documents import ReadOptions, read_documents
+from fastweight._text.formats.json_records import read_json_values
+from support.corpora import prose, read, write_files
+
+TEXT = "Größe “matters” – at the café, for €5.\n\nA second line\n" + prose(0)
+TEXTS = ['She said "no"; then, yes', "Two lines\nin one café", "Plain words here", " padded text "]
+RECORDS = [{"id": str(n), "text": text, "lang": "en"} for n, text in enumerate(TEXTS)]
+JSONL = "".join(json.dumps(record) + "\n" for record in RECORDS)
+BINARY = random.Random(0).randbytes(300)
+COMPRESSORS = {
+    ".gz": gzip.compress,
+    ".bz2": bz2.compress,
+    ".xz": lzma.compress,
+    ".zst": zstandard.compress,
+}
+
+
+def table(delimiter=",", header=("id", "text", "lang"), above=()):
+    rows = [[record[name.strip().lower()] for name in header] for record in RECORDS]
+    file = io.StringIO()
+    csv.writer(file, delimiter=delimiter).writerows([*above, header, *rows[:2], [], *rows[2:]])
+    return file.getvalue()
+
+
+@pytest.fixture
+def read_file(tmp_path):
+    return lambda name, content, **options: read(
+        write_files(tmp_path, {name: content}) / name, **options
+    )
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+def test_encodings_and_line_ends(read_file, encoding, newline):
+    stored = TEXT.replace("\n", newline)
+    assert read_file("a.TXT", stored.encode(encoding)) == ([TEXT], [])
+    assert read_file("a.TXT", stored.encode(encoding), raw=True) == ([stored], [])
+    stored = table().replace("\r\n", "\n").replace("\n", newline)
+    assert read_file("a.csv", stored.encode(encoding)) == (TEXTS, [])
+
+
+def test_a_guess_is_reported_and_can_be_overridden(read_file, caplog):
+    with caplog.at_level(logging.INFO):
+        read_file("a.txt", TEXT.encode("cp1252"))
+    assert "as cp1252" in caplog.text
+    assert read_file("a.txt", "żółć".encode("cp1250"), encoding="cp1250") == (["żółć"], [])
+    japanese = "今日は天気がとても良いので、公園へ散歩に行きました。\n" * 9
+    assert read_file("a.txt", japanese.encode("shift-jis")) == ([japanese], [])
+    with pytest.raises(InputError, match="not valid utf-8"):
+        read_file("a.txt", TEXT.encode("cp1252"), encoding="utf-8")
+    with pytest.raises(InputError, match="Unknown --encoding"):
+        ReadOptions(encoding="hex")
+
+
+@pytest.mark.parametrize(
+    ("stored", "named"),
+    [
+        ("utf-8-sig", "cp1252"),
+        ("utf-16", "cp1252"),
+        ("utf-16-le", "utf-16"),
+        ("utf-16-be", "utf16"),
+    ],
+)
+def test_a_byte_order_mark_beats_the_encoding_but_is_not_needed(read_file, stored, named):
+    assert read_file("a.txt", TEXT.encode(stored), encoding=named) == ([TEXT], [])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("edge", ["é", "\r\n"])
+def test_the_first_accent_or_a_line_end_at_the_edge_of_a_chunk(read_file, encoding, edge):
+    text = "x" * (3 * compression.CHUNK_BYTES - 1) + edge + TEXT
+    assert read_file("a.txt", text.encode(encoding)) == ([text.replace("\r", "")], [])
+
+
+def test_a_stray_byte_does_not_turn_utf8_into_another_encoding(read_file):
+    texts, [skip] = read_file("a.log", TEXT.encode() + b"\xff")
+    assert texts == [TEXT + "\ufffd"]
+    assert skip.reason.startswith("line 9: undecodable")
+
+
+@pytest.mark.parametrize("text", ["a\0b", "\x1b[31mred\x1b[0m\n", TEXT + "\0漢字👩‍🔬"])
+def test_odd_text_is_not_binary(read_file, text):
+    assert read_file("a.bin", text) == ([text], [])
+
+
+@pytest.mark.parametrize("suffix", COMPRESSORS)
+def test_compression(read_file, tmp_path, suffix):
+    compress = COMPRESSORS[suffix]
+    two_members = compress(TEXT[:9].encode()) + compress(TEXT[9:].encode())
+    assert read_file("a.txt" + suffix, two_members) == ([TEXT], [])
+    assert read_file("a.JSONL" + suffix.upper(), compress(JSONL.encode())) == (TEXTS, [])
+    with pytest.raises(InputError, match=r"Most of the input.*damaged"):
+        read_file("cut" + suffix, compress(TEXT.encode())[:-9])
+
+
+def test_damage_late_in_a_large_file_is_listed(read_file):
+    text = prose(0, 100) * 1000
+    [kept], [skip] = read_file("a.gz", gzip.compress(text.encode(), 1)[:-9])
+    assert text.startswith(kept)
+    assert "only the text before that was read" in skip.reason
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", JSONL),
+        ("a.ndjson", "\n" + JSONL.replace("\n", "\r\n\r\n")),
+        ("lines.json", JSONL),
+        ("array.json", json.dumps(RECORDS, indent=2)),
+        ("array.jsonl", json.dumps(RECORDS, indent=2)),
+        ("strings.json", json.dumps(TEXTS)),
+        ("nested.jsonl", "\n".join(json.dumps({"n": 1, "post": {"say": t}}) for t in TEXTS)),
+        ("a.csv", table()),
+        ("a.tsv", table("\t")),
+        ("semicolons.csv", table(";")),
+        ("excel.csv", "sep=;\n" + table(";")),
+        ("case.CSV", table(header=("ID", " Text ", "Lang"))),
+        ("title.csv", table(above=[["Survey, 2024"], []])),
+        ("padded-title.csv", table(";", above=[["Survey", "", ""], ["", "", ""]])),
+        ("column.csv", table(header=["text"])),
+        ("titled-column.csv", table(header=["text"], above=[["Survey"]])),
+        ("two-cell-title.csv", table(header=["id", "text"], above=[["Survey", "2024"]])),
+        ("titled-pair.csv", table(header=["id", "text"], above=[["Survey", ""]])),
+    ],
+)
+def test_records(read_file, name, content):
+    assert read_file(name, content) == (TEXTS, [])
+
+
+def test_tables_that_are_not_quoted(read_file):
+    texts = ['"Yes" she said, twice', "No, never, ever"]
+    assert read_file("a.tsv", f"id\ttext\n1\t{texts[0]}\n2\t{texts[1]}\n") == (texts, [])
+    assert read_file("a.csv", "text\nNo, never\nYes, once\n") == (["No, never", "Yes, once"], [])
+    assert read_file("a.csv", 'id, text\n1, "No, never"\n2, Yes\n') == (["No, never", "Yes"], [])
+
+
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [(",review", "{n},{text}"), ("id,review", "{n},{text},"), ("kind,review", "{label},{text}")],
+    ids=["unnamed index", "trailing delimiter", "label like a field name"],
+)
+def test_a_row_of_data_is_not_taken_for_the_header(read_file, header, row):
+    texts = [f"Some words, number {n}" for n in range(4)]
+    labels = ["bug", "code", "idea", "bug"]
+    rows = [row.format(n=n, label=labels[n], text=f'"{text}"') for n, text in enumerate(texts)]
+    assert read_file("a.csv", "\n".join([header, *rows])) == (texts, [])
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (table(above=[["Survey"], ["2024"]]), "2 rows above a table's header"),
+        ("There is no header\nSo this is the first row\n", "field 'There is no header'"),
+        ("id,text\n", "1 empty"),
+        (table() + '8,"open\n9,Yes\n', "runs on to line 9"),
+    ],
+    ids=range(4),
+)
+def test_no_row_is_passed_over_in_silence(read_file, caplog, content, said):
+    with caplog.at_level(logging.INFO):
+        read_file("a.csv", content)
+    assert said in caplog.text
+
+
+def test_a_text_field_finds_json_lines_under_any_name(read_file, tmp_path, caplog):
+    assert read_file("dump.zst", zstandard.compress(JSONL.encode()), text_field="text")[0] == TEXTS
+    with pytest.raises(InputError, match="no field 'body'"):
+        read(tmp_path / "dump.zst", text_field="body")
+    others = {"other.log": '{"a": "b"}\n', "plain.log": "{ words"}
+    logs = write_files(tmp_path / "logs", {"app.log.1": JSONL, **others})
+    assert read(logs, text_field="text") == ([*TEXTS, *others.values()], [])
+    with caplog.at_level(logging.INFO):
+        assert read(logs / "plain.log", text_field="text") == (["{ words"], [])
+    assert "plain.log as plain text" in caplog.text
+
+
+@pytest.mark.parametrize("text_field", [None, "text"])
+def test_a_short_array_that_breaks_off_keeps_its_whole_records(read_file, text_field):
+    texts, [skip] = read_file("a.json", json.dumps(RECORDS)[:-9], text_field=text_field)
+    assert texts == TEXTS[:-1]
+    assert "only the text before that was read" in skip.reason
+
+
+def test_input_that_no_option_can_read_is_given_a_cure_that_works(read_file, monkeypatch):
+    with pytest.raises(InputError, match="lists inside a record are not searched"):
+        read_file("a.json", json.dumps({"data": RECORDS}), text_field="data.text")
+    with pytest.raises(InputError, match="an archive; unpack it"):
+        read_file("a.zip", b"PK\x03\x04" + BINARY)
+    monkeypatch.setattr(sys, "stdin", None)
+    with pytest.raises(InputError, match="Standard input is closed"):
+        read("-")
+
+
+def test_parquet(tmp_path, read_file, monkeypatch):
+    pyarrow = pytest.importorskip("pyarrow")
+    path = tmp_path / "a.parquet"
+    pytest.importorskip("pyarrow.parquet").write_table(pyarrow.Table.from_pylist(RECORDS), path)
+    assert read(path) == (TEXTS, [])
+    assert read_file("a.parquet.gz", gzip.compress(path.read_bytes())) == (TEXTS, [])
+    with pytest.raises(InputError, match="damaged Parquet"):
+        read_file("cut.parquet", path.read_bytes()[:-20])
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    with pytest.raises(InputError, match=r"fastweight\[parquet\]"):
+        read(path)
+
+
+@given(
+    st.lists(st.dictionaries(st.text(), st.text() | st.none() | st.floats(0, 9))), st.integers(1, 9)
+)
+def test_an_array_parses_the_same_in_any_pieces(values, size):
+    text = json.dumps(values, indent=1)
+    pieces = (text[start : start + size] for start in range(0, len(text), size))
+    assert [record.value for record in read_json_values(pieces, "a")] == values
+
+
+@given(st.lists(st.text(min_size=1).map(lambda text: prose(0, 1) + text), min_size=1))
+def test_any_text_survives_a_record(tmp_path_factory, texts):
+    file = io.StringIO()
+    csv.writer(file).writerows([("id", "text"), *enumerate(texts)])
+    lines = "\n".join(json.dumps({"text": text}, ensure_ascii=False) for text in texts)
+    folder = tmp_path_factory.mktemp("records")
+    write_files(folder, {"a.csv": file.getvalue(), "b.jsonl": lines})
+    assert read(folder, raw=True) == (texts * 2, [])
+
+
+def test_an_unclear_field_is_asked_for(read_file):
+    content = json.dumps({"question": "Why is it so?", "answer": "It just is so."})
+    with pytest.raises(InputError, match=r"'question', 'answer'.*--text-field"):
+        read_file("a.jsonl", content)
+    with pytest.raises(InputError, match=r"no field 'reply'.*'question', 'answer'"):
+        read_file("a.jsonl", content, text_field="reply")
+    assert read_file("a.jsonl", content, text_field="Answer") == (["It just is so."], [])
+
+
+def test_data_files_in_a_source_tree_are_text(tmp_path):
+    files = {"a.csv": "id,text\n1,a b\n", "main.py": "pass\n", "package.json": '{"name": "a b"}'}
+    assert read(write_files(tmp_path, files)) == (list(files.values()), [])
+    assert read(tmp_path, text_field="text")[0] == ["a b", "pass\n", files["package.json"]]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "reason"),
+    [
+        ("a.jsonl", JSONL + "{broken\n", "line 5: invalid JSON"),
+        ("a.jsonl", JSONL + '{"text": null}\n', "line 5: no text in field 'text'"),
+        ("a.jsonl", JSONL + '{"text": "\\ud800"}\n', "line 5: half of a surrogate"),
+        ("a.jsonl", JSONL * 60 + "[" * 5000, "line 241: JSON nested"),
+        ("a.jsonl", JSONL * 9 + "[" * 201 + "]" * 201, "line 37: JSON nested"),
+        ("a.csv", table() + "9,too,many,cells\n", "line 8: 4 cells"),
+        ("a.csv", table() + '9,"never closed\n', "line 8: malformed row"),
+    ],
+    ids=range(7),
+)
+def test_a_malformed_record_is_listed_with_its_line(read_file, name, content, reason):
+    texts, [skip] = read_file(name, content)
+    assert set(texts) == set(TEXTS)
+    assert skip.reason.startswith(reason)
+    with pytest.raises(InputError, match=reason):
+        read_file(name, content, strict=True)
+
+
+def test_binary_files_are_listed_until_they_are_most_of_the_input(tmp_path):
+    write_files(tmp_path, {"a.txt": TEXT, "b.txt": TEXT, "c.txt": BINARY * 99})
+    texts, [skip] = read(tmp_path)
+    assert (texts, skip.path, skip.reason) == ([TEXT] * 2, str(tmp_path / "c.txt"), "binary file")
+    write_files(tmp_path, {"d.pdf": "%PDF-1.4\n", "e.dat": bytes(99)})
+    with pytest.raises(InputError, match="Most of the input"):
+        read(tmp_path)
+
+
+def test_mostly_malformed_records_are_an_error_with_bounded_output(read_file, caplog):
+    with pytest.raises(InputError, match="Most of the input"):
+        read_file("a.jsonl", JSONL + "{\n" * 2000)
+    assert len(caplog.records) < 20
+
+
+def test_limits(read_file, monkeypatch):
+    monkeypatch.setattr(fields, "MAX_RECORD_CHARS", 1000)
+    monkeypatch.setattr(compression, "EXPANSION_ALLOWED_BYTES", 1000)
+    record = json.dumps({"text": "long " * 300})
+    for name, content in [("a.jsonl", record), ("a.json", f"[{record}]"), ("a.csv", "x" * 1001)]:
+        with pytest.raises(InputError, match="line 1: a record is longer than 1,000"):
+            read_file(name, content)
+    for suffix, compress in COMPRESSORS.items():
+        with pytest.raises(InputError, match="expands more than 500 times"):
+            read_file("a" + suffix, compress(b"a" * (2 << 20)))
+
+
+@pytest.fixture
+def stdin(monkeypatch):
+    """The writing end of a real pipe."""
+    read_end, write_end = os.pipe()
+    with open(read_end, "rb") as source, open(write_end, "wb", buffering=0) as sink:
+        monkeypatch.setattr(sys, "stdin", SimpleNamespace(buffer=source))
+        yield sink
+
+
+def test_standard_input_is_live(stdin):
+    stdin.write(b"one\n")
+    pieces = next(read_documents(["-"], ReadOptions(), [])).pieces()
+    assert next(pieces) == "one\n"
+    stdin.write("twö\r\n".encode())
+    assert next(pieces) == "twö\n"
+    stdin.close()
+    assert list(pieces) == []
+
+
+def test_records_on_standard_input_are_live(stdin):
+    documents = read_documents(["-"], ReadOptions(text_field="text"), [])
+    for text in TEXTS:
+        stdin.write(json.dumps({"text": text}).encode() + b"\n")
+        assert list(next(documents).pieces()) == [text]
+
+
+def test_a_compressed_table_on_standard_input(stdin):
+    stdin.write(gzip.compress(table().encode()))
+    stdin.close()
+    assert read("-", text_field="text") == (TEXTS, [])
+
+
+def test_the_locale_does_not_matter(tmp_path):
+    write_files(tmp_path, {"é.txt": TEXT, "z.csv": table()})
+    script = (
+        "import json; from fastweight._text.documents import *; "
+        "print(json.dumps([''.join(d.pieces()) for d in read_documents(['.'], ReadOptions(), [])]))"
+    )
+    ascii_only = {**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=ascii_only)
+    assert json.loads(output) == read(tmp_path)[0] == [*TEXTS, TEXT]
