@@ -16,6 +16,7 @@ from fastweight._files import expand_home
 LENGTHS = ("steps", "epochs", "time")
 AXIOM_RATE_POSITIONS = 512
 """The positions with a learned rate of their own in Axiom's model. Later ones share the last."""
+MIXER_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"
 # Rates and limits reach torch as float32, after some multiplying.
 _LARGEST = 1e30
 
@@ -86,6 +87,13 @@ def _path(value: Any) -> str:
     return expand_home(_text(value))
 
 
+def _pattern(value: Any) -> str:
+    parts = value if isinstance(value, list | tuple) else [value]
+    _require(all(isinstance(part, str) for part in parts), value)
+    names = [name.strip() for name in ",".join(parts).split(",")]
+    return _require(all(re.fullmatch(MIXER_NAME, name) for name in names), ",".join(names))
+
+
 def _several(parse: Callable[[Any], str]) -> Callable[[Any], tuple[str, ...]]:
     return lambda value: tuple(map(parse, value if isinstance(value, list | tuple) else [value]))
 
@@ -95,6 +103,7 @@ PATHS = Kind("one or more paths", "PATH", _several(_path))
 GLOBS = Kind("one or more patterns", "GLOB", _several(_text))
 _PATH = Kind("a path", "PATH", _path)
 _NAME = Kind("a name", "NAME", _text)
+_MIXERS = Kind("names with commas between, such as delta,attention", "NAME[,NAME...]", _pattern)
 _POSITIVE = _number("a number above 0", lambda x: x > 0)
 _NOT_NEGATIVE = _number("a number of at least 0", lambda x: x >= 0)
 _SHARE = _number("a number from 0 to below 1", lambda x: 0 <= x < 1)
@@ -147,6 +156,8 @@ class Settings:
     arch: str | None = _setting("Model", _choice("ttt", "axiom"), "ttt (the default) or axiom.")
     d_model: int | None = _setting("Model", _count(2, 2**20), "Width. Chosen from the corpus and the run's length.")
     layers: int | None = _setting("Model", _count(1), "Depth. Chosen likewise.")
+    mixer: str | None = _setting("Model", _MIXERS, "ttt: delta (the default), attention or your own. Several repeat over the layers.")
+    heads: int | None = _setting("Model", _count(1, 2**15), "ttt: heads in each mixer. By default, one for every 32 of the width.")
     window: int | None = _setting("Model", _count(1), "Tokens that the gradient flows through.")
     dropout: float | None = _setting("Model", _SHARE, "Chosen from how often the text will be repeated.")
     memory_budget: float | None = _setting("Model", _SIZE, "Peak memory of a process, or of its GPU: 2GiB.")

@@ -215,7 +215,7 @@ def test_python_saves_and_then_lets_ctrl_c_through(notes, monkeypatch):
         os.kill(os.getpid(), 2)
         return head_loss(*arguments)
 
-    monkeypatch.setattr("fastweight._train.train_step.head_loss", interrupted)
+    monkeypatch.setattr("fastweight._model.network.head_loss", interrupted)
     with pytest.raises(KeyboardInterrupt):
         api.train(notes, "run", steps=50)
     facts = fastweight_json("info", "run")

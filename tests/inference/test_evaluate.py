@@ -56,7 +56,7 @@ def test_an_axiom_run_is_scored_without_the_start_token_that_it_trained_with():
 
 @given(st.integers(2, 1600), st.lists(st.sampled_from([0, 1, 2, 511, 512, 513, 1023])))
 def test_engine_blocks_overlap_by_one_however_the_ids_arrive(length, cuts):
-    ids, marker = np.arange(length), ResetMarker(axiom.random_network(layers=1))
+    ids, marker = np.arange(length), ResetMarker(axiom.random_network(layers=1).conventions)
     row = np.concatenate([marker.mark(part) for part in np.split(ids, sorted(cuts))])
     blocks = [[~start, *ids[start + 1 : start + 512]] for start in range(0, length - 1, 511)]
     assert row.tolist() == [id for block in blocks for id in block]

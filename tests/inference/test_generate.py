@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 import fastweight
 from fastweight._inference.generation.sampling import Sampling, sample
 from fastweight._inference.generation.text_stream import TextStream
-from fastweight._model.decoders import native_step, portable_step
+from fastweight._model.decoding import TorchDecoder
+from fastweight._ops.decode import TokenStep
 from support import axiom
 from support.forms import INSTRUCTION_SETS, using_kernels
 from support.models import prose, random_model, stored, tokenizer, trained_model
@@ -48,9 +49,9 @@ def test_each_way_to_step_matches_the_ordinary_forward_pass(kernels, batch, d_mo
     tokens = torch.randint(1, 77, (batch, 14))
     with using_kernels(kernels), torch.no_grad():
         expected = network(tokens)[0] @ network.head.T
-        _, state = network(tokens[:, :5])
-        for make in (native_step, portable_step):
-            step = make(network, state)
+        states = [network(row[None, :5])[1] for row in tokens]
+        assert isinstance(network.decoder(states), TokenStep)
+        for step in (network.decoder(states), TorchDecoder(network, states)):
             for place in range(5, 14):
                 logits = step(tokens[:, place].tolist())
                 np.testing.assert_allclose(logits, expected[:, place], atol=2e-4)

@@ -21,7 +21,7 @@ texts = st.lists(
 
 def live_lines(model, pieces, adapt=False):
     batches = encode_documents([Document("text 1", lambda: pieces)], tokenizer(), live=True)
-    results = split_lines(score_spans(batches, model._line_reader(adapt)), tokenizer())
+    results = split_lines(score_spans(batches, model._line_scorer(adapt)), tokenizer())
     return (result for result in results if isinstance(result, Line))
 
 

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 from fastweight._errors import InputError
 from fastweight._model.axiom import AxiomNetwork, AxiomShape
+from fastweight._model.network import Role
 from fastweight._storage.axiom.axiom_files import read_axiom
 from support.axiom import FAST_FORMS, GOLDEN, each_mode, mean_loss, random_network, use_form
 
@@ -97,7 +98,7 @@ def test_a_fresh_network_starts_as_the_original_does():
     network = AxiomNetwork(AxiomShape(vocab_size=300, d_model=128, layers=1, start_token=-1))
     weights = network.state_dict()
     assert weights.pop("embeddings.weight").std() == pytest.approx(1, rel=0.05)
-    for name in (*network.hidden_matrices(), "lm_head.weight"):
+    for name in (*network.parameters_in(Role.MATRIX), "lm_head.weight"):
         assert weights.pop(name).std() == pytest.approx(math.sqrt(2 / 128), rel=0.05)
     assert (weights.pop("native_block_0.layer_norm.weight") == 1).all()
     assert not any(tensor.any() for tensor in weights.values())

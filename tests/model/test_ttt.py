@@ -8,6 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fastweight._model.state import flatten_state
 from fastweight._ops.head import head_loss
 from support.forms import assert_all_close, using_kernels
 from support.networks import START, random_network
@@ -67,9 +68,9 @@ def test_another_document_in_the_window_changes_nothing(choice):
 def test_the_state_passed_in_is_left_alone():
     network = random_network()
     _, state = network(text(10))
-    copy = {name: tensor.clone() for name, tensor in state.items()}
+    copy = {name: tensor.clone() for name, tensor in flatten_state(state).items()}
     network(text(10, seed=1), state)
-    assert all(torch.equal(state[name], copy[name]) for name in copy)
+    assert all(torch.equal(flatten_state(state)[name], copy[name]) for name in copy)
 
 
 @pytest.mark.parametrize(
@@ -82,7 +83,7 @@ def test_gradients_match_the_portable_model_in_float64(dtype, tolerance):
         with torch.autocast("cpu", dtype, enabled=bool(dtype) and network.head.itemsize == 4):
             hidden, state = network(tokens[:, :-1])
             loss = head_loss(hidden, network.head, tokens[:, 1:])
-        assert all(tensor.dtype == network.head.dtype for tensor in state.values())
+        assert all(tensor.dtype == network.head.dtype for tensor in flatten_state(state).values())
         return torch.autograd.grad(loss, list(network.parameters()))
 
     assert_all_close(gradients(random_network()), gradients(random_network().double()), tolerance)

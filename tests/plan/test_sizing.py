@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from fastweight._config import Settings
 from fastweight._plan import footprint as memory
+from fastweight._plan import sizing
 from fastweight._plan.hardware import Hardware
 from fastweight._plan.recipe import Recipe
 from support.commands import fastweight, fastweight_json, refusal
@@ -48,7 +49,7 @@ def test_a_budget_is_met_or_refused_with_the_least_that_would_do(corpus, tmp_pat
 
 
 def test_another_precision_lowers_the_micro_batch_to_stay_in_budget(corpus, tmp_path, monkeypatch):
-    monkeypatch.setattr(memory.MemoryModel, "footprint", footprint_by_precision)
+    monkeypatch.setattr(sizing, "estimate_footprint", footprint_by_precision)
     options = ("--steps", 1, "--batch-size", 8, "--memory-budget", 18, "--precision", "bf16")
     fastweight_json("train", corpus, "--out", tmp_path, "--d-model", 32, *options)
     assert fastweight_json("info", tmp_path)["settings"]["micro_batch"] == 8
@@ -56,8 +57,8 @@ def test_another_precision_lowers_the_micro_batch_to_stay_in_budget(corpus, tmp_
     assert fastweight_json("info", tmp_path)["settings"]["micro_batch"] == 4
 
 
-def footprint_by_precision(model, *size):
-    return memory.Footprint(0, model.hardware.precision.bytes_per_element)
+def footprint_by_precision(plan, hardware):
+    return memory.Footprint(0, hardware.precision.bytes_per_element)
 
 
 @pytest.mark.parametrize("arch", ["ttt", "axiom"])

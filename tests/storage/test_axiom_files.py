@@ -225,7 +225,9 @@ def test_what_cannot_be_stored_leaves_the_old_files_alone(weights):
     network, tokenizer, _ = read_axiom(weights)
     before = {path: path.read_bytes() for path in weights.parent.iterdir()}
     with pytest.raises(InputError, match="only hold AdamW"):
-        write_optimizer(weights, optimizer_tensors(Muon(network, network.hidden_matrices())))
+        write_optimizer(
+            weights, optimizer_tensors(Muon(network, network.parameters_in(Role.MATRIX)))
+        )
     with pytest.raises(InputError, match="val_ce"):
         write_axiom(weights, network, tokenizer, math.inf)
     with pytest.raises(InputError, match="already holds gate"):

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from fastweight._api.model import Model
+from fastweight._model.digest import weights_digest
 from fastweight._model.ttt import TTTNetwork, TTTShape
-from fastweight._ops.head import head_loss
 from fastweight._optim.adamw import AdamW
-from fastweight._storage.model_folder import StoredModel, save_model, weights_digest
+from fastweight._storage.model_folder import StoredModel, save_model
 from fastweight._storage.run_folder import RunFolder
 from fastweight._tokens.preparation import prepare
 from fastweight._tokens.tokenizer import train_tokenizer
@@ -32,7 +32,7 @@ def tokenizer():
 
 
 def stored(network):
-    return StoredModel(network.eval(), tokenizer(), 32, weights_digest(network.state_dict()))
+    return StoredModel(network.eval(), tokenizer(), 32, weights_digest(network.stored_tensors()))
 
 
 def random_model(seed=0):
@@ -53,7 +53,7 @@ def trained_model():
     optimizer = AdamW(network.named_parameters(), lr=0.01)
     for _ in range(120):
         batch = windows[torch.randint(len(windows), (8,))]
-        head_loss(network(batch[:, :-1])[0], network.head, batch[:, 1:]).backward()
+        network(batch[:, :-1], targets=batch[:, 1:])[0].backward()
         optimizer.step()
         optimizer.zero_grad()
     return Model(stored(network))

@@ -5,10 +5,12 @@ from fastweight._model.ttt import TTTNetwork, TTTShape
 START = 0
 
 
-def random_network(vocab_size=50, d_model=64, layers=2, start_token=START, seed=0):
+def random_network(vocab_size=50, d_model=64, layers=2, start_token=START, seed=0, **options):
     """A TTT network in which, unlike a new one, every parameter affects the output."""
     torch.manual_seed(seed)
-    shape = TTTShape(vocab_size=vocab_size, d_model=d_model, layers=layers, start_token=start_token)
+    shape = TTTShape(
+        vocab_size=vocab_size, d_model=d_model, layers=layers, start_token=start_token, **options
+    )
     network = TTTNetwork(shape)
     with torch.no_grad():
         for parameter in network.parameters():

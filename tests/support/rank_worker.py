@@ -42,7 +42,7 @@ def with_fault(fault):
         fault(hidden, next(calls))
         return head_loss(hidden, head, targets)
 
-    return mock.patch("fastweight._train.train_step.head_loss", faulty_loss)
+    return mock.patch("fastweight._model.network.head_loss", faulty_loss)
 
 
 with join_process_group() as group:

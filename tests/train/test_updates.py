@@ -25,7 +25,7 @@ def losses(run):
 
 @pytest.fixture
 def patch_loss(monkeypatch):
-    return lambda function: monkeypatch.setattr("fastweight._train.train_step.head_loss", function)
+    return lambda function: monkeypatch.setattr("fastweight._model.network.head_loss", function)
 
 
 def test_it_learns_and_reports_the_loss_that_eval_finds(corpus, tmp_path):

@@ -31,12 +31,11 @@ from fastweight._inference.scoring.scorer import Scorer
 from fastweight._inference.scoring.spans import (
     Scored,
     Span,
-    as_the_engine_reads,
     cached_spans,
     encode_documents,
+    reading_special_tokens,
     score_spans,
 )
-from fastweight._inference.scoring.token_rows import start_token
 from fastweight._ops.device import choose_device
 from fastweight._progress import SILENT, Progress, log
 from fastweight._storage.model_folder import StoredModel
@@ -82,7 +81,7 @@ class Model:
 
     def __repr__(self) -> str:
         count = sum(parameter.numel() for parameter in self._network.parameters())
-        return f"<fastweight.Model of {count:,} parameters on {self._network.head.device}>"
+        return f"<fastweight.Model of {count:,} parameters on {self._network.device}>"
 
     @overload
     def generate(self, prompt: str = "", **settings: Unpack[Generating]) -> str: ...
@@ -149,7 +148,7 @@ class Model:
             raise InputError(
                 f"{error} To calibrate, give the run folder; or give a number of bits per byte."
             ) from error
-        scored = score_spans(([span] for span in validation), self._line_reader(adapt))
+        scored = score_spans(([span] for span in validation), self._line_scorer(adapt))
         results = split_lines(watched(scored, self._progress), self._scoring_tokenizer)
         return percentile_of((each for each in results if isinstance(each, Line)), percentile)
 
@@ -188,25 +187,25 @@ class Model:
 
     @functools.cached_property
     def _healer(self) -> TokenHealer | None:
-        """An Axiom model goes on from the prompt's own tokens, as it does in the engine."""
-        return None if start_token(self._network) is None else TokenHealer(self._tokenizer)
+        return TokenHealer(self._tokenizer) if self._network.conventions.heals_prompts else None
 
     @functools.cached_property
     def _scoring_tokenizer(self) -> Tokenizer:
-        is_axiom = start_token(self._network) is None
-        return as_the_engine_reads(self._tokenizer) if is_axiom else self._tokenizer
+        if self._network.conventions.reads_special_tokens:
+            return reading_special_tokens(self._tokenizer)
+        return self._tokenizer
 
     def _starting_point(self, memory: Memory | None, adapt: bool | float) -> Memory:
         if memory is None:
-            return Memory(self._stored, self._reader(adapt))
+            return Memory(self._stored, self._scorer(adapt))
         if not isinstance(memory, Memory):
             raise InputError(f"{memory!r} is not a Memory. Open a saved one with `load_memory`.")
         if identity(memory._stored) != identity(self._stored):
             raise InputError("That is the memory of another model. Read the text with this one.")
-        learner, adapt = memory._reader.learner, _checked(adapt)
-        rate = learner.rate if learner else 0.0
+        evaluator, adapt = memory._scorer.evaluator, _checked(adapt)
+        rate = evaluator.rate if evaluator else 0.0
         if adapt is not False and not (rate if adapt is True else adapt == rate):
-            made = f"at the rate {rate:g}" if learner else "without --adapt"
+            made = f"at the rate {rate:g}" if evaluator else "without --adapt"
             raise InputError(
                 f"The memory was made {made}, and goes on in the same way. Leave out --adapt and "
                 "--adapt-rate, or read the text again."
@@ -214,22 +213,22 @@ class Model:
         return memory
 
     def _evaluate(self, sources: Sources, adapt: bool | float) -> Evaluation:
-        return add_up(self._scored(sources, self._reader(adapt)), self._scoring_tokenizer)
+        return add_up(self._scored(sources, self._scorer(adapt)), self._scoring_tokenizer)
 
     def _score(self, sources: Sources, adapt: bool | float) -> Iterator[ShadedLine | FileScore]:
-        return split_lines(self._scored(sources, self._line_reader(adapt)), self._scoring_tokenizer)
+        return split_lines(self._scored(sources, self._line_scorer(adapt)), self._scoring_tokenizer)
 
-    def _scored(self, sources: Sources, reader: Scorer) -> Iterator[Scored]:
+    def _scored(self, sources: Sources, scorer: Scorer) -> Iterator[Scored]:
         batches = encode_documents(sources.documents(), self._scoring_tokenizer, sources.live)
-        return watched(score_spans(batches, reader), self._progress)
+        return watched(score_spans(batches, scorer), self._progress)
 
-    def _line_reader(self, adapt: bool | float) -> Scorer:
-        reader = self._reader(adapt)
+    def _line_scorer(self, adapt: bool | float) -> Scorer:
+        scorer = self._scorer(adapt)
         if breaks := break_tokens(self._tokenizer):
-            reader.breaks = torch.tensor(breaks, device=self._network.head.device)
-        return reader
+            scorer.breaks = torch.tensor(breaks, device=self._network.device)
+        return scorer
 
-    def _reader(self, adapt: bool | float) -> Scorer:
+    def _scorer(self, adapt: bool | float) -> Scorer:
         adapt = _checked(adapt)
         return Scorer(self._network, self._chosen_rate if adapt is True else float(adapt))
 

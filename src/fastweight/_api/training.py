@@ -3,7 +3,7 @@
 import os
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,10 @@ from fastweight._config import Settings
 from fastweight._errors import InputError
 from fastweight._files import expand_home
 from fastweight._progress import SILENT, Progress
-from fastweight._storage.model_folder import StoredModel
-from fastweight._storage.model_paths import StrPath, is_axiom_file, open_model
+from fastweight._storage.model_paths import StrPath
 from fastweight._storage.run_folder import RunFolder
 from fastweight._train.launch import Request, launch
+from fastweight._train.loop import Callback
 from fastweight._train.process_settings import STOP_SIGNALS
 from fastweight._train.run_summary import TrainResult
 
@@ -26,6 +26,7 @@ def train(
     out: StrPath | None = None,
     *,
     config: StrPath | None = None,
+    callbacks: Iterable[Callback] | None = None,
     **settings: Any,
 ) -> TrainResult:
     """Train on files and folders, or go on with the run in `out`, as `fastweight train` does.
@@ -33,14 +34,28 @@ def train(
     The settings are the command's flags with underscores, such as `time="90s"` or `d_model=128`,
     and they beat those in the TOML file `config`. On SIGINT or SIGTERM the run is saved, and then
     the signal takes its usual course.
+
+    Each of `callbacks` is called on rank 0 with every line of metrics.jsonl, as a dict. Steps that
+    are taken again after a kill come again.
     """
     started = time.monotonic()
     if out is None:
         raise InputError("Name the run's folder, as in train('notes/', out='run').")
-    result = train_with(corpus, out, Settings.parse(settings, config), SILENT, started)
+    parsed = Settings.parse(settings, config)
+    result = train_with(corpus, out, parsed, SILENT, started, _listed(callbacks))
     if result.stop_reason in ("SIGINT", "SIGTERM"):
         signal.raise_signal(STOP_SIGNALS[result.stop_reason])
     return result
+
+
+def _listed(callbacks: Iterable[Callback] | None) -> list[Callback]:
+    if callbacks is None:
+        return []
+    if isinstance(callbacks, Iterable) and all(map(callable, listed := list(callbacks))):
+        return listed
+    raise InputError(
+        f"callbacks cannot be {callbacks!r}. Give a list of functions, such as [print]."
+    )
 
 
 def train_with(
@@ -49,11 +64,9 @@ def train_with(
     settings: Settings,
     progress: Progress,
     started: float,
+    callbacks: Sequence[Callback] = (),
 ) -> TrainResult:
-    def open_base(path: str) -> StoredModel:
-        return open_model(path, settings.tokenizer if is_axiom_file(Path(path)) else None)
-
     paths = [corpus] if isinstance(corpus, str | os.PathLike) else corpus
     names = [expand_home(path) for path in paths]
     run = RunFolder(Path(expand_home(out)))
-    return launch(Request(names, run, settings, open_base, progress, started))
+    return launch(Request(names, run, settings, progress, started, callbacks))

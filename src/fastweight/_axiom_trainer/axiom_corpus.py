@@ -14,7 +14,8 @@ import numpy.typing as npt
 from fastweight._axiom_trainer.environment import Environment
 from fastweight._errors import InputError
 from fastweight._files import explain_write_errors
-from fastweight._inference.scoring.spans import as_the_engine_reads
+from fastweight._inference.scoring.spans import reading_special_tokens
+from fastweight._model.axiom import SPECIAL_TOKENS
 from fastweight._order.windows import Ids, Windows
 from fastweight._progress import log
 from fastweight._storage.axiom.axiom_tokenizer import (
@@ -27,7 +28,6 @@ from fastweight._text.decoding import Findings, decode
 from fastweight._text.read_options import ReadOptions
 from fastweight._text.skip_log import UnreadableError
 from fastweight._tokens.tokenizer import Tokenizer, train_tokenizer
-from fastweight._train.run_tokens import AXIOM_SPECIAL_TOKENS
 from fastweight._train.validation import Validation
 
 _VOCABULARY = 16000
@@ -84,7 +84,7 @@ def load_corpus(environment: Environment, tokenizer_path: Path) -> AxiomCorpus:
     if is_new := not os.path.lexists(tokenizer_path):
         log.info("There is no tokenizer at %s. Training one on the corpus.", tokenizer_path)
         pieces = (piece for file in files for piece in _read(file, quiet=True))
-        tokenizer = train_tokenizer(pieces, _VOCABULARY, AXIOM_SPECIAL_TOKENS)
+        tokenizer = train_tokenizer(pieces, _VOCABULARY, SPECIAL_TOKENS)
     else:
         tokenizer = load_tokenizer(tokenizer_path)
         _check_for_the_engine(tokenizer, tokenizer_path)
@@ -168,7 +168,7 @@ def _read(path: Path, quiet: bool = False) -> Iterator[str]:
 def _encode(files: list[Path], tokenizer: Tokenizer, limit: int) -> npt.NDArray[np.uint32]:
     segments = (segment for file in files for segment in tokenizer.segments(_read(file)))
     # Nothing separates the files, so a corpus can mark its documents only by spelling out <eos>.
-    encoder = as_the_engine_reads(tokenizer)
+    encoder = reading_special_tokens(tokenizer)
     parts, count = [np.empty(0, np.uint32)], 0
     while count <= limit and (batch := list(itertools.islice(segments, _SEGMENTS_AT_ONCE))):
         ids = itertools.chain.from_iterable(encoder.encode_segments(batch))

@@ -4,29 +4,31 @@ import dataclasses
 import functools
 import os
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from fastweight._axiom_trainer import axiom_recipe as recipe
 from fastweight._axiom_trainer.axiom_corpus import AxiomCorpus, load_corpus, load_tokenizer
-from fastweight._axiom_trainer.best_files import SemanticTrainer
+from fastweight._axiom_trainer.best_files import BestFiles
 from fastweight._axiom_trainer.environment import Environment
 from fastweight._axiom_trainer.workspace import Workspace, open_workspace
 from fastweight._distributed.process_group import ProcessGroup
 from fastweight._errors import FastweightError, InputError
 from fastweight._model.axiom import AxiomNetwork, AxiomShape
+from fastweight._optim.optimizer_state import restore_optimizer
+from fastweight._optim.precision import Precision
 from fastweight._plan.plan import Plan
 from fastweight._progress import Progress, log
 from fastweight._storage.axiom.axiom_files import optimizer_path, read_axiom, read_optimizer
 from fastweight._storage.axiom.axiom_sidecar import named_tokenizers, read_sidecar
 from fastweight._storage.checkpoint_folder import Checkpoint
-from fastweight._train.loop import MOST_SKIPS_IN_A_ROW, Job
+from fastweight._train.loop import MOST_SKIPS_IN_A_ROW, Job, Trainer
 from fastweight._train.process_settings import keep_freed_memory, private_randomness
 from fastweight._train.train_step import finite_or_none
 from fastweight._train.training_state import read_counters
 
 DEFAULT_TOKENIZER = Path("checkpoints/axiom_bpe.json")
-_TOKENS_AT_ONCE = 1024
 _ENDINGS = {"steps": "AXIOM_STEP_CAP", "epochs": "AXIOM_EPOCHS", "patience": "AXIOM_PATIENCE"}
 
 
@@ -35,12 +37,12 @@ def invoke(
 ) -> tuple[str, float | None]:
     """Why it stopped, and the validation loss of the model in the files."""
     with open_workspace(environment.checkpoint) as workspace:
-        trainer = _set_up(environment, workspace)
+        trainer, best = _set_up(environment, workspace)
         keep_freed_memory()
         reason = trainer.run(started, progress)
         if reason.startswith("SIG"):
             return reason, workspace.record.loss
-        workspace.finish(next_window=trainer.next_window())
+        workspace.finish(next_window=best.next_window(trainer.state))
     cure = "Lower AXIOM_LR or AXIOM_INNER_LR, or set AXIOM_TTT_STABILIZE=1."
     if reason == "non_finite":
         raise FastweightError(
@@ -56,7 +58,7 @@ def invoke(
     return reason, workspace.record.loss
 
 
-def _set_up(environment: Environment, workspace: Workspace) -> SemanticTrainer:
+def _set_up(environment: Environment, workspace: Workspace) -> tuple[Trainer, BestFiles]:
     device = ProcessGroup().device("auto")
     stored = None
     if workspace.record.files["weights"] is None:
@@ -82,15 +84,22 @@ def _set_up(environment: Environment, workspace: Workspace) -> SemanticTrainer:
     )
     if interrupted := _find_interrupted(workspace, corpus, shape):
         plan = _with_a_last_evaluation(plan, interrupted)
-    job = Job(workspace.run, plan, corpus.tokenizer, corpus.windows, corpus.validation)
-    trainer = SemanticTrainer(
-        job, network, device, workspace, tokenizer_path, environment.log_every
+    best = BestFiles(workspace, network, tokenizer_path, plan.last_token_only, len(corpus.windows))
+    callbacks = [functools.partial(_log_step, environment.log_every)]
+    job = Job(
+        workspace.run, plan, corpus.tokenizer, corpus.windows, corpus.validation, best, callbacks
     )
+    trainer = Trainer(job, network, ProcessGroup(), device, Precision.FP32)
     if interrupted:
         trainer.resume(interrupted)
     else:
         _begin(trainer, workspace, corpus, stored, device)
-    return trainer
+    return trainer, best
+
+
+def _log_step(every: int, record: dict[str, Any]) -> None:
+    if every and record["step"] % every == 0 and not record["skipped"]:
+        log.info("step {step}  loss {loss:.4f}  lr {lr:.3g}".format(**record))
 
 
 def _new_shape(
@@ -151,7 +160,7 @@ def _with_a_last_evaluation(plan: Plan, interrupted: Checkpoint) -> Plan:
 
 
 def _begin(
-    trainer: SemanticTrainer,
+    trainer: Trainer,
     workspace: Workspace,
     corpus: AxiomCorpus,
     stored: AxiomNetwork | None,
@@ -166,7 +175,7 @@ def _begin(
         else:
             log.warning("There is no %s, so the optimizer starts anew.", optimizer_path(weights))
         # The sidecar's figure may be from other text, or a placeholder.
-        measured, _ = corpus.validation.measure(stored.to(device), ProcessGroup(), _TOKENS_AT_ONCE)
+        measured, _ = corpus.validation.measure(stored.to(device), ProcessGroup())
         loss = finite_or_none(measured)
         is_known = record.corpus == corpus.digest
         next_window = record.next_window if is_known else updates % len(corpus.windows)
@@ -181,4 +190,10 @@ def _begin(
         corpus=corpus.digest,
         next_window=next_window,
     )
-    trainer.start_from(moments, updates)
+    # Take up the optimizer, the warm-up, the data and the loss to beat where they were.
+    state = trainer.state
+    if moments:
+        restore_optimizer(state.optimizer, moments)
+    state.counters.position = updates
+    state.sampler.commit(len(state.sampler.take(next_window)))
+    state.stopping.best = loss

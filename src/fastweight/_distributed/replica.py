@@ -18,7 +18,6 @@ from torch import Tensor, nn
 from fastweight._distributed.process_group import ProcessGroup
 from fastweight._errors import InputError
 from fastweight._model.network import Network
-from fastweight._optim.muon import Orthogonalise
 
 
 class _EmptyPass(nn.Module):
@@ -37,12 +36,15 @@ class Replica:
         self, network: Network, group: ProcessGroup, parallel: str, device: torch.device
     ) -> None:
         self._zero = torch.zeros((), device=device)
+        self._network = network
         self._wrapper: Any = None
         self._is_sharded = group.world_size > 1 and parallel == "fsdp"
         if self._is_sharded:
             self._wrapper = _shard(network, group, device)
         elif group.world_size > 1:
-            self._wrapper = nn.parallel.DistributedDataParallel(_EmptyPass(network))
+            self._wrapper = nn.parallel.DistributedDataParallel(
+                _EmptyPass(network), broadcast_buffers=False
+            )
             # DDP lays out its buckets anew after one pass, which changes how sums are rounded.
             # Getting that over with makes the first step after a resume like any other.
             self.average_gradients()
@@ -63,23 +65,13 @@ class Replica:
         if self._wrapper is not None:
             self._wrapper(self._zero).backward()
 
-
-def shared_among(group: ProcessGroup, orthogonalise: Orthogonalise) -> Orthogonalise:
-    """Every process has the same matrices, so each does its part of them and passes that on."""
-
-    def shared(matrices: list[Tensor]) -> list[Tensor]:
-        results = [matrix.contiguous() for matrix in matrices]
-        if own := results[group.rank :: group.world_size]:
-            torch._foreach_copy_(own, orthogonalise(own))
-        sending = [
-            dist.broadcast(result, index % group.world_size, async_op=True)
-            for index, result in enumerate(results)
-        ]
-        for transfer in sending:
-            transfer.wait()
-        return results
-
-    return shared if group.world_size > 1 else orthogonalise
+    def share_buffers(self) -> None:
+        """A checkpoint holds those of rank 0, so only with them is a resume exact."""
+        if self._wrapper is not None:
+            for buffer in self._network.buffers():
+                shared = buffer.contiguous()
+                dist.broadcast(shared, 0)
+                buffer.copy_(shared)
 
 
 def _shard(network: Network, group: ProcessGroup, device: torch.device) -> Any:

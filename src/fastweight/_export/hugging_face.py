@@ -11,29 +11,23 @@ from tokenizers.processors import TemplateProcessing
 
 from fastweight._errors import InputError
 from fastweight._files import encode_json, explain_write_errors, staged_folder
-from fastweight._model.ttt import TTTNetwork
+from fastweight._model.architectures import architecture_of
 from fastweight._storage.model_folder import StoredModel
 from fastweight._storage.tensor_files import write_tensors
 
 VERSION = 1
-WRAPPER = "modeling_fastweight"
 _OUR_IMPORT = re.compile(r"(?<=from )fastweight\S*(?= import)")
 
 
 def export_hugging_face(model: StoredModel, folder: Path) -> None:
     """Write all the files at once, into a new or empty folder."""
-    if not isinstance(model.network, TTTNetwork):
-        raise InputError(
-            "Only ttt models can be exported for Hugging Face, and this is an Axiom model. "
-            "Export it with --format axiom, or train one with --arch ttt."
-        )
+    shape = model.network.shape
+    wrapper = architecture_of(shape).transformers_module(shape)
     with explain_write_errors(folder):
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise InputError(f"{folder} already holds something. Give a new or empty folder.")
-    weights = {f"network.{name}": each for name, each in model.network.state_dict().items()}
-    files = (
-        _code_files(f"fastweight._model.{WRAPPER}") | _config_files(model) | _tokenizer_files(model)
-    )
+    weights = {f"network.{name}": each for name, each in model.network.stored_tensors().items()}
+    files = _code_files(wrapper) | _config_files(model, wrapper) | _tokenizer_files(model)
     with staged_folder(folder.resolve()) as staged:
         write_tensors(staged / "model.safetensors", weights)
         for name, content in files.items():
@@ -61,16 +55,16 @@ def _exported_as(module: str) -> tuple[str, str]:
     return parts[-1], f"{'/'.join(parts)}.py"
 
 
-def _config_files(model: StoredModel) -> dict[str, bytes]:
-    shape = model.network.shape
+def _config_files(model: StoredModel, wrapper: str) -> dict[str, bytes]:
+    shape, stem = model.network.shape, _exported_as(wrapper)[0]
     token_ids = {f"{role}_token_id": shape.start_token for role in ("bos", "eos", "pad")}
     config: dict[str, Any] = {
         "model_type": "fastweight",
         "format_version": VERSION,
         "architectures": ["FastweightForCausalLM"],
         "auto_map": {
-            "AutoConfig": f"{WRAPPER}.FastweightConfig",
-            "AutoModelForCausalLM": f"{WRAPPER}.FastweightForCausalLM",
+            "AutoConfig": f"{stem}.FastweightConfig",
+            "AutoModelForCausalLM": f"{stem}.FastweightForCausalLM",
         },
         "shape": dataclasses.asdict(shape),
         "dtype": "float32",

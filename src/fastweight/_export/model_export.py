@@ -1,6 +1,5 @@
 """Writing a model for another program."""
 
-import json
 import math
 import os
 from pathlib import Path
@@ -8,11 +7,7 @@ from typing import Literal
 
 from fastweight._errors import InputError
 from fastweight._storage.axiom.axiom_files import export_axiom
-from fastweight._storage.axiom.axiom_sidecar import read_sidecar
-from fastweight._storage.model_folder import WEIGHTS
 from fastweight._storage.model_paths import open_model
-from fastweight._storage.run_folder import RunFolder
-from fastweight._storage.tensor_files import read_noted_tensors
 
 
 def export_model(
@@ -26,7 +21,7 @@ def export_model(
 
         export_hugging_face(stored, out)
     else:
-        loss = _validation_loss(model)
+        loss = stored.val_loss
         if loss is None:  # The sidecar needs a number. That of a blind guess claims nothing.
             loss = math.log(stored.network.shape.vocab_size)
         export_axiom(stored.network, stored.tokenizer.to_json(), out, loss)
@@ -40,11 +35,3 @@ def _check_place(out: Path) -> None:
     for parent in out.parents:
         if os.path.exists(parent) and not parent.is_dir():
             raise InputError(f"{parent} is not a folder. Give --out another path.")
-
-
-def _validation_loss(model: Path) -> float | None:
-    if model.is_file():
-        return read_sidecar(model).val_ce
-    best = RunFolder(model).best
-    folder = best if (best / WEIGHTS).is_file() else model
-    return json.loads(read_noted_tensors(folder / WEIGHTS)[1]).get("val_loss")

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from fastweight._inference.scoring.token_rows import Ids, as_batch
-from fastweight._model.network import Network, State
-from fastweight._ops.head import head_loss
+from fastweight._model.network import Network, Role
+from fastweight._model.state import State, map_state
 from fastweight._optim.adamw import AdamW
 
 BLOCK = 32
@@ -28,36 +28,37 @@ class DynamicEvaluator:
     @torch.inference_mode(False)
     def __init__(self, network: Network, rate: float) -> None:
         self.rate = rate
-        self.network = copy.deepcopy(network).requires_grad_()
-        weights = dict(self.network.named_parameters())
+        self.network = copy.deepcopy(network)
+        self._weights = weights = self.network.parameters_in(Role.MATRIX, Role.VECTOR, Role.HEAD)
         self.slow_weights = {name: weight.detach().clone() for name, weight in weights.items()}
         eps = DAMPING / sum(weight.numel() for weight in weights.values()) ** 0.5
-        head = [pair for pair in weights.items() if pair[1] is self.network.head]
-        rest = [pair for pair in weights.items() if pair[1] is not self.network.head]
+        head = self.network.parameters_in(Role.HEAD).items()
+        rest = self.network.parameters_in(Role.MATRIX, Role.VECTOR).items()
         self.optimizer = AdamW(rest, rate, BETAS, eps, weight_decay=0.0)
-        self.optimizer.add_param_group({"params": head, "lr": HEAD_RATE_FACTOR * rate})
+        if head:
+            self.optimizer.add_param_group({"params": head, "lr": HEAD_RATE_FACTOR * rate})
         self.steps = 0
 
     @torch.inference_mode(False)
     @torch.enable_grad()
     def score_then_learn(
-        self, block: Ids, state: State | None, measure: Callable[[Tensor, Tensor], Tensor]
+        self, block: Ids, state: State, measure: Callable[[Tensor, Tensor], Tensor]
     ) -> tuple[Tensor, State]:
         """The costs of `block[1:]` before the step, and the state after `block[:-1]`."""
         network = self.network
-        inputs, resets, targets = as_batch(block[None], network.head.device)
-        hidden, state = network(inputs, state, resets)
-        costs = measure(hidden[0], targets[0])
-        (head_loss(hidden, network.head, targets) / BLOCK).backward()
+        inputs, resets, targets = as_batch(block[None], network.device)
+        features, state = network(inputs, state, resets)
+        costs = measure(features[0], targets[0])
+        (network.summed_loss(features, targets) / BLOCK).backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
         self.steps += 1
         if self.steps % SETTLE_EVERY == 0:
             self._settle()
-        return costs, {name: part.detach() for name, part in state.items()}
+        return costs, map_state(Tensor.detach, state)
 
     @torch.no_grad()
     def _settle(self) -> None:
-        for name, weight in self.network.named_parameters():
+        for name, weight in self._weights.items():
             slow = self.slow_weights[name]
             weight.lerp_(slow.lerp_(weight, KEEP), FALL_BACK)

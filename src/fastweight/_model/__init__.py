@@ -1,1 +1,1 @@
-"""Architectures, each mapping (tokens, state) to (hidden, new state)."""
+"""The networks, and all that is known about them. No other package asks which one it has."""

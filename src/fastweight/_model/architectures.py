@@ -1,40 +1,63 @@
 """The architectures, by the name that `--arch` and stored models give them."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from fastweight._config import Settings, flag
 from fastweight._errors import InputError
-from fastweight._model.axiom import AxiomNetwork, AxiomShape
-from fastweight._model.network import Network, Shape
-from fastweight._model.ttt import TTTNetwork, TTTShape
+from fastweight._model.architecture import Architecture
+from fastweight._model.axiom import AxiomArchitecture
+from fastweight._model.digest import weights_digest
+from fastweight._model.network import Network, Role
+from fastweight._model.shape import Shape
+from fastweight._model.ttt import TTTArchitecture
 
-ARCHITECTURES: dict[str, tuple[type[Shape], Callable[[Any, float], Network]]] = {
-    "ttt": (TTTShape, TTTNetwork),
-    "axiom": (AxiomShape, AxiomNetwork),
-}
-
-
-def build_network(arch: str, shape: Mapping[str, Any], dropout: float = 0.0) -> Network:
-    if arch not in ARCHITECTURES:
-        raise InputError(f"This release does not know the architecture {arch!r}. Upgrade it.")
-    shape_type, network_type = ARCHITECTURES[arch]
-    return network_type(shape_type(**shape), dropout)
+_ALL: tuple[Architecture[Any], ...] = (TTTArchitecture(), AxiomArchitecture())
 
 
-def count_parameters(arch: str, shape: Mapping[str, Any]) -> int:
-    """Without the memory for the whole network: its layers are all alike."""
-    with torch.random.fork_rng(devices=[]):
-        one, two = (
-            sum(each.numel() for each in build_network(arch, {**shape, "layers": n}).parameters())
-            for n in (1, 2)
-        )
-    return one + (shape["layers"] - 1) * (two - one)
+def find_architecture(name: str | None) -> Architecture[Any]:
+    """None gives the default."""
+    for architecture in _ALL:
+        if name in (None, architecture.name):
+            return architecture
+    raise InputError(f"This release does not know the architecture {name!r}. Upgrade it.")
+
+
+def architecture_of(shape: Shape) -> Architecture[Any]:
+    return next(each for each in _ALL if isinstance(shape, each.shape_type))
+
+
+def read_shape(arch: str, fields: Mapping[str, Any]) -> Shape:
+    """From stored fields. Those that are newer than the file take their defaults."""
+    return find_architecture(arch).shape_type(**fields)
 
 
 def describe(network: Network) -> tuple[str, dict[str, Any]]:
-    """The arguments with which `build_network` makes a network like this one."""
-    arch = next(name for name, (kind, _) in ARCHITECTURES.items() if type(network.shape) is kind)
-    return arch, dataclasses.asdict(network.shape)
+    """What `read_shape` takes."""
+    return architecture_of(network.shape).name, dataclasses.asdict(network.shape)
+
+
+def build_network(shape: Shape, seed: int = 0, dropout: float = 0.0) -> Network:
+    """The same seed gives the same weights. The caller's random numbers are not disturbed."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        network = architecture_of(shape).build(shape, dropout)
+    network.seed = seed
+    if (frozen := network.parameters_in(Role.FROZEN)) and network.device.type != "meta":
+        network.frozen_digest = weights_digest(frozen)
+    return network
+
+
+def shape_settings(settings: Settings) -> dict[str, Any]:
+    """The given settings that are fields of a shape. The chosen architecture must have them all."""
+    chosen, given = find_architecture(settings.arch), settings.given()
+    for other in _ALL:
+        if foreign := sorted(given.keys() & set(other.settings) - set(chosen.settings)):
+            raise InputError(
+                f"{flag(foreign[0])} means nothing to {chosen.name}. "
+                f"Drop it, or give --arch {other.name}."
+            )
+    return {name: given[name] for name in chosen.settings if name in given}

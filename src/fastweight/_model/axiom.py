@@ -10,12 +10,21 @@ from torch import Tensor, nn
 
 from fastweight._config import AXIOM_RATE_POSITIONS
 from fastweight._errors import InputError
-from fastweight._model.network import Network, Shape, State
+from fastweight._model.architecture import Architecture
+from fastweight._model.costs import FRAGMENTATION, Execution, Work, count_parameters, specimen
+from fastweight._model.network import Conventions, LinearHeadNetwork, Role
+from fastweight._model.shape import Shape
+from fastweight._model.state import State
 from fastweight._ops.axiom import Backend, Inner, axiom_rule
 from fastweight._ops.linear import linear
 
 MIN_KEEP = 0.001
 GATE_OFFSET = 4.0
+SPECIAL_TOKENS = ("<unk>", "<pad>", "<eos>")
+# The engine has no start token, whatever training used, and goes on from a prompt's own tokens.
+ENGINE_CONVENTIONS = Conventions(
+    start_token=None, block_limit=512, heals_prompts=False, reads_special_tokens=True
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -111,7 +120,7 @@ class AxiomBlock(nn.Module):
         return MIN_KEEP + (1 - MIN_KEEP) * logit.sigmoid()
 
 
-class AxiomNetwork(Network):
+class AxiomNetwork(LinearHeadNetwork):
     """Embedding, a stack of fast-weight layers with nothing between them, norm and head.
 
     The state is `fast_weights.N` [B, d, d] for each layer, and the next token's `position` [B].
@@ -135,11 +144,7 @@ class AxiomNetwork(Network):
     def blocks(self) -> list[AxiomBlock]:
         return [child for child in self.children() if isinstance(child, AxiomBlock)]
 
-    def forward(
-        self, tokens: Tensor, state: State | None = None, resets: Tensor | None = None
-    ) -> tuple[Tensor, State]:
-        if resets is None:
-            resets = tokens == self.shape.start_token
+    def features(self, tokens: Tensor, state: State, resets: Tensor) -> tuple[Tensor, State]:
         if state is None:
             state = self._fresh_state(len(tokens), tokens.device)
         positions = _positions(state["position"], resets)
@@ -162,12 +167,14 @@ class AxiomNetwork(Network):
     def head(self) -> Tensor:
         return self.lm_head["weight"]
 
-    def hidden_matrices(self) -> list[str]:
-        return [
-            f"native_block_{layer}.w_{role}.weight"
-            for layer in range(self.shape.layers)
-            for role in "qkv"
-        ]
+    @property
+    def conventions(self) -> Conventions:
+        return ENGINE_CONVENTIONS
+
+    def trained_roles(self) -> dict[str, Role]:
+        layers = range(self.shape.layers)
+        matrices = (f"native_block_{n}.w_{part}.weight" for n in layers for part in "qkv")
+        return dict.fromkeys(matrices, Role.MATRIX) | {"lm_head.weight": Role.HEAD}
 
 
 def _positions(first: Tensor, resets: Tensor) -> Tensor:
@@ -175,3 +182,36 @@ def _positions(first: Tensor, resets: Tensor) -> Tensor:
     index = torch.arange(resets.shape[1] + 1, device=resets.device)
     origin = torch.where(F.pad(resets, (0, 1)), index, -first[:, None])
     return index - origin.cummax(1).values
+
+
+class AxiomArchitecture(Architecture[AxiomShape]):
+    name = "axiom"
+    shape_type = AxiomShape
+    settings = ("d_model", "layers", "inner_lr", "stabilize", "learned_gate", "gradient")
+    training_settings = ("gradient",)
+    special_tokens = SPECIAL_TOKENS
+    tokens_per_weight = 20.0  # Its layer has no MLP, and gains far less from more weights.
+    adamw_lr = 0.02
+    window = AXIOM_RATE_POSITIONS  # It must see each position to learn its rate.
+
+    def build(self, shape: AxiomShape, dropout: float) -> AxiomNetwork:
+        return AxiomNetwork(shape, dropout)
+
+    def count_parameters(self, shape: AxiomShape) -> int:
+        block = count_parameters(specimen(lambda: AxiomBlock(shape), shape.d_model))
+        return (2 * shape.vocab_size + 1) * shape.d_model + shape.layers * block
+
+    def work(self, shape: AxiomShape) -> Work:
+        state_entries = shape.layers * shape.d_model**2
+        return Work(3 * state_entries, 60 * state_entries)
+
+    def activation_bytes(self, shape: AxiomShape, execution: Execution) -> float:
+        d = shape.d_model
+        kept = 48 + d / 4 if execution.has_kernels else 120 + 12 * d
+        return FRAGMENTATION * d * (shape.layers * kept + 48)
+
+    def transformers_module(self, shape: AxiomShape) -> str:
+        raise InputError(
+            "Only ttt models can be exported for Hugging Face, and this is an Axiom model. "
+            "Export it with --format axiom, or train one with --arch ttt."
+        )

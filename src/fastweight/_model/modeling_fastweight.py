@@ -4,6 +4,7 @@ Exported folders carry a copy of this file, beside copies of those that hold the
 """
 
 import dataclasses
+import functools
 from typing import Any, ClassVar
 
 import torch
@@ -11,8 +12,10 @@ from torch import Tensor
 from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from fastweight._model.network import State
-from fastweight._model.ttt import TTTNetwork, TTTShape
+from fastweight._model.block_stack import BlockStack
+from fastweight._model.mixers.built_in import BUILT_IN
+from fastweight._model.shape import TTTShape
+from fastweight._model.state import State, map_state
 
 IGNORED_LABEL = -100
 # Ignoring one of these would give wrong results without an error.
@@ -43,17 +46,25 @@ class FastweightCache:
         return self.length
 
     def reorder_cache(self, beams: Tensor) -> None:
-        self.state = {name: each[beams.to(each.device)] for name, each in self.state.items()}
+        self.state = map_state(lambda each: each[beams.to(each.device)], self.state)
+
+
+class FastweightNetwork(BlockStack):
+    def forward(
+        self, tokens: Tensor, state: State = None, resets: Tensor | None = None
+    ) -> tuple[Tensor, State]:
+        resets = tokens == self.shape.start_token if resets is None else resets
+        return self.features(tokens, state, resets)
 
 
 class FastweightForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
     config_class = FastweightConfig
     base_model_prefix = "network"
-    _no_split_modules: ClassVar[list[str]] = ["TTTNetwork"]
+    _no_split_modules: ClassVar[list[str]] = ["FastweightNetwork"]
 
     def __init__(self, config: FastweightConfig) -> None:
         super().__init__(config)
-        self.network = TTTNetwork(TTTShape(**config.shape or {}))
+        self.network = FastweightNetwork(TTTShape(**config.shape or {}), BUILT_IN)
         self.post_init()
 
     @classmethod
@@ -121,8 +132,9 @@ class FastweightForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[m
         for index in range(ids.shape[1]):
             hidden, after = self.network(ids[:, index, None], state, resets[:, index, None])
             hiddens.append(hidden)
-            state = {
-                name: each.where(real[:, index].view(-1, *[1] * (each.ndim - 1)), state[name])
-                for name, each in after.items()
-            }
+            state = map_state(functools.partial(_choose_rows, real[:, index]), after, state)
         return torch.cat(hiddens, 1), state
+
+
+def _choose_rows(is_new: Tensor, new: Tensor, old: Tensor) -> Tensor:
+    return new.where(is_new.view(-1, *[1] * (new.ndim - 1)), old)

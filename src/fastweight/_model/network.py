@@ -1,45 +1,204 @@
-"""What the trainer and inference need from an architecture."""
+"""What training and inference may ask of a language model."""
 
 import abc
 import dataclasses
+import enum
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
+import torch
 from torch import Tensor, nn
 
-State = dict[str, Tensor]
-"""All that a network remembers of the text so far. Each tensor has the batch as its first axis."""
+from fastweight._errors import InputError
+from fastweight._model.decoding import Decoder, TorchDecoder
+from fastweight._model.shape import Shape
+from fastweight._model.state import State, flatten_state, unflatten_state
+from fastweight._ops.head import IGNORED, head_loss, token_losses
+from fastweight._optim.sharding import copy_whole_into
+
+
+class Role(enum.Enum):
+    """How a parameter is trained."""
+
+    MATRIX = enum.auto()
+    """A hidden linear map, which Muon can orthogonalise."""
+    VECTOR = enum.auto()
+    """Gains, biases, gates and tables, whose entries are trained one by one."""
+    HEAD = enum.auto()
+    """Turns features into logits. It is trained as vectors are, and adapts fastest."""
+    FROZEN = enum.auto()
+    """Neither trained nor stored: building the network from its seed gives it again."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Shape:
-    """The settings that every architecture has. Subclasses add theirs, as JSON values."""
+class Conventions:
+    """How text is put to a network when it is scored or continued."""
 
-    vocab_size: int
-    d_model: int
-    layers: int
-    start_token: int
-    """Opens every document, and so also ends the one before it."""
+    start_token: int | None
+    """Goes before each document. With none, a document's first token is not scored."""
+    block_limit: int | None = None
+    """The most tokens that are scored from one fresh state."""
+    heals_prompts: bool = True
+    """Whether the last tokens of a prompt may be chosen again."""
+    reads_special_tokens: bool = False
+    """Whether the spelling of a special token in scored text stands for that token."""
 
 
 class Network(nn.Module, abc.ABC):
-    """A recurrent language model. The logits are `hidden @ head.T`."""
+    """A recurrent language model. The abstract methods are all that a new one has to define.
+
+    It reads tokens into *features* [B, T, ...], which only its own methods can interpret. They
+    stand in for the logits, which would be too large to hold for every position at once.
+    """
 
     shape: Shape
+    seed: int = 0
+    """The seed that it was built from, and that gives its frozen weights."""
+    frozen_digest: str | None = None
+    """Of the frozen weights, if there are any. It shows that they were built the same again."""
 
     @abc.abstractmethod
+    def features(self, tokens: Tensor, state: State, resets: Tensor) -> tuple[Tensor, State]:
+        """The features after each token, and the state after the last."""
+
+    @abc.abstractmethod
+    def logits(self, features: Tensor) -> Tensor:
+        """The next token's log-probabilities [..., vocab], up to a constant at each position."""
+
+    @abc.abstractmethod
+    def trained_roles(self) -> Mapping[str, Role]:
+        """The role of each parameter that is not a vector, by name."""
+
     def forward(
-        self, tokens: Tensor, state: State | None = None, resets: Tensor | None = None
+        self,
+        tokens: Tensor,
+        state: State = None,
+        resets: Tensor | None = None,
+        *,
+        targets: Tensor | None = None,
+        last_target_only: bool = False,
     ) -> tuple[Tensor, State]:
-        """Read `tokens` [B, T] after `state`, giving hidden vectors [B, T, d] and the new state.
+        """Read `tokens` [B, T] after `state`, giving the features and the new state.
 
         Everything is forgotten just before each token where `resets` [B, T] is true, which by
-        default is at every start token. `state` is not modified.
+        default is at every start token. With `targets` [B, T], the summed loss takes the place of
+        the features, so that wrappers and hooks see a whole training pass.
         """
+        if resets is None:
+            resets = tokens == self.shape.start_token
+        features, state = self.features(tokens, state, resets)
+        if targets is None:
+            return features, state
+        if last_target_only:
+            rows = torch.arange(len(targets), device=targets.device)
+            last = (targets != IGNORED).sum(1) - 1
+            features, targets = features[rows, last], targets[rows, last]
+        return self.summed_loss(features, targets), state
+
+    def log_probs(self, features: Tensor) -> Tensor:
+        logits = self.logits(features)
+        return logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
+
+    def summed_loss(self, features: Tensor, targets: Tensor) -> Tensor:
+        return _losses_of(self.log_probs(features), targets).sum()
+
+    @torch.no_grad()
+    def token_losses(self, features: Tensor, targets: Tensor) -> Tensor:
+        """Each target's loss in nats, and 0 where it is `IGNORED`."""
+        return _losses_of(self.log_probs(features), targets)
+
+    @torch.no_grad()
+    def token_and_subset_losses(self, features: Tensor, targets: Tensor, subset: Tensor) -> Tensor:
+        """[2, ...]: `token_losses`, and the loss of learning only that a token of `subset` came."""
+        log_probs = self.log_probs(features)
+        return torch.stack([_losses_of(log_probs, targets), -log_probs[..., subset].logsumexp(-1)])
+
+    @property
+    def conventions(self) -> Conventions:
+        return Conventions(start_token=self.shape.start_token)
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def decoder(self, states: Sequence[State]) -> Decoder:
+        """The fastest way to go on from `states`, which have one row each."""
+        return TorchDecoder(self, states)
+
+    def fork_state(self, state: State) -> State:
+        """A state that can go on apart from `state`. It is free while states are immutable."""
+        return state
+
+    @torch.no_grad()
+    def restore_state(self, tensors: Mapping[str, Tensor]) -> State:
+        """The state that `flatten_state` made these tensors of."""
+        _, like = self(torch.zeros(1, 1, dtype=torch.int64, device=self.device))
+        if flatten_state(like).keys() != tensors.keys():
+            raise ValueError("its state has other parts than the model's")
+        return unflatten_state(tensors, like)
+
+    def parameters_in(self, *roles: Role) -> dict[str, nn.Parameter]:
+        trained = self.trained_roles()
+        return {
+            name: each
+            for name, each in self.named_parameters()
+            if (trained.get(name, Role.VECTOR) if each.requires_grad else Role.FROZEN) in roles
+        }
+
+    def stored_tensors(self) -> dict[str, Tensor]:
+        """The trained parameters and the persistent buffers themselves, each under one name."""
+        persistent = self.state_dict(keep_vars=True)
+        buffers = {name: each for name, each in self.named_buffers() if name in persistent}
+        return {**self.parameters_in(Role.MATRIX, Role.VECTOR, Role.HEAD), **buffers}
+
+    def check_fit(self, tensors: Mapping[str, Tensor], frozen: str | None, source: Path) -> None:
+        """Refuse what `source` stored, unless it is of a network like this one."""
+        own = {name: list(each.shape) for name, each in self.stored_tensors().items()}
+        found = {name: list(each.shape) for name, each in tensors.items()}
+        for name in sorted(own.keys() | found.keys()):
+            if own.get(name) != found.get(name):
+                raise InputError(
+                    f"{source} does not fit its network: {name} is {found.get(name, 'absent')} in "
+                    f"the file and {own.get(name, 'absent')} in the network. If a mixer's code has "
+                    "changed, go back to the code that trained it. If not, the files are damaged: "
+                    "restore them from a copy."
+                )
+        if frozen != self.frozen_digest:
+            raise InputError(
+                f"{source} was trained with other frozen weights than its mixers build now. Go "
+                "back to the code and the PyTorch release that trained it. A mixer that keeps "
+                "such values in buffers has them stored."
+            )
+
+    def load_stored(self, tensors: Mapping[str, Tensor]) -> None:
+        for name, tensor in self.stored_tensors().items():
+            copy_whole_into(tensor, tensors[name])
+
+
+def _losses_of(log_probs: Tensor, targets: Tensor) -> Tensor:
+    chosen = log_probs.take_along_dim(targets.clamp(min=0)[..., None], -1)[..., 0]
+    return torch.where(targets == IGNORED, 0.0, -chosen)
+
+
+class LinearHeadNetwork(Network):
+    """One whose logits are `features @ head.T`, so that its losses can skip the full logits."""
 
     @property
     @abc.abstractmethod
     def head(self) -> Tensor:
         """The output matrix, [vocab_size, d_model]."""
 
-    @abc.abstractmethod
-    def hidden_matrices(self) -> list[str]:
-        """The names of the parameters that Muon should train."""
+    def logits(self, features: Tensor) -> Tensor:
+        return features @ self.head.T
+
+    def summed_loss(self, features: Tensor, targets: Tensor) -> Tensor:
+        return head_loss(features, self.head, targets)
+
+    def token_losses(self, features: Tensor, targets: Tensor) -> Tensor:
+        return token_losses(features, self.head, targets)
+
+    @torch.no_grad()
+    def token_and_subset_losses(self, features: Tensor, targets: Tensor, subset: Tensor) -> Tensor:
+        losses = self.token_losses(features, targets)
+        normaliser = losses + (features * self.head[targets.clamp(min=0)]).sum(-1)
+        return torch.stack([losses, normaliser - (features @ self.head[subset].T).logsumexp(-1)])

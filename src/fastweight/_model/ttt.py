@@ -1,135 +1,148 @@
-"""The default model: residual blocks of a TTT mixer and an MLP, with a tied output head."""
+"""The default architecture: a stack of blocks with any pattern of mixers, and a tied head."""
 
+import collections
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Sequence
 
-import torch
-from torch import Tensor, nn
+from fastweight._errors import InputError
+from fastweight._model.architecture import Architecture, Options, Size
+from fastweight._model.block_stack import BlockStack
+from fastweight._model.costs import (
+    FRAGMENTATION,
+    NATIVE_FRAGMENTATION,
+    Execution,
+    Work,
+    count_parameters,
+)
+from fastweight._model.decoding import Decoder, join_states
+from fastweight._model.mixers.built_in import BUILT_IN
+from fastweight._model.mixers.delta import LayerState, TTTLayer
+from fastweight._model.mixers.kinds import MixerKind
+from fastweight._model.mixers.registry import find_mixer
+from fastweight._model.network import LinearHeadNetwork, Role
+from fastweight._model.shape import TTTShape
+from fastweight._model.state import State
+from fastweight._ops import native
+from fastweight._ops.decode import LayerWeights, TokenStep
 
-from fastweight._model.network import Network, Shape, State
-from fastweight._ops.add_norm import add_norm
-from fastweight._ops.delta_mixer import HEAD_SIZE, TAPS, mix
-from fastweight._ops.linear import linear
-from fastweight._ops.mlp import mlp
+# Users' pickles look for `TTTLayer` and `LayerState` in this module.
+__all__ = ["LayerState", "TTTArchitecture", "TTTLayer", "TTTNetwork", "TTTShape"]
 
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class TTTShape(Shape):
-    mlp_ratio: int = 4
-
-
-class LayerState(NamedTuple):
-    """What a TTT layer remembers, in float32 whatever the precision."""
-
-    history: Tensor
-    """The convolution's last inputs, [B, 3, 3 * heads * 32]."""
-    fast_weights: Tensor
-    """One matrix per head, [B, heads, 32, 32]."""
-
-
-def _matrix(rows: int, columns: int) -> nn.Parameter:
-    return nn.Parameter(torch.empty(rows, columns).uniform_(-(columns**-0.5), columns**-0.5))
-
-
-class TTTLayer(nn.Module):
-    """A drop-in for causal self-attention that has a state of constant size.
-
-    Each head holds a 32×32 matrix of fast weights. For every token it takes one gradient step on
-    ½‖Sᵀk − v‖², with a rate and a forget gate that the token chooses, and then reads Sᵀq.
-    The output starts at zero, so the layer belongs on a residual branch.
-    """
-
-    def __init__(self, d_model: int, heads: int | None = None) -> None:
-        super().__init__()
-        self.heads = heads or max(1, d_model // HEAD_SIZE)
-        width = self.heads * HEAD_SIZE
-        self.project = _matrix(4 * width + 2 * self.heads, d_model)
-        self.taps = nn.Parameter(torch.empty(TAPS, 3 * width).uniform_(-0.5, 0.5))
-        # The heads start with memories from twenty tokens long to about four hundred.
-        # Once transformers has loaded a model, `linspace` may ignore the default device.
-        forget = torch.linspace(6.0, 3.0, self.heads, device=self.taps.device)
-        self.gate_bias = nn.Parameter(torch.cat([torch.zeros(self.heads), forget]))
-        self.out = nn.Parameter(torch.zeros(d_model, width))
-        self._start_as_lookup(width)
-
-    @torch.no_grad()
-    def _start_as_lookup(self, width: int) -> None:
-        """Make each key the query of the token before, so that a query finds what followed it.
-
-        Copying from the context is then there from the start, rather than after a plateau.
-        """
-        self.project[width : 2 * width] = self.project[:width]
-        query, key, value = self.taps.split(width, dim=1)
-        query[0], query[1], query[-1] = 0.0, 0.5 * query[1], 0.7
-        key.copy_(query.roll(-1, dims=0))
-        value[:-1], value[-1] = 0.3 * value[:-1], 0.7
-
-    def forward(
-        self, x: Tensor, state: LayerState | None = None, resets: Tensor | None = None
-    ) -> tuple[Tensor, LayerState]:
-        """Mix `x` [B, T, d_model], forgetting everything before each token marked in `resets`."""
-        batch, length, _ = x.shape
-        if length == 0:
-            raise ValueError("The input must have at least one token.")
-        if state is None:
-            dtype = torch.promote_types(x.dtype, torch.float32)
-            state = LayerState(
-                x.new_zeros(batch, TAPS - 1, self.taps.shape[1], dtype=dtype),
-                x.new_zeros(batch, self.heads, HEAD_SIZE, HEAD_SIZE, dtype=dtype),
-            )
-        if resets is None:
-            resets = x.new_zeros(batch, length, dtype=torch.bool)
-        mixed, *new_state = mix(linear(x, self.project), self.taps, self.gate_bias, resets, *state)
-        return linear(mixed, self.out), LayerState(*new_state)
+# With more rows than this, torch's matrix products win back their cost per call.
+_LARGEST_NATIVE_BATCH = 16
 
 
-class Block(nn.Module):
-    def __init__(self, shape: TTTShape) -> None:
-        super().__init__()
-        self.mixer_norm = nn.Parameter(torch.ones(shape.d_model))
-        self.mixer = TTTLayer(shape.d_model)
-        self.mlp_norm = nn.Parameter(torch.ones(shape.d_model))
-        self.up = _matrix(shape.mlp_ratio * shape.d_model, shape.d_model)
-        self.down = nn.Parameter(torch.zeros(shape.d_model, shape.mlp_ratio * shape.d_model))
-
-
-class TTTNetwork(Network):
+class TTTNetwork(BlockStack, LinearHeadNetwork):
     shape: TTTShape
 
     def __init__(self, shape: TTTShape, dropout: float = 0.0) -> None:
-        super().__init__()
-        self.shape = shape
-        self.dropout = dropout
-        scale = 0.5 * shape.d_model**-0.5
-        self.embedding = nn.Parameter(scale * torch.randn(shape.vocab_size, shape.d_model))
-        self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.layers))
-        self.norm = nn.Parameter(torch.ones(shape.d_model))
+        kinds = {name: find_mixer(name) for name in shape.pattern}
+        super().__init__(shape, {name: kind.build for name, kind in kinds.items()}, dropout)
+        self._roles = {"embedding": Role.HEAD}
+        for layer, block in enumerate(self.blocks):
+            own = kinds[shape.mixer_of(layer)].matrices(block.get_submodule("mixer"))
+            for name in ("up", "down", *(f"mixer.{name}" for name in own)):
+                self._roles[f"blocks.{layer}.{name}"] = Role.MATRIX
 
-    def forward(
-        self, tokens: Tensor, state: State | None = None, resets: Tensor | None = None
-    ) -> tuple[Tensor, State]:
-        if resets is None:
-            resets = tokens == self.shape.start_token
-        dropout = self.dropout if self.training else 0.0
-        # Each branch is added to the stream by the norm that follows it, in one pass over memory.
-        stream = None
-        branch = nn.functional.embedding(tokens, self.embedding) * self.shape.d_model**0.5
-        new_state: State = {}
-        for index, block in enumerate(self.blocks):
-            assert isinstance(block, Block)
-            names = [f"{index}.{field}" for field in LayerState._fields]
-            before = None if state is None else LayerState(*(state[name] for name in names))
-            stream, x = add_norm(stream, branch, block.mixer_norm, dropout)
-            branch, after = block.mixer(x, before, resets)
-            new_state.update(zip(names, after, strict=True))
-            stream, x = add_norm(stream, branch, block.mlp_norm, dropout)
-            branch = mlp(x, block.up, block.down)
-        return add_norm(stream, branch, self.norm, dropout)[1], new_state
+    def trained_roles(self) -> dict[str, Role]:
+        return self._roles
 
-    @property
-    def head(self) -> Tensor:
-        return self.embedding
+    def decoder(self, states: Sequence[State]) -> Decoder:
+        if (
+            set(self.shape.pattern) == {"delta"}
+            and len(states) <= _LARGEST_NATIVE_BATCH
+            and native.handles(self.head, self.head)
+        ):
+            # By name, so that a parameter which the kernel does not know is an error.
+            layers = [
+                LayerWeights(**{name.removeprefix("mixer."): x for name, x in weights})
+                for weights in (block.named_parameters() for block in self.blocks)
+            ]
+            return TokenStep(self.embedding, self.norm, layers, join_states(states))
+        return super().decoder(states)
 
-    def hidden_matrices(self) -> list[str]:
-        matrices = (".project", ".out", ".up", ".down")
-        return [name for name, _ in self.named_parameters() if name.endswith(matrices)]
+
+class TTTArchitecture(Architecture[TTTShape]):
+    name = "ttt"
+    shape_type = TTTShape
+    settings = ("d_model", "layers", "mixer", "heads")
+    tokens_per_weight = 5.0
+    adamw_lr = 0.01
+
+    def build(self, shape: TTTShape, dropout: float) -> TTTNetwork:
+        return TTTNetwork(shape, dropout)
+
+    def check(self, options: Options) -> None:
+        pattern = _pattern(options)
+        kinds = [find_mixer(name) for name in pattern]
+        if options.get("layers", len(pattern)) < len(pattern):
+            raise InputError(
+                f"--mixer names {len(pattern)} layers, but --layers is {options['layers']}. "
+                "Raise --layers, or shorten the pattern."
+            )
+        if options.get("heads") and not any(kind.takes_heads for kind in kinds):
+            raise InputError(
+                f"--heads means nothing to {options['mixer']}, whose factory has no `heads` "
+                "keyword. Drop it."
+            )
+
+    def sizes(self, options: Options) -> list[Size]:
+        least = len(_pattern(options))
+        return list(dict.fromkeys((d, max(least, depth)) for d, depth in super().sizes(options)))
+
+    def make_shape(self, fields: Options, window: int) -> TTTShape:
+        shape = TTTShape(**fields)
+        if "attention" in shape.pattern and shape.attention_window is None:
+            # It has learned nothing about greater distances than those within a training window.
+            return dataclasses.replace(shape, attention_window=window)
+        return shape
+
+    def label(self, shape: TTTShape) -> str:
+        return self.name if shape.mixer == TTTShape.mixer else f"{self.name} ({shape.mixer})"
+
+    def count_parameters(self, shape: TTTShape) -> int:
+        d = shape.d_model
+        mixers = sum(n * count_parameters(kind.specimen(shape)) for kind, n in _layers(shape))
+        return (shape.vocab_size + 1) * d + shape.layers * (2 * d + _mlp_weights(shape)) + mixers
+
+    def work(self, shape: TTTShape) -> Work:
+        mixers = [(n, kind.work(shape)) for kind, n in _layers(shape)]
+        return Work(
+            sum(n * (_mlp_weights(shape) + work.matrix_weights) for n, work in mixers),
+            sum(n * (1500 * shape.d_model + work.other_flops) for n, work in mixers),
+        )
+
+    def activation_bytes(self, shape: TTTShape, execution: Execution) -> float:
+        element = execution.element
+        if execution.has_fused_blocks:
+            slack, block, backward = NATIVE_FRAGMENTATION, 8 + 6 * element, 16 + 6 * element
+        else:
+            slack, block, backward = FRAGMENTATION, 24 + 10 * element, 120
+        mixers = sum(n * kind.kept_bytes(shape, execution) for kind, n in _layers(shape))
+        return slack * (shape.d_model * (shape.layers * block + backward) + mixers)
+
+    def transformers_module(self, shape: TTTShape) -> str:
+        for name in shape.pattern:
+            if name not in BUILT_IN:
+                raise InputError(
+                    f"This model cannot be exported for Hugging Face. The export carries its own "
+                    f"code, and has none for the mixer {name!r}. Share the model's folder together "
+                    "with the package that provides the mixer."
+                )
+        return "fastweight._model.modeling_fastweight"
+
+
+def _pattern(options: Options) -> list[str]:
+    return options.get("mixer", TTTShape.mixer).split(",")
+
+
+def _layers(shape: TTTShape) -> list[tuple[MixerKind, int]]:
+    """Each kind of mixer, with the number of layers that have it."""
+    counts = collections.Counter[str]()
+    for first, name in enumerate(shape.pattern):
+        counts[name] += len(range(first, shape.layers, len(shape.pattern)))
+    return [(find_mixer(name), count) for name, count in counts.items()]
+
+
+def _mlp_weights(shape: TTTShape) -> int:
+    return 2 * shape.mlp_ratio * shape.d_model**2

@@ -1,6 +1,6 @@
 """Muon for a model's hidden matrices and AdamW for the rest, as one optimizer."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -19,8 +19,6 @@ from fastweight._optim.clipping import gradients_of
 from fastweight._optim.named import Group, NamedOptimizer, NamedParameters, plain_name, trainable
 from fastweight._optim.sharding import gather_like, local, part_like
 
-Orthogonalise = Callable[[list[Tensor]], list[Tensor]]
-
 # Bounds the working memory of a step, which under FSDP2 holds whole matrices.
 BUCKET_ELEMENTS = 2**23
 
@@ -31,9 +29,6 @@ class Muon(NamedOptimizer):
     Name the hidden layers' weights, and leave embeddings and the output head to AdamW. A group is
     Muon's if its "muon" entry is true.
     """
-
-    # Copies and pickles of an optimizer keep only its groups and state, and so find this.
-    _orthogonalise: Orthogonalise | None = None
 
     def __init__(
         self,
@@ -48,7 +43,6 @@ class Muon(NamedOptimizer):
         adamw_eps: float = 1e-8,
         adamw_weight_decay: float = 0.0,
         decay_all: bool = False,
-        _orthogonalise: Orthogonalise | None = None,
     ) -> None:
         pairs = trainable(parameters)
         names = {plain_name(name) for name in matrices}
@@ -68,7 +62,6 @@ class Muon(NamedOptimizer):
         rest = decay_groups([pair for pair in pairs if pair[0] not in names], decay_all)
         defaults = adamw_defaults(adamw_lr, adamw_betas, adamw_eps, adamw_weight_decay)
         super().__init__([muon, *rest], {**defaults, "muon": False, "momentum": momentum})
-        self._orthogonalise = _orthogonalise
 
     def _check_group(self, group: Group) -> None:
         if not group["muon"]:
@@ -99,9 +92,7 @@ class Muon(NamedOptimizer):
         averages = [local(self._state_of(each, group)["momentum"]) for each in parameters]
         torch._foreach_lerp_(averages, gradients, 1 - group["momentum"])
         nesterov = torch._foreach_lerp(gradients, averages, group["momentum"])
-        updates = (self._orthogonalise or orthogonalise)(
-            list(map(gather_like, nesterov, parameters))
-        )
+        updates = self._orthogonalise(list(map(gather_like, nesterov, parameters)))
         weights = [local(parameter) for parameter in parameters]
         if group["weight_decay"]:
             torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
@@ -109,6 +100,9 @@ class Muon(NamedOptimizer):
             rows, columns = parameter.shape
             rate = group["lr"] * max(1, rows / columns) ** 0.5
             weight.add_(part_like(update, parameter), alpha=-rate)
+
+    def _orthogonalise(self, matrices: list[Tensor]) -> list[Tensor]:
+        return orthogonalise(matrices)
 
 
 def _buckets(matrices: list[Tensor]) -> Iterator[list[Tensor]]:

@@ -8,11 +8,12 @@ from pathlib import Path
 import psutil
 import torch
 
-from fastweight._ops import kernels
+from fastweight._model.architectures import architecture_of
+from fastweight._model.costs import Execution
 from fastweight._ops.head import logit_rows
 from fastweight._optim.muon import BUCKET_ELEMENTS
-from fastweight._optim.precision import Precision
 from fastweight._plan.hardware import Hardware
+from fastweight._plan.plan import Plan
 
 MIB = 1 << 20
 HEADROOM = 1.1
@@ -20,8 +21,6 @@ HEADROOM = 1.1
 _SHARE_OF_FREE_GPU = 0.7
 # Code and buffers that torch's libraries load at the first step, and a GPU's context.
 _FIRST_STEP_BYTES = {"cpu": 40 * MIB, "cuda": 768 * MIB, "mps": 256 * MIB}
-# Activations come and go, and leave holes in the heap. The kernels' are the most uneven in size.
-_FRAGMENTATION, _NATIVE_FRAGMENTATION = 1.25, 1.6
 
 
 def format_bytes(count: float) -> str:
@@ -79,41 +78,20 @@ class Footprint:
         return int((limit / HEADROOM - self.fixed) // self.per_window)
 
 
-@dataclasses.dataclass(frozen=True)
-class MemoryModel:
-    arch: str
-    vocab_size: int
-    window: int
-    optimizer: str
-    hardware: Hardware
-
-    def footprint(self, d_model: int, layers: int, parameters: int) -> Footprint:
-        device, element = self.hardware.device, self.hardware.precision.bytes_per_element
-        # Weights, gradients, a moment and the best weights; then the half-precision copies, and the
-        # buffer that processes exchange.
-        per_parameter = (
-            16 + (element if element < 4 else 0) + (4 if self.hardware.processes > 1 else 0)
-        )
-        if self.optimizer == "muon":  # Its working copies, and the embeddings' second moment.
-            optimizer = 4 * (min(parameters, 2 * BUCKET_ELEMENTS) + self.vocab_size * d_model)
-        else:
-            optimizer = 4 * parameters
-        head = self.vocab_size * (8 * d_model + 2 * element * logit_rows(self.vocab_size, device))
-        held = _FIRST_STEP_BYTES[device.type] + (0 if device.type == "cuda" else _resident())
-        return Footprint(
-            held + parameters * per_parameter + optimizer + head,
-            self.window * self._bytes_per_token(d_model, layers),
-        )
-
-    def _bytes_per_token(self, d_model: int, layers: int) -> float:
-        """What each layer keeps for the backward pass, and what that pass needs for one layer."""
-        element = self.hardware.precision.bytes_per_element
-        is_native = self.hardware.device.type == "cpu" and kernels.library() is not None
-        if self.arch == "axiom":
-            kept = 48 + d_model / 4 if is_native else 120 + 12 * d_model
-            return _FRAGMENTATION * d_model * (layers * kept + 48)
-        if is_native and self.hardware.precision is not Precision.FP16:
-            return (
-                _NATIVE_FRAGMENTATION * d_model * (layers * (16 + 11 * element) + 16 + 6 * element)
-            )
-        return _FRAGMENTATION * d_model * (layers * (190 + 12 * element) + 120)
+def estimate_footprint(plan: Plan, hardware: Hardware) -> Footprint:
+    shape, parameters = plan.network_shape, plan.parameters
+    device, element = hardware.device, hardware.precision.bytes_per_element
+    # Weights, gradients, a moment and the best weights; then the half-precision copies, and the
+    # buffer that processes exchange.
+    per_parameter = 16 + (element if element < 4 else 0) + (4 if hardware.processes > 1 else 0)
+    if plan.optimizer == "muon":  # Its working copies, and the embeddings' second moment.
+        optimizer = 4 * (min(parameters, 2 * BUCKET_ELEMENTS) + shape.vocab_size * shape.d_model)
+    else:
+        optimizer = 4 * parameters
+    logits = 2 * element * logit_rows(shape.vocab_size, device)
+    head = shape.vocab_size * (8 * shape.d_model + logits)
+    held = _FIRST_STEP_BYTES[device.type] + (0 if device.type == "cuda" else _resident())
+    per_token = architecture_of(shape).activation_bytes(
+        shape, Execution(device, hardware.precision)
+    )
+    return Footprint(held + parameters * per_parameter + optimizer + head, plan.window * per_token)

@@ -4,6 +4,9 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Self
 
+from fastweight._model.architectures import architecture_of, read_shape
+from fastweight._model.shape import Shape
+
 
 @dataclasses.dataclass(frozen=True)
 class Stage:
@@ -37,6 +40,8 @@ class Plan:
     shuffle: bool = True
     seed: int = 0
     init_from: str | None = None
+    init_seed: int | None = None
+    """That of the model of `init_from`, if it has frozen weights, which have to be built again."""
     dropout: float = 0.0
     last_token_only: bool = False
 
@@ -67,6 +72,15 @@ class Plan:
     device: str = "auto"
     parallel: str = "ddp"
     tensorboard: bool = False
+
+    @property
+    def network_shape(self) -> Shape:
+        return read_shape(self.arch, self.shape)
+
+    @property
+    def network_label(self) -> str:
+        shape = self.network_shape
+        return f"{architecture_of(shape).label(shape)}, width {shape.d_model}, depth {shape.layers}"
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

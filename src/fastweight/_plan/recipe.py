@@ -5,20 +5,19 @@ anything, so the same inputs always give the same choices.
 """
 
 import dataclasses
+import functools
 import math
+from collections.abc import Callable
+from typing import Any, Self
 
-from fastweight._config import AXIOM_RATE_POSITIONS, Settings
-
-# (width, depth), each rung two to three times the work of the one before.
-LADDER = (
-    *((64, 1), (64, 2), (96, 2), (128, 2), (128, 3), (192, 3), (256, 4), (384, 4), (384, 6)),
-    *((512, 8), (768, 8), (768, 12), (1024, 16), (1536, 20), (2048, 24)),
-)
-Size = tuple[int, int]
+from fastweight._config import Settings
+from fastweight._model.architecture import Architecture, Options, Size
+from fastweight._model.architectures import find_architecture, shape_settings
+from fastweight._model.costs import Work
+from fastweight._model.shape import Shape
+from fastweight._plan.plan import Plan
 
 _BYTES_PER_TOKEN = 2.8
-# Axiom's layer has no MLP, and gains far less from more weights.
-_TOKENS_PER_WEIGHT = {"ttt": 5.0, "axiom": 20.0}
 _MOST_WEIGHTS_PER_DISTINCT_TOKEN = 3.0
 # With no length given: several minutes on two recent cores, or on a data-centre GPU.
 _DEFAULT_WORK = {"cpu": 5e13, "mps": 2e14, "cuda": 1e16}
@@ -37,29 +36,49 @@ class Recipe:
     device_type: str
     work: float | None
     """The matrix arithmetic that fits into `--time`, in FLOPs. None for the other lengths."""
+    base: Options = dataclasses.field(default_factory=dict)
+    """The shape of the model to go on from, if there is one."""
 
     @property
-    def is_axiom(self) -> bool:
-        return self.settings.arch == "axiom"
+    def architecture(self) -> Architecture[Any]:
+        return find_architecture(self.settings.arch)
+
+    @property
+    def options(self) -> Options:
+        return {**self.base, **shape_settings(self.settings)}
+
+    def following(self, plan: Plan) -> Self:
+        """The recipe of a run that has begun, whose settings need not be given again."""
+        settings = dataclasses.replace(self.settings, arch=plan.arch)
+        return dataclasses.replace(self, settings=settings, base=plan.shape)
+
+    def check(self) -> None:
+        """Refuse a model that cannot be made."""
+        self.architecture.check(self.options)
+        self._work(self.architecture.sizes(self.options)[0])
+
+    def shape(self, size: Size, vocab_size: int, start_token: int) -> Shape:
+        sizes = {"d_model": size[0], "layers": size[1], "vocab_size": vocab_size}
+        fields = {**self.options, **sizes, "start_token": start_token}
+        return self.architecture.make_shape(fields, self.window(size[0]))
 
     def window(self, d_model: int) -> int:
         """A small model gains more from many short windows than from a few long ones."""
-        if self.settings.window is not None:
-            return self.settings.window
-        if self.is_axiom:
-            return AXIOM_RATE_POSITIONS  # It must see each position to learn its rate.
-        return max(64 if self.device_type == "cpu" else 256, _power_of_two(d_model / 2))
+        usual = max(64 if self.device_type == "cpu" else 256, _power_of_two(d_model / 2))
+        return self.settings.window or self.architecture.window or usual
 
-    def weights(self, size: Size) -> int:
-        """Those in the hidden matrices, which is where a model's capacity and cost lie."""
-        d_model, layers = size
-        return (3 if self.is_axiom else 13) * layers * d_model**2
+    def weights(self, size: Size) -> float:
+        return self._work(size).matrix_weights
 
     def work_per_token(self, size: Size, vocab_size: int) -> float:
         """FLOPs, counting what is not a matrix product by the time that it takes."""
-        d_model, layers = size
-        between_products = (60 * d_model if self.is_axiom else 6000) * d_model * layers
-        return 6 * (self.weights(size) + vocab_size * d_model) + between_products
+        weights, other_flops = self._work(size)
+        return 6 * (weights + vocab_size * size[0]) + other_flops
+
+    @functools.cached_property
+    def _work(self) -> Callable[[Size], Work]:
+        """Cached, since a user's mixer is built to be measured. The vocabulary plays no part."""
+        return functools.cache(lambda size: self.architecture.work(self.shape(size, 1, 0)))
 
     def vocab_size(self, size: Size, distinct_tokens: float) -> int:
         """Grows with the model, as long as the text has enough of each token to learn it."""
@@ -93,14 +112,11 @@ class Recipe:
 
     def sizes(self, distinct_tokens: float) -> tuple[list[Size], str]:
         """The best size and then the smaller ones, and what keeps it from being larger."""
-        width, depth = self.settings.d_model, self.settings.layers
-        if width is not None and depth is None:
-            depth = min(LADDER[1:], key=lambda rung: abs(rung[0] - width))[1]
-        ladder = list(dict.fromkeys((width or d, depth or layers) for d, layers in LADDER))
+        ladder = self.architecture.sizes(self.options)
         chosen, limit = ladder[:1], "given" if len(ladder) == 1 else "the largest size there is"
         for size in ladder[1:]:
             tokens = self.tokens(size, self.vocab_size(size, distinct_tokens), distinct_tokens)
-            if tokens < _TOKENS_PER_WEIGHT[self.settings.arch or "ttt"] * self.weights(size):
+            if tokens < self.architecture.tokens_per_weight * self.weights(size):
                 return chosen, "a larger one would learn less in a run of this length"
             if self.weights(size) > _MOST_WEIGHTS_PER_DISTINCT_TOKEN * distinct_tokens:
                 return chosen, "a larger one would only memorise this much text"
@@ -122,7 +138,7 @@ class Recipe:
 
     def rates(self, d_model: int, optimizer: str) -> tuple[float, float]:
         """For the hidden matrices and for the other parameters."""
-        adamw = (0.02 if self.is_axiom else 0.01) * min(1, math.sqrt(128 / d_model))
+        adamw = self.architecture.adamw_lr * min(1, math.sqrt(128 / d_model))
         main = adamw / 2 if optimizer == "adamw" else 2.5 * adamw
         factor = (
             self.settings.lr / main if self.settings.lr else 0.3 if self.settings.init_from else 1

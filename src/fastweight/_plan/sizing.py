@@ -2,59 +2,42 @@
 
 import dataclasses
 import math
-from typing import Any
-
-import torch
 
 from fastweight._config import Settings, flag
 from fastweight._errors import InputError
-from fastweight._model.architectures import ARCHITECTURES, count_parameters, describe
-from fastweight._model.network import Network
-from fastweight._plan.footprint import HEADROOM, MIB, MemoryModel, ceiling, format_bytes
+from fastweight._model.architecture import Size
+from fastweight._model.architectures import architecture_of
+from fastweight._model.shape import Shape
+from fastweight._plan.footprint import HEADROOM, MIB, ceiling, estimate_footprint, format_bytes
 from fastweight._plan.hardware import Hardware
 from fastweight._plan.plan import Plan, Stage
 from fastweight._plan.recipe import Recipe
 from fastweight._progress import log
 from fastweight._tokens.token_cache import TokenCache
 
-_SHAPE_SETTINGS = ("d_model", "layers", "inner_lr", "stabilize", "learned_gate", "gradient")
 # Larger passes fall out of a CPU's cache and get slower, however much memory there is.
 _MOST_CPU_TOKENS_AT_ONCE = 2048
-_WIDEST_TO_BUILD_FOR_COUNTING = 768
 
 
-def adopt_shape(settings: Settings, network: Network) -> Settings:
-    """The settings of a run that fine-tunes `network`."""
-    arch, shape = describe(network)
-    inherited = {name: shape[name] for name in _SHAPE_SETTINGS if name in shape}
-    inherited["arch"] = arch
+def adopt_shape(settings: Settings, shape: Shape) -> Settings:
+    """The settings of a run that fine-tunes a network of this shape."""
+    architecture = architecture_of(shape)
+    inherited = {name: getattr(shape, name) for name in architecture.settings}
+    inherited["arch"] = architecture.name
     for name, value in inherited.items():
-        if getattr(settings, name) not in (None, value) and name != "gradient":
+        given = getattr(settings, name)
+        if given not in (None, value) and name not in architecture.training_settings:
+            has = "was made without it" if value is None else f"has {value}"
             raise InputError(
-                f"{flag(name)} is {getattr(settings, name)}, but the model of --init-from has "
-                f"{value}. Leave out {flag(name)}."
+                f"{flag(name)} is {given}, but the model of --init-from {has}. "
+                f"Leave out {flag(name)}."
             )
     return dataclasses.replace(settings, **(inherited | settings.given()))
 
 
-def shape_options(settings: Settings) -> dict[str, Any]:
-    """The given settings that belong to the architecture, which must know them all."""
-    arch = settings.arch or "ttt"
-    known = {field.name for field in dataclasses.fields(ARCHITECTURES[arch][0])}
-    options = {name: value for name, value in settings.given().items() if name in _SHAPE_SETTINGS}
-    if foreign := sorted(options.keys() - known):
-        raise InputError(
-            f"{flag(foreign[0])} means nothing to {arch}. Add --arch axiom, or drop it."
-        )
-    return options
-
-
 def fit_micro_batch(plan: Plan, hardware: Hardware, given: int | None) -> tuple[int, float]:
     """How many windows to hold at once, or 0 if none fits; and the memory that it takes."""
-    shape = plan.shape
-    footprint = MemoryModel(
-        plan.arch, shape["vocab_size"], plan.window, plan.optimizer, hardware
-    ).footprint(shape["d_model"], shape["layers"], plan.parameters)
+    footprint = estimate_footprint(plan, hardware)
     own_windows = math.ceil(plan.batch_size / hardware.processes)
     most = footprint.windows_within(plan.memory_budget or ceiling(hardware.device))
     if given is not None:
@@ -101,12 +84,10 @@ def refuse_memory(plan: Plan, hardware: Hardware, needed: float) -> InputError:
     )
 
 
-def make_plan(recipe: Recipe, cache: TokenCache, hardware: Hardware, base: dict[str, Any]) -> Plan:
-    """`base` is the shape of the model to start from, if there is one."""
+def make_plan(recipe: Recipe, cache: TokenCache, hardware: Hardware) -> Plan:
     sizes, reason = recipe.sizes(len(cache.train))
-    for d_model, layers in sizes:
-        shape = base | shape_options(recipe.settings) | {"d_model": d_model, "layers": layers}
-        plan = _plan_for(recipe, cache, shape)
+    for size in sizes:
+        plan = _plan_for(recipe, cache, size)
         micro_batch, needed = fit_micro_batch(plan, hardware, recipe.settings.micro_batch)
         if micro_batch:
             plan = dataclasses.replace(plan, micro_batch=micro_batch)
@@ -116,23 +97,15 @@ def make_plan(recipe: Recipe, cache: TokenCache, hardware: Hardware, base: dict[
     raise refuse_memory(plan, hardware, needed)
 
 
-def _parameters_of(arch: str, shape: dict[str, Any]) -> int:
-    """Even one wide layer may not fit. Meta tensors take no memory, but seconds of imports."""
-    if shape["d_model"] <= _WIDEST_TO_BUILD_FOR_COUNTING:
-        return count_parameters(arch, shape)
-    with torch.device("meta"):
-        return count_parameters(arch, shape)
-
-
-def _plan_for(recipe: Recipe, cache: TokenCache, shape: dict[str, Any]) -> Plan:
+def _plan_for(recipe: Recipe, cache: TokenCache, size: Size) -> Plan:
     settings, tokenizer, distinct = recipe.settings, cache.tokenizer, len(cache.train)
-    arch, optimizer = settings.arch or "ttt", settings.optimizer or "muon"
-    shape = shape | {"vocab_size": tokenizer.vocab_size, "start_token": tokenizer.start_token}
-    shape = dataclasses.asdict(ARCHITECTURES[arch][0](**shape))
+    optimizer = settings.optimizer or "muon"
+    assert tokenizer.start_token is not None
+    shape = recipe.shape(size, tokenizer.vocab_size, tokenizer.start_token)
 
-    window = recipe.window(shape["d_model"])
+    window = recipe.window(shape.d_model)
     windows = math.ceil(distinct / window)
-    tokens = recipe.tokens((shape["d_model"], shape["layers"]), tokenizer.vocab_size, distinct)
+    tokens = recipe.tokens(size, tokenizer.vocab_size, distinct)
     batch_size = settings.batch_size or min(windows, recipe.batch_size(tokens, window, distinct))
     samples = None if settings.epochs is None else math.ceil(settings.epochs * windows)
     if samples is not None:
@@ -147,16 +120,16 @@ def _plan_for(recipe: Recipe, cache: TokenCache, shape: dict[str, Any]) -> Plan:
         )
 
     epochs = steps * batch_size / windows
-    lr, adamw_lr = recipe.rates(shape["d_model"], optimizer)
+    lr, adamw_lr = recipe.rates(shape.d_model, optimizer)
     weight_decay = settings.weight_decay
     if weight_decay is None:
         weight_decay = recipe.weight_decay(steps, lr)
     # An evaluation costs a third as much per token as training, and should take about 3% of it.
     affordable_every = math.ceil(10 * len(cache.val) / (batch_size * window))
     chosen = Plan(
-        arch=arch,
-        shape=shape,
-        parameters=_parameters_of(arch, shape),
+        arch=recipe.architecture.name,
+        shape=dataclasses.asdict(shape),
+        parameters=recipe.architecture.count_parameters(shape),
         data=cache.digest,
         stages=(Stage(0.0, float(steps)),),
         steps=None if settings.time else steps,
@@ -185,11 +158,8 @@ def _explain(plan: Plan, cache: TokenCache, hardware: Hardware, reason: str, mem
     length = (
         f"{steps:,.0f} steps" if plan.time is None else f"{plan.time:g} s, about {steps:,.0f} steps"
     )
-    shape, processes = plan.shape, hardware.processes
-    log.info(
-        f"Model:  {plan.arch}, width {shape['d_model']}, depth {shape['layers']}, "
-        f"{plan.parameters:,} parameters ({reason})"
-    )
+    processes = hardware.processes
+    log.info(f"Model:  {plan.network_label}, {plan.parameters:,} parameters ({reason})")
     log.info(
         f"Plan:   {length} of {plan.batch_size}×{plan.window} tokens, {epochs:.3g} epochs; "
         f"{plan.optimizer} at {plan.lr:.2g}, dropout {plan.dropout:g}"

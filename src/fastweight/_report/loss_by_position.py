@@ -6,7 +6,6 @@ import numpy as np
 
 from fastweight._inference.scoring.scorer import Scorer
 from fastweight._inference.scoring.spans import Span, cached_spans, score_spans
-from fastweight._inference.scoring.token_rows import ENGINE_BLOCK, start_token
 from fastweight._report.history import Values
 from fastweight._storage.model_folder import StoredModel
 from fastweight._tokens.token_cache import TokenCache
@@ -22,7 +21,7 @@ def loss_by_position(model: StoredModel, cache: TokenCache) -> tuple[Values, Val
     network = model.network
     parameters = sum(each.numel() for each in network.parameters())
     limit = min(max(_BUDGET // parameters, _FEWEST_TOKENS), _MOST_TOKENS)
-    length = ENGINE_BLOCK if start_token(network) is None else _WINDOWS_IN_A_PASSAGE * model.window
+    length = network.conventions.block_limit or _WINDOWS_IN_A_PASSAGE * model.window
     # Without cutting, one long document would give a single token for each position.
     passages = [
         Span(document.name, document.ids[first : first + length], ends_document=True)

@@ -88,8 +88,8 @@ def _subtitle(runs: Sequence[RunFacts]) -> str:
     if (plan := runs[0].plan) is None:
         return _status(runs[0])
     return (
-        f"{_status(runs[0])} · {plan.arch}, width {plan.shape['d_model']}, "
-        f"depth {plan.shape['layers']}, vocabulary {plan.shape['vocab_size']:,} · "
+        f"{_status(runs[0])} · {plan.network_label}, "
+        f"vocabulary {plan.shape['vocab_size']:,} · "
         f"{plan.optimizer}, batches of {plan.batch_size}×{plan.window} tokens"
     )
 
@@ -168,7 +168,7 @@ def _samples(runs: Sequence[RunFacts]) -> Iterator[str]:
 def _flat_settings(run: RunFacts) -> dict[str, str]:
     settings: dict[str, Any] = {}
     if run.plan:
-        settings = {"arch": run.plan.arch, **run.plan.shape, **run.plan.to_json()}
+        settings = {"arch": run.plan.arch, **vars(run.plan.network_shape), **run.plan.to_json()}
         for internal in ("shape", "stages", "data"):
             del settings[internal]
     return {

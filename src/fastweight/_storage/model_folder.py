@@ -5,23 +5,22 @@ updates the folder at a stroke, even while another process reads it.
 """
 
 import dataclasses
-import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fastweight._errors import InputError
 from fastweight._files import read_versioned, staged_folder, write_versioned
-from fastweight._model.architectures import build_network, describe
+from fastweight._model.architectures import build_network, describe, read_shape
+from fastweight._model.digest import weights_digest
 from fastweight._model.network import Network
 from fastweight._storage.tensor_files import read_noted_tensors, write_tensors
 from fastweight._tokens.tokenizer import Tokenizer
 
-FORMAT, VERSION = "fastweight-model", 1
+FORMAT, VERSION = "fastweight-model", 2
 WEIGHTS, CONFIG, TOKENIZER = "model.safetensors", "config.json", "tokenizer.json"
 
 
@@ -33,14 +32,8 @@ class StoredModel:
     """The length of the windows that it was trained on."""
     digest: str
     """Identifies the weights."""
-
-
-def weights_digest(weights: Mapping[str, Tensor]) -> str:
-    digest = hashlib.sha256()
-    for name, tensor in sorted(weights.items()):
-        digest.update(f"{name}{list(tensor.shape)}".encode())
-        digest.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+    val_loss: float | None = None
+    """As its trainer measured it, in nats per token."""
 
 
 def save_model(
@@ -54,9 +47,11 @@ def save_model(
     loss: float | None = None,
 ) -> None:
     """Write a model, or update one of the same run. `settings` must include its `window`."""
-    weights = network.state_dict() if weights is None else weights
+    weights = network.stored_tensors() if weights is None else weights
     arch, shape = describe(network)
     config = {"arch": arch, "shape": shape, "tokenizer": tokenizer.digest, "settings": settings}
+    if network.frozen_digest is not None:
+        config["frozen"] = {"seed": network.seed, "sha256": network.frozen_digest}
     note = {"step": step, "val_loss": loss, "sha256": weights_digest(weights)}
 
     def write(target: Path) -> None:
@@ -82,14 +77,16 @@ def load_model(folder: Path) -> StoredModel:
             raise ValueError(f"{WEIGHTS} does not match its checksum")
         if config["tokenizer"] != tokenizer.digest:
             raise ValueError(f"{TOKENIZER} is not the one that it was trained with")
-        with torch.random.fork_rng(devices=[]):  # Loading must not disturb the caller's seed.
-            network = build_network(config["arch"], config["shape"])
-        network.load_state_dict(weights)
-        return StoredModel(network.eval(), tokenizer, int(config["settings"]["window"]), digest)
+        shape, frozen = read_shape(config["arch"], config["shape"]), config.get("frozen", {})
+        window, loss = int(config["settings"]["window"]), json.loads(note).get("val_loss")
+        network = build_network(shape, frozen.get("seed", 0))
     except InputError:
         raise
-    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+    except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
         raise InputError(
             f"The model in {folder} is damaged: {' '.join(str(error).split())}. Restore it from "
             "a copy or, if it belongs to a run, run `fastweight train` on that again."
         ) from error
+    network.check_fit(weights, frozen.get("sha256"), folder)
+    network.load_stored(weights)
+    return StoredModel(network.eval(), tokenizer, window, digest, loss)

@@ -4,12 +4,12 @@ import os
 from pathlib import Path
 
 from fastweight._errors import InputError
+from fastweight._model.digest import weights_digest
 from fastweight._storage.model_folder import (
     CONFIG,
     WEIGHTS,
     StoredModel,
     load_model,
-    weights_digest,
 )
 from fastweight._storage.run_folder import RunFolder
 from fastweight._tokens.token_cache import MANIFEST
@@ -72,8 +72,11 @@ def _model_folder(path: Path) -> Path:
 def _open_axiom(path: Path, tokenizer: Path | None) -> StoredModel:
     from fastweight._storage.axiom.axiom_files import read_axiom
 
-    network, tokenizer, _ = read_axiom(path, tokenizer)
-    digest = weights_digest(network.state_dict())
+    network, tokenizer_path, sidecar = read_axiom(path, tokenizer)
     return StoredModel(
-        network.eval(), Tokenizer.load(tokenizer, add_start_token=False), _AXIOM_WINDOW, digest
+        network.eval(),
+        Tokenizer.load(tokenizer_path, add_start_token=False),
+        _AXIOM_WINDOW,
+        weights_digest(network.stored_tensors()),
+        sidecar.val_ce,
     )

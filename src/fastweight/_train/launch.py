@@ -3,15 +3,13 @@
 import contextlib
 import dataclasses
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-
-import torch
 
 from fastweight._config import Settings
 from fastweight._distributed.process_group import ProcessGroup, join_process_group
 from fastweight._errors import FastweightError, InputError
-from fastweight._model.architectures import build_network, describe
+from fastweight._model.architectures import build_network
 from fastweight._model.network import Network
 from fastweight._ops.delta_rule import cuda
 from fastweight._optim.precision import Precision, choose_precision
@@ -25,11 +23,13 @@ from fastweight._plan.run_file import RunFile, claim
 from fastweight._progress import Progress, log
 from fastweight._storage.checkpoint_folder import Checkpoint
 from fastweight._storage.model_folder import StoredModel
+from fastweight._storage.model_paths import is_axiom_file, open_model
 from fastweight._storage.run_folder import RunFolder
 from fastweight._tokens.token_cache import TokenCache
-from fastweight._train.loop import MOST_SKIPS_IN_A_ROW, Job, Trainer, final_reason
+from fastweight._train.best_model import BestFolder
+from fastweight._train.loop import MOST_SKIPS_IN_A_ROW, Callback, Job, Trainer, final_reason
 from fastweight._train.metrics import require_tensorboard
-from fastweight._train.process_settings import keep_freed_memory, private_randomness
+from fastweight._train.process_settings import keep_freed_memory
 from fastweight._train.run_summary import TrainResult, latest_checkpoint
 from fastweight._train.run_tokens import given_tokenizer, open_corpus
 from fastweight._train.training_state import read_counters
@@ -44,28 +44,30 @@ class Request:
     corpus: Sequence[str | Path]
     run: RunFolder
     settings: Settings
-    open_model: Callable[[str], StoredModel]
     progress: Progress
     started: float
     """When the command began, by `time.monotonic`."""
+    callbacks: Sequence[Callback] = ()
 
 
 def launch(request: Request) -> TrainResult:
     run, settings = request.run, request.settings
     with join_process_group() as group, contextlib.ExitStack() as stack:
         group.on_rank_zero(lambda: stack.enter_context(claim(run)))
-        stored = group.on_rank_zero(lambda: RunFile.read(run).plan)
+        stored = group.on_rank_zero(lambda: RunFile.read(run))
         checkpoint = group.on_rank_zero(lambda: latest_checkpoint(run))
-        requested = settings if stored is None else resuming.revise(stored, settings)
+        requested = settings if stored.plan is None else resuming.revise(stored.plan, settings)
         hardware = group.on_all_ranks(lambda: _find_hardware(requested, group))
-        plan = group.on_rank_zero(
+        planned = group.on_rank_zero(
             lambda: (
-                _new_plan(request, hardware)
-                if stored is None
-                else _resumed_plan(request, stored, checkpoint, hardware)
+                _plan_new_run(request, stored, hardware)
+                if stored.plan is None
+                else _plan_resume(request, stored, checkpoint, hardware)
             )
         )
-        job, network = group.on_all_ranks(lambda: _build(request, plan, checkpoint is None))
+        plan = planned.plan
+        assert plan is not None
+        job, network = group.on_all_ranks(lambda: _build(request, plan, group, checkpoint is None))
         keep_freed_memory()
         cuda.allow_compiling(
             (plan.time or 0) >= _SECONDS_TO_REPAY_COMPILING
@@ -74,8 +76,8 @@ def launch(request: Request) -> TrainResult:
         trainer = Trainer(job, network, group, hardware.device, hardware.precision)
         if checkpoint is not None:
             trainer.resume(checkpoint)
-        if plan != stored:
-            group.on_rank_zero(lambda: dataclasses.replace(RunFile.read(run), plan=plan).write(run))
+        if plan != stored.plan:
+            group.on_rank_zero(lambda: planned.write(run))
         reason = trainer.run(request.started, request.progress, settings.stop_after)
     counters = trainer.state.counters
     if reason == "non_finite":
@@ -114,10 +116,15 @@ def _find_hardware(requested: Plan | Settings, group: ProcessGroup) -> Hardware:
     )
 
 
-def _new_plan(request: Request, hardware: Hardware) -> Plan:
-    settings, tokenizer, base = request.settings, given_tokenizer(request.settings), {}
+def _open_base(path: str, settings: Settings) -> StoredModel:
+    return open_model(path, settings.tokenizer if is_axiom_file(Path(path)) else None)
+
+
+def _plan_new_run(request: Request, stored: RunFile, hardware: Hardware) -> RunFile:
+    settings, tokenizer = request.settings, given_tokenizer(request.settings)
+    base, init_seed = {}, None
     if settings.init_from is not None:
-        model = request.open_model(settings.init_from)
+        model = _open_base(settings.init_from, settings)
         if tokenizer is not None and tokenizer.digest != model.tokenizer.digest:
             raise InputError("The model of --init-from has another tokenizer. Drop --tokenizer.")
         if model.tokenizer.start_token is None:
@@ -125,51 +132,59 @@ def _new_plan(request: Request, hardware: Hardware) -> Plan:
                 f"The tokenizer of {settings.init_from} has no end-of-text token to put between "
                 "documents. Train it further with `fastweight train-semantic`."
             )
-        settings, tokenizer = sizing.adopt_shape(settings, model.network), model.tokenizer
-        base = describe(model.network)[1]
-    sizing.shape_options(settings)  # Refuse these before the slow part.
-    work = None
+        network, tokenizer = model.network, model.tokenizer
+        settings, base = sizing.adopt_shape(settings, network.shape), vars(network.shape)
+        init_seed = network.seed if network.frozen_digest else None
+    recipe = Recipe(settings, hardware.device.type, None, base)
+    recipe.check()  # Before the slow part.
     if settings.time is not None:
         left = settings.time - (time.monotonic() - request.started)
         work = hardware.work_within(max(left, settings.time / 4))
-    recipe = Recipe(settings, hardware.device.type, work)
-    cache = open_corpus(request.run, request.corpus, recipe, tokenizer, request.progress)
+        recipe = dataclasses.replace(recipe, work=work)
+    cache, stored = open_corpus(
+        request.run, stored, request.corpus, recipe, tokenizer, request.progress
+    )
     documents = "1 document" if cache.documents == 1 else f"{cache.documents:,} documents"
     log.info(
         f"Text:   {documents}, {cache.bytes:,} bytes; "
         f"{len(cache.train):,} tokens to train on and {len(cache.val):,} to validate on, "
         f"from a vocabulary of {cache.tokenizer.vocab_size:,}"
     )
-    return sizing.make_plan(recipe, cache, hardware, base)
+    plan = dataclasses.replace(sizing.make_plan(recipe, cache, hardware), init_seed=init_seed)
+    return dataclasses.replace(stored, plan=plan)
 
 
-def _resumed_plan(
-    request: Request, stored: Plan, checkpoint: Checkpoint | None, hardware: Hardware
-) -> Plan:
-    settings = request.settings
-    plan = resuming.revise(stored, settings)
-    recipe, tokenizer = Recipe(settings, hardware.device.type, None), given_tokenizer(settings)
-    cache = open_corpus(request.run, request.corpus, recipe, tokenizer, request.progress)
-    if cache.digest != plan.data:
+def _plan_resume(
+    request: Request, stored: RunFile, checkpoint: Checkpoint | None, hardware: Hardware
+) -> RunFile:
+    settings, before = request.settings, stored.plan
+    assert before is not None
+    recipe = Recipe(settings, hardware.device.type, None).following(before)
+    cache, stored = open_corpus(
+        request.run, stored, request.corpus, recipe, given_tokenizer(settings), request.progress
+    )
+    if cache.digest != before.data:
         raise InputError(
             f"The tokens in {request.run.data} are not those that this run began with. "
             "Restore that folder, or choose a new --out."
         )
     counters = Counters() if checkpoint is None else read_counters(checkpoint)
-    plan = resuming.extend(
-        plan, settings, counters, len(Windows(cache.train, plan.window, plan.seed))
-    )
-    return sizing.refit_micro_batch(plan, stored, hardware, settings.micro_batch)
+    windows = len(Windows(cache.train, before.window, before.seed))
+    plan = resuming.extend(resuming.revise(before, settings), settings, counters, windows)
+    plan = sizing.refit_micro_batch(plan, before, hardware, settings.micro_batch)
+    return dataclasses.replace(stored, plan=plan)
 
 
-def _build(request: Request, plan: Plan, is_new: bool) -> tuple[Job, Network]:
-    cache = TokenCache.open(request.run.data)
-    with private_randomness(torch.device("cpu")):
-        torch.default_generator.manual_seed(plan.seed)
-        network = build_network(plan.arch, plan.shape, plan.dropout)
+def _build(request: Request, plan: Plan, group: ProcessGroup, is_new: bool) -> tuple[Job, Network]:
+    run, cache = request.run, TokenCache.open(request.run.data)
+    seed = plan.seed if plan.init_seed is None else plan.init_seed
+    network = build_network(plan.network_shape, seed, plan.dropout)
     if is_new and plan.init_from is not None:
-        network.load_state_dict(request.open_model(plan.init_from).network.state_dict())
-    spans = document_spans(cache.val, network.shape.start_token, plan.arch)
+        base = _open_base(plan.init_from, request.settings).network
+        network.check_fit(base.stored_tensors(), base.frozen_digest, Path(plan.init_from))
+        network.load_stored(base.stored_tensors())
+    spans = document_spans(cache.val, network)
     validation = Validation(cache.val, spans, cache.tokenizer.byte_lengths)
     windows = Windows(cache.train, plan.window, plan.seed)
-    return Job(request.run, plan, cache.tokenizer, windows, validation), network
+    best = BestFolder(run, plan, cache.tokenizer, group)
+    return Job(run, plan, cache.tokenizer, windows, validation, best, request.callbacks), network

@@ -4,26 +4,25 @@ import contextlib
 import dataclasses
 import math
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from fastweight._distributed.process_group import ProcessGroup
 from fastweight._distributed.replica import Replica
-from fastweight._errors import InputError
 from fastweight._model.network import Network
 from fastweight._optim.precision import Precision
 from fastweight._order.windows import Windows
 from fastweight._plan.counters import Counters
-from fastweight._plan.lr_schedule import may_stop_early, rate_share
+from fastweight._plan.lr_schedule import rate_share
 from fastweight._plan.plan import Plan
 from fastweight._progress import Progress, log
 from fastweight._storage.checkpoint_folder import Checkpoint
 from fastweight._storage.checkpoint_store import CheckpointStore
-from fastweight._storage.model_folder import load_model, save_model
 from fastweight._storage.run_folder import RunFolder
 from fastweight._tokens.tokenizer import Tokenizer
+from fastweight._train.best_model import BestModel
 from fastweight._train.clock import Clock, advance_by_time
 from fastweight._train.metrics import MetricsLog
 from fastweight._train.process_settings import Interruption, deferred_signals, private_randomness
@@ -35,6 +34,9 @@ from fastweight._train.validation import Validation
 # Enough for a dynamic loss scale to fall from its highest to its lowest.
 MOST_SKIPS_IN_A_ROW = 25
 
+Callback = Callable[[dict[str, Any]], object]
+"""Takes a line of metrics.jsonl."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Job:
@@ -43,6 +45,8 @@ class Job:
     tokenizer: Tokenizer
     windows: Windows
     validation: Validation
+    best: BestModel
+    callbacks: Sequence[Callback] = ()
 
 
 def final_reason(plan: Plan, counters: Counters, stale_evaluations: int) -> str | None:
@@ -80,7 +84,6 @@ class Trainer:
         self._store = CheckpointStore(job.run.checkpoints, plan.keep_checkpoints)
         self._identity = {"tokenizer": job.tokenizer.digest, "corpus": plan.data}
         self._is_resumed = False
-        self._published_step: int | None = None
         self._metrics_log: MetricsLog | None = None
         self._clock = Clock(0, 0)
 
@@ -96,7 +99,7 @@ class Trainer:
             log.info(
                 "Nothing to train: the run is at step %d, and stopped by %s.", counters.step, reason
             )
-            self._repair_best()
+            self._job.best.repair(self.state)
             return reason
         with contextlib.ExitStack() as stack:
             interruption = stack.enter_context(deferred_signals())
@@ -156,15 +159,18 @@ class Trainer:
         signal_number, is_save_due = self._agree(interruption)
 
         if counters.step % plan.eval_every == 0 or self._reason_to_stop(None):
-            record |= self._evaluate(self._keep_if_best)
+            record |= self._evaluate(is_pause=False)
         counters.last_record = record
         counters.stop_reason = self._reason_to_stop(stop_after) or self._pause(
             record, signal_number
         )
-        if counters.stop_reason and "val_loss" not in record:
-            record = record | self._evaluate(self._keep_for_now)
+        if counters.stop_reason and "val_loss" not in record and self._job.best.wants_pauses:
+            record = record | self._evaluate(is_pause=True)
         if self._metrics_log is not None:
             counters.metrics_bytes = self._metrics_log.record(record)
+            # Before the save, so that a kill can make a line come twice but never not at all.
+            for callback in self._job.callbacks:
+                callback(dict(record))
         status.show(record)
 
         if plan.checkpoint_every is not None:
@@ -203,70 +209,19 @@ class Trainer:
             return "non_finite"
         return signal.Signals(signal_number).name if signal_number else None
 
-    def _evaluate(self, keep: Callable[[float], None]) -> dict[str, float | None]:
+    def _evaluate(self, *, is_pause: bool) -> dict[str, float | None]:
         # Without gradients, several times a training pass's tokens fit in the same memory.
-        at_once = min(4 * self.state.counters.micro_batch * self._plan.window, self._widest_pass())
+        at_once = 4 * self.state.counters.micro_batch * self._plan.window
         with self._clock.timing("evaluation"):
             with self._replica.whole(), self._precision.autocast(self._device):
                 loss, per_byte = self._job.validation.measure(
                     self.state.network, self._group, at_once
                 )
-            keep(loss)
+            self._job.best.offer(self.state, loss, is_pause=is_pause)
         return {
             "val_loss": finite_or_none(loss),
             "val_bits_per_byte": finite_or_none(per_byte / math.log(2)),
         }
-
-    def _widest_pass(self) -> int:
-        return 1024 if self._device.type == "cpu" else 16384
-
-    def _keep_if_best(self, loss: float) -> None:
-        counters = self.state.counters
-        may_stop = self._plan.patience > 0 and may_stop_early(self._plan, counters.position)
-        self.state.stopping.update(loss, may_stop)
-        if loss < counters.loss_to_beat():
-            counters.best_step, counters.best_loss = counters.step, loss
-            self.state.best_weights = self.state.gather_weights(self._group)
-        self._publish_best()
-
-    def _keep_for_now(self, loss: float) -> None:
-        """A pause gives the best model so far, but must not change how the run ends."""
-        if loss < self.state.counters.loss_to_beat():
-            self.state.counters.pause_loss = loss
-        self._publish_best()
-
-    def _publish_best(self) -> None:
-        """Bring best/ up to date with the state."""
-        job, state = self._job, self.state
-        step, loss = state.counters.best()
-        if step is None or step == self._published_step:
-            return
-        is_pause = state.counters.pause_loss is not None
-        weights = state.gather_weights(self._group) if is_pause else state.best_weights
-        self._group.on_rank_zero(
-            lambda: save_model(
-                job.run.best,
-                state.network,
-                job.tokenizer,
-                self._plan.to_json(),
-                weights=weights,
-                step=step,
-                loss=loss,
-            )
-        )
-        self._published_step = step
-
-    def _repair_best(self) -> None:
-        def is_damaged() -> bool:
-            try:
-                load_model(self._job.run.best)
-            except InputError as error:
-                log.warning("Rebuilding the best model from the checkpoint. %s", error)
-                return True
-            return False
-
-        if self._group.on_rank_zero(is_damaged):
-            self._publish_best()
 
     def _save(self) -> None:
         with self._clock.timing("save"):

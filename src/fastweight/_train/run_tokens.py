@@ -15,9 +15,8 @@ from fastweight._storage.run_folder import RunFolder
 from fastweight._text.read_options import ReadOptions
 from fastweight._tokens.preparation import prepare
 from fastweight._tokens.token_cache import MANIFEST, TokenCache, stored_given_tokenizer
-from fastweight._tokens.tokenizer import DEFAULT_SPECIAL_TOKENS, Tokenizer
+from fastweight._tokens.tokenizer import Tokenizer
 
-AXIOM_SPECIAL_TOKENS = ("<unk>", "<pad>", "<eos>")
 # A `--time` run keeps this many times the tokens that it expects to have time for.
 _SPARE_TOKENS = 2
 
@@ -31,18 +30,22 @@ def prepare_run(
 ) -> TokenCache:
     """Without a length to go by, the vocabulary is the one that suits a default run on a CPU."""
     with claim(run):
+        stored = RunFile.read(run)
         recipe = Recipe(settings, "cpu", None)
-        return open_corpus(run, paths, recipe, given_tokenizer(settings), progress)
+        if stored.plan is not None:
+            recipe = recipe.following(stored.plan)
+        return open_corpus(run, stored, paths, recipe, given_tokenizer(settings), progress)[0]
 
 
 def open_corpus(
     run: RunFolder,
+    stored: RunFile,
     paths: Sequence[str | Path],
     recipe: Recipe,
     tokenizer: Tokenizer | None,
     progress: Progress,
-) -> TokenCache:
-    stored = RunFile.read(run)
+) -> tuple[TokenCache, RunFile]:
+    """The cache, and the run file with the settings that it was read with."""
     given: dict[str, Any] = {
         name: list(value) if isinstance(value, tuple) else value
         for name, value in recipe.settings.given("Data").items()
@@ -56,7 +59,7 @@ def open_corpus(
     if not paths:
         if not has_cache:
             raise InputError(f"{run.path} has no text yet. Name the files or folders to train on.")
-        return _reopen(run, stored, given, tokenizer)
+        return _reopen(run, stored, given, tokenizer), stored
 
     data = stored.data | given
     for name in ("include", "exclude"):
@@ -80,7 +83,7 @@ def open_corpus(
         options=ReadOptions(**options, strict=bool(recipe.settings.strict)),
         tokenizer=tokenizer,
         vocab_size=data.get("vocab_size", recipe.vocab_size_for_text),
-        special_tokens=_special_tokens(recipe, stored),
+        special_tokens=recipe.architecture.special_tokens,
         max_tokens=limit,
         frozen=stored.plan is not None,
         progress=progress,
@@ -92,13 +95,9 @@ def open_corpus(
             "for. To keep them all, run `fastweight prepare` first."
         )
     if data != stored.data:
-        dataclasses.replace(stored, data=data).write(run)
-    return cache
-
-
-def _special_tokens(recipe: Recipe, stored: RunFile) -> Sequence[str]:
-    is_axiom = recipe.is_axiom if stored.plan is None else stored.plan.arch == "axiom"
-    return AXIOM_SPECIAL_TOKENS if is_axiom else DEFAULT_SPECIAL_TOKENS
+        stored = dataclasses.replace(stored, data=data)
+        stored.write(run)
+    return cache, stored
 
 
 def _limit_by_time(recipe: Recipe) -> int | None:

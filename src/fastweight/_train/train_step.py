@@ -11,7 +11,6 @@ from torch import Tensor
 from fastweight._distributed.process_group import ProcessGroup
 from fastweight._distributed.replica import Replica
 from fastweight._errors import FastweightError
-from fastweight._ops.head import head_loss
 from fastweight._optim.named import scale_rates
 from fastweight._optim.precision import Precision
 from fastweight._optim.step import accumulate_gradients, guarded_step
@@ -56,6 +55,7 @@ class TrainStep:
         with self.replica.whole():
             own_loss = self._gather_gradient(samples[group.rank :: group.world_size], divisor)
             self.replica.average_gradients()
+        self.replica.share_buffers()
         loss = group.all_sum(own_loss.item())[0] / group.world_size
 
         scale_rates(state.optimizer, rate_share)
@@ -132,14 +132,9 @@ class TrainStep:
 
     def _summed_loss(self, batch: tuple[Tensor, Tensor]) -> Tensor:
         inputs, targets = batch
-        network = self.state.network
+        last_only = self.plan.last_token_only
         with self.precision.autocast(self.device):
-            hidden, _ = network(inputs)
-            if self.plan.last_token_only:
-                rows = torch.arange(len(targets), device=self.device)
-                last = (targets >= 0).sum(1) - 1
-                hidden, targets = hidden[rows, last], targets[rows, last]
-            return head_loss(hidden, network.head, targets)
+            return self.state.network(inputs, targets=targets, last_target_only=last_only)[0]
 
 
 def update_counts(successful: int, overflowed: int) -> dict[str, float]:

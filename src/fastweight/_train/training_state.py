@@ -6,18 +6,16 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from fastweight._distributed.process_group import ProcessGroup
-from fastweight._distributed.replica import shared_among
+from fastweight._distributed.shared_muon import SharedMuon
 from fastweight._errors import InputError
 from fastweight._model.network import Network
-from fastweight._ops import native
-from fastweight._ops.newton_schulz.portable import orthogonalise
 from fastweight._optim.adamw import AdamW
 from fastweight._optim.early_stopping import EarlyStopping
 from fastweight._optim.loss_scaler import LossScaler
 from fastweight._optim.muon import Muon
 from fastweight._optim.optimizer_state import optimizer_tensors, restore_optimizer
 from fastweight._optim.precision import Precision
-from fastweight._optim.sharding import copy_whole_into, is_sharded, whole
+from fastweight._optim.sharding import is_sharded, whole
 from fastweight._order.sampler import ResumableSampler
 from fastweight._plan.counters import Counters
 from fastweight._plan.plan import Plan
@@ -26,8 +24,6 @@ from fastweight._storage.checkpoint_store import CheckpointStore
 from fastweight._storage.tensor_files import write_tensors
 
 VERSION = 1
-# Up to this width a matrix fits a core's cache, which the native orthogonalisation relies on.
-_WIDEST_FOR_NATIVE_MUON = 512
 
 
 def read_counters(checkpoint: Checkpoint) -> Counters:
@@ -42,19 +38,7 @@ def _make_optimizer(network: Network, plan: Plan, group: ProcessGroup) -> AdamW 
         return AdamW(
             network, plan.lr, plan.betas, weight_decay=plan.weight_decay, decay_all=plan.decay_all
         )
-    is_small = network.shape.d_model <= _WIDEST_FOR_NATIVE_MUON
-    is_native = is_small and native.handles(network.head, network.head)
-    return Muon(
-        network,
-        network.hidden_matrices(),
-        plan.lr,
-        plan.momentum,
-        plan.weight_decay,
-        adamw_lr=plan.adamw_lr,
-        adamw_betas=plan.betas,
-        adamw_weight_decay=plan.adamw_weight_decay,
-        _orthogonalise=shared_among(group, native.orthogonalise if is_native else orthogonalise),
-    )
+    return SharedMuon(network, plan, group)
 
 
 class TrainingState:
@@ -83,14 +67,14 @@ class TrainingState:
 
     def gather_weights(self, group: ProcessGroup) -> dict[str, Tensor]:
         """A copy on the CPU of rank 0. All processes must call this."""
-        gathered = ((name, whole(each)) for name, each in self.network.named_parameters())
+        gathered = ((name, whole(each)) for name, each in self.network.stored_tensors().items())
         return {name: each.to("cpu", copy=True) for name, each in gathered if group.is_rank_zero}
 
     def save(
         self, store: CheckpointStore, group: ProcessGroup, identity: Mapping[str, str]
     ) -> None:
         parts = {
-            "model": _share_of(dict(self.network.named_parameters()), group),
+            "model": _share_of(self.network.stored_tensors(), group),
             "optimizer": _share_of(optimizer_tensors(self.optimizer), group),
             "best": self.best_weights,
         }
@@ -104,6 +88,8 @@ class TrainingState:
             "scaler": self.scaler.state_dict(),
             "stopping": self.stopping.state_dict(),
         }
+        if self.network.frozen_digest is not None:
+            numbers["frozen"] = self.network.frozen_digest
         step = self.counters.step
 
         def write_parts() -> None:
@@ -136,8 +122,8 @@ class TrainingState:
                 self._plan.micro_batch
             )  # A new setting beats an old halving.
         weights = checkpoint.tensors("model")
-        for name, parameter in self.network.named_parameters():
-            copy_whole_into(parameter, weights[name])
+        self.network.check_fit(weights, numbers.get("frozen"), checkpoint.path)
+        self.network.load_stored(weights)
         restore_optimizer(self.optimizer, checkpoint.tensors("optimizer"))
         if group.is_rank_zero and self.counters.best_step is not None:
             self.best_weights = dict(checkpoint.tensors("best"))

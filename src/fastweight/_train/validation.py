@@ -2,17 +2,15 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 
 from fastweight._distributed.process_group import ProcessGroup
 from fastweight._errors import InputError
-from fastweight._inference.scoring.token_rows import ENGINE_BLOCK
+from fastweight._inference.scoring.scorer import NotFiniteError, Scorer
 from fastweight._model.network import Network
-from fastweight._ops.head import IGNORED, token_losses
 from fastweight._order.windows import Ids, Stream
 
 Span = tuple[int, int]
@@ -21,7 +19,6 @@ Span = tuple[int, int]
 # Short documents are joined up to the first length. One past the second is cut, so that a single
 # huge document is still shared out. Neither depends on the number of processes.
 _SHORTEST_SPAN, _LONGEST_SPAN = 1 << 12, 1 << 17
-_LENGTH_STEP = 256
 
 
 def blocks(start: int, stop: int, size: int) -> Iterator[Span]:
@@ -37,11 +34,13 @@ def _document_edges(stream: Stream, start_token: int) -> list[int]:
     return [*np.concatenate(list(starts)).tolist(), len(stream)]
 
 
-def document_spans(stream: Stream, start_token: int, arch: str) -> list[Span]:
-    edges = _document_edges(stream, start_token)
-    if arch == "axiom":  # The engine has no start token, and reads a limited length.
+def document_spans(stream: Stream, network: Network) -> list[Span]:
+    edges = _document_edges(stream, network.shape.start_token)
+    conventions = network.conventions
+    if conventions.start_token is None or conventions.block_limit is not None:
+        skipped, limit = conventions.start_token is None, conventions.block_limit or _LONGEST_SPAN
         documents = itertools.pairwise(edges)
-        return [span for a, b in documents for span in blocks(a + 1, b, ENGINE_BLOCK)]
+        return [span for a, b in documents for span in blocks(a + skipped, b, limit)]
     cuts = [0]
     for edge in edges:
         if edge - cuts[-1] >= _SHORTEST_SPAN or edge == edges[-1]:
@@ -59,30 +58,33 @@ class Validation:
         if not self.spans:
             raise InputError("The validation text is too short to score. Give more text.")
 
-    @torch.no_grad()
-    def measure(self, network: Network, group: ProcessGroup, at_once: int) -> tuple[float, float]:
+    def measure(
+        self, network: Network, group: ProcessGroup, at_once: int | None = None
+    ) -> tuple[float, float]:
         """Nats per token and nats per byte."""
-        device = network.head.device
-        nats, tokens, size = torch.zeros(()), 0, 0
-        network.eval()
-        for span in self.spans[group.rank :: group.world_size]:
-            state = None
-            for start, stop in blocks(*span, at_once + 1):
-                ids = self.stream.read(start, stop)
-                scored = ids[1:] != network.shape.start_token
-                # Only a span's last block is short. oneDNN keeps memory for every length it meets.
-                padding = (0, min(at_once - len(scored), -len(scored) % _LENGTH_STEP))
-                inputs, targets = (
-                    F.pad(torch.from_numpy(row)[None], padding, value=filler).to(device)
-                    for row, filler in (
-                        (ids[:-1], 0),
-                        (np.where(scored, ids[1:], IGNORED), IGNORED),
-                    )
-                )
-                hidden, state = network(inputs, state)
-                nats = nats + token_losses(hidden, network.head, targets).sum()
-                tokens += int(scored.sum())
-                size += int(self.byte_lengths[ids[1:]].sum())
+        scorer, nats, tokens, size = Scorer(network.eval(), at_once=at_once), 0.0, 0, 0
+        for row in self._rows(self.spans[group.rank :: group.world_size], network):
+            is_target = row >= 0
+            tokens += int(is_target.sum())
+            size += int(self.byte_lengths[row[is_target]].sum())
+            try:
+                nats += float(scorer.read(row).losses[is_target].sum(dtype=np.float64))
+            except NotFiniteError:
+                nats = math.nan
+                break
         network.train()
-        total, all_tokens, all_bytes = group.all_sum(nats.item(), tokens, size)
-        return total / all_tokens, total / max(1, all_bytes)
+        total, all_tokens, all_bytes = group.all_sum(nats, tokens, size)
+        return total / max(1, all_tokens), total / max(1, all_bytes)
+
+    def _rows(self, spans: list[Span], network: Network) -> Iterator[Ids]:
+        """The spans with their openers marked, joined so that short ones share a pass."""
+        parts, length = [], 0
+        for span in spans:
+            ids = self.stream.read(*span)
+            is_opener = ids == network.shape.start_token
+            is_opener[0] = True
+            parts.append(np.where(is_opener, ~ids, ids))
+            length += len(ids)
+            if length >= _LONGEST_SPAN or span == spans[-1]:
+                yield np.concatenate(parts)
+                parts, length = [], 0

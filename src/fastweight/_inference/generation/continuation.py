@@ -7,11 +7,11 @@ import torch
 
 from fastweight._errors import InputError
 from fastweight._inference.generation.memory import Memory, continue_reading
-from fastweight._inference.generation.sampling import Logits, Sampling, sample
+from fastweight._inference.generation.sampling import Sampling, sample
 from fastweight._inference.generation.text_stream import TextStream
 from fastweight._inference.generation.token_healing import TokenHealer
 from fastweight._inference.scoring.scorer import Scorer
-from fastweight._model.decoders import make_step
+from fastweight._model.decoding import Logits
 from fastweight._tokens.tokenizer import Tokenizer
 
 
@@ -31,7 +31,7 @@ class _Row:
         return sample(logits, self._settings, self._rng)
 
     def advance(self, logits: Logits) -> str:
-        # An Axiom model may have more outputs than its tokenizer has tokens.
+        # A model may have more outputs than its tokenizer has tokens.
         self.token = self.choose(logits[: self._tokenizer.vocab_size])
         self.done = self.token == self._tokenizer.start_token
         return self.write(self._tokenizer.token_bytes(self.token))
@@ -53,45 +53,44 @@ def generate(
     """Yield the index of a prompt with each new piece of its continuation."""
     rows = [_Row(tokenizer, settings, index) for index in range(len(prompts))]
     indices = range(len(prompts) if settings.max_tokens else 0)
-    # A reader that learns from its prompt has weights of its own, so it cannot share a batch.
-    size = 1 if memory._reader.learner else max(len(indices), 1)
+    # A scorer that learns from its prompt has weights of its own, so it cannot share a batch.
+    size = 1 if memory._scorer.evaluator else max(len(indices), 1)
     try:
         for batch in (indices[start : start + size] for start in indices[::size]):
-            readers = []
+            scorers = []
             for index in batch:
-                reader, text = _prefill(memory, prompts[index], tokenizer, healer, rows[index])
-                readers.append(reader)
+                scorer, text = _prefill(memory, prompts[index], tokenizer, healer, rows[index])
+                scorers.append(scorer)
                 if text:
                     yield index, text
-            yield from _decode(readers, [(index, rows[index]) for index in batch])
+            yield from _decode(scorers, [(index, rows[index]) for index in batch])
     except FloatingPointError as error:
-        raise memory._reader.overflow() from error
+        raise memory._scorer.overflow() from error
 
 
 def _prefill(
     memory: Memory, prompt: str, tokenizer: Tokenizer, healer: TokenHealer | None, row: _Row
 ) -> tuple[Scorer, str]:
-    """A reader at the end of the prompt, and any text that completes the prompt's last token."""
-    reader = memory._reader.fork()
+    """A scorer at the end of the prompt, and any text that completes the prompt's last token."""
+    scorer = memory._scorer.fork()
     ids = tokenizer.encode(memory._tail + prompt)
     sure = len(ids) - (healer.count_unsure(ids) if healer else 0)
-    continue_reading(reader, ids[:sure])
-    if not len(reader.pending):
+    continue_reading(scorer, ids[:sure])
+    if not len(scorer.pending):
         if tokenizer.start_token is None:
             raise InputError("This model has no start token to begin with. Give a --prompt.")
-        continue_reading(reader, [tokenizer.start_token])
+        continue_reading(scorer, [tokenizer.start_token])
     if healer is None or sure == len(ids):
-        return reader, ""
-    healed = healer.heal(reader, ids[sure:], row.choose)
-    reader.pending = np.concatenate([reader.pending, healed.ids])  # Not for learning from.
-    return reader, row.write(healed.extra) if healed.extra else ""
+        return scorer, ""
+    healed = healer.heal(scorer, ids[sure:], row.choose)
+    scorer.pending = np.concatenate([scorer.pending, healed.ids])  # Not for learning from.
+    return scorer, row.write(healed.extra) if healed.extra else ""
 
 
-def _decode(readers: list[Scorer], rows: list[tuple[int, _Row]]) -> Iterator[tuple[int, str]]:
-    firsts, states = zip(*(reader.predict() for reader in readers), strict=True)
+def _decode(scorers: list[Scorer], rows: list[tuple[int, _Row]]) -> Iterator[tuple[int, str]]:
+    firsts, states = zip(*(scorer.predict() for scorer in scorers), strict=True)
     logits: Logits = torch.cat(firsts).float().cpu().numpy()
-    state = {name: torch.cat([each[name] for each in states]) for name in states[0]}
-    step = make_step(readers[0].network, state)
+    step = scorers[0].network.decoder(states)
     while True:
         for place, (index, row) in enumerate(rows):
             if not row.done and (text := row.advance(logits[place])):

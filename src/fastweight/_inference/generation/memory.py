@@ -13,10 +13,11 @@ from torch import Tensor
 from fastweight._errors import InputError
 from fastweight._files import expand_home, hash_json, may_replace
 from fastweight._inference.scoring.scorer import Scorer
-from fastweight._inference.scoring.token_rows import start_token
+from fastweight._model.digest import weights_digest
+from fastweight._model.state import flatten_state
 from fastweight._optim.optimizer_state import optimizer_tensors, restore_optimizer
 from fastweight._progress import Progress
-from fastweight._storage.model_folder import StoredModel, weights_digest
+from fastweight._storage.model_folder import StoredModel
 from fastweight._storage.tensor_files import read_noted_tensors, write_tensors
 from fastweight._text.documents import Document
 
@@ -30,29 +31,29 @@ class Memory:
     grow with the text, and using it does not change it.
     """
 
-    def __init__(self, stored: StoredModel, reader: Scorer, tail: str = "") -> None:
-        self._stored, self._reader = stored, reader
+    def __init__(self, stored: StoredModel, scorer: Scorer, tail: str = "") -> None:
+        self._stored, self._scorer = stored, scorer
         self._tail = tail
         """The end of the text, still unread because what follows may change its tokens."""
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, which only the same model can load."""
-        reader, learner = self._reader, self._reader.learner
+        scorer, evaluator = self._scorer, self._scorer.evaluator
         destination = Path(expand_home(path))
         check_destination(destination)
-        tensors = {"pending": torch.from_numpy(reader.pending)}
-        tensors |= _under("state", reader.state or {})
-        if learner:
-            tensors |= _under("weights", learner.network.state_dict())
-            tensors |= _under("slow_weights", learner.slow_weights)
-            tensors |= _under("optimizer", optimizer_tensors(learner.optimizer))
+        tensors = {"pending": torch.from_numpy(scorer.pending)}
+        tensors |= _under("state", flatten_state(scorer.state))
+        if evaluator:
+            tensors |= _under("weights", evaluator.network.stored_tensors())
+            tensors |= _under("slow_weights", evaluator.slow_weights)
+            tensors |= _under("optimizer", optimizer_tensors(evaluator.optimizer))
         note = {
             "format": FORMAT,
             "version": VERSION,
             "model": identity(self._stored),
             "tail": self._tail,
-            "rate": learner.rate if learner else 0.0,
-            "steps": learner.steps if learner else 0,
+            "rate": evaluator.rate if evaluator else 0.0,
+            "steps": evaluator.steps if evaluator else 0,
         }
         note["sha256"] = _checksum(note, tensors)
         write_tensors(destination, tensors, json.dumps(note))
@@ -107,16 +108,20 @@ def load_memory(path: Path, stored: StoredModel) -> Memory:
             f"{path} is the memory of another model, or of this one before it trained further. "
             "Use that model, or read the text again with this one."
         )
-    reader = Scorer(stored.network, note["rate"])
-    reader.pending = tensors["pending"].numpy()
-    tensors = {name: tensor.to(stored.network.head.device) for name, tensor in tensors.items()}
-    reader.state = _within("state", tensors) or None
-    if learner := reader.learner:
-        learner.network.load_state_dict(_within("weights", tensors))
-        restore_optimizer(learner.optimizer, _within("optimizer", tensors))
-        learner.slow_weights = _within("slow_weights", tensors)
-        learner.steps = note["steps"]
-    return Memory(stored, reader, note["tail"])
+    scorer = Scorer(stored.network, note["rate"])
+    scorer.pending = tensors["pending"].numpy()
+    tensors = {name: tensor.to(stored.network.device) for name, tensor in tensors.items()}
+    if state := _within("state", tensors):
+        try:
+            scorer.state = stored.network.restore_state(state)
+        except ValueError as error:
+            raise InputError(f"{path} does not fit: {error}. Read the text again.") from error
+    if evaluator := scorer.evaluator:
+        evaluator.network.load_stored(_within("weights", tensors))
+        restore_optimizer(evaluator.optimizer, _within("optimizer", tensors))
+        evaluator.slow_weights = _within("slow_weights", tensors)
+        evaluator.steps = note["steps"]
+    return Memory(stored, scorer, note["tail"])
 
 
 def _under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -134,26 +139,26 @@ def _checksum(note: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> str:
     return hash_json([note, weights_digest(dense)])
 
 
-def continue_reading(reader: Scorer, ids: list[int]) -> None:
+def continue_reading(scorer: Scorer, ids: list[int]) -> None:
     """Read on in one endless document, opening it if these are its first tokens."""
-    if not len(reader.pending):
-        if (start := start_token(reader.network)) is not None:
+    if not len(scorer.pending):
+        if (start := scorer.network.conventions.start_token) is not None:
             ids = [start, *ids]
         ids = [~ids[0], *ids[1:]] if ids else []
-    reader.read(np.array(ids, np.int64))
+    scorer.read(np.array(ids, np.int64))
 
 
 def read_more(memory: Memory, documents: Iterable[Document], progress: Progress) -> Memory:
     """A new memory, in which each document follows on a new line with no reset between them."""
-    reader, tokenizer = memory._reader.fork(), memory._stored.tokenizer
+    scorer, tokenizer = memory._scorer.fork(), memory._stored.tokenizer
     tail, tokens = "", 0
     with progress.task("Reading", None) as update:
         for segment in tokenizer.segments(_joined(memory._tail, documents)):
             ids = tokenizer.encode(tail)
-            continue_reading(reader, ids)
+            continue_reading(scorer, ids)
             tail, tokens = segment, tokens + len(ids)
             update(tokens, f"{tokens:,} tokens")
-    return Memory(memory._stored, reader, tail)
+    return Memory(memory._stored, scorer, tail)
 
 
 def _joined(last: str, documents: Iterable[Document]) -> Iterator[str]:

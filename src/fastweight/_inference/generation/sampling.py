@@ -5,11 +5,9 @@ import math
 import numbers
 
 import numpy as np
-import numpy.typing as npt
 
 from fastweight._errors import InputError
-
-Logits = npt.NDArray[np.floating]
+from fastweight._model.decoding import Logits
 
 _HOTTEST = 1e30  # Every token is equally likely by then, and float32 can still hold it.
 

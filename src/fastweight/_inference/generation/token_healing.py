@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from fastweight._inference.generation.sampling import Logits
 from fastweight._inference.scoring.scorer import Scorer
+from fastweight._model.decoding import Logits
 from fastweight._tokens.tokenizer import Tokenizer
 
 
@@ -42,13 +42,13 @@ class TokenHealer:
                 unsure = count
         return unsure
 
-    def heal(self, reader: Scorer, held: list[int], choose: Callable[[Logits], int]) -> Healed:
-        """Choose what follows the text that `reader` has read. The reader is left as it is."""
-        logits, state = reader.predict()
+    def heal(self, scorer: Scorer, held: list[int], choose: Callable[[Logits], int]) -> Healed:
+        """Choose what follows the text that `scorer` has read. The scorer is left as it is."""
+        logits, state = scorer.predict()
         with torch.no_grad():
             tokens = torch.tensor([held], device=logits.device)
-            hidden, _ = reader.network(tokens, state)
-            logits = torch.cat([logits, hidden[0, :-1] @ reader.network.head.T])
+            features, _ = scorer.network(tokens, state)
+            logits = torch.cat([logits, scorer.network.logits(features[0, :-1])])
         log_probs = logits.float().log_softmax(-1).cpu().numpy()
         ways, weights, so_far = [], [], 0.0
         for kept, id in enumerate(held):

@@ -3,8 +3,7 @@
 import functools
 import math
 
-from fastweight._errors import FastweightError
-from fastweight._inference.scoring.scorer import Scorer
+from fastweight._inference.scoring.scorer import NotFiniteError, Scorer
 from fastweight._inference.scoring.spans import Span, score_spans
 from fastweight._model.network import Network
 from fastweight._progress import Progress
@@ -26,7 +25,7 @@ def choose_rate(network: Network, validation: list[Span], progress: Progress) ->
             try:
                 scored = score_spans([validation], Scorer(network, rate))
                 return sum(float(part.losses.sum()) for part in scored)
-            except FastweightError:  # It diverged.
+            except NotFiniteError:
                 return math.inf
 
         best = 0

@@ -37,8 +37,8 @@ class Scored(NamedTuple):
     """Given if a line break follows, and its token may be a long time coming."""
 
 
-def as_the_engine_reads(tokenizer: Tokenizer) -> Tokenizer:
-    """To the Axiom engine, the spelling of a special token is that token."""
+def reading_special_tokens(tokenizer: Tokenizer) -> Tokenizer:
+    """A tokenizer to which the spelling of a special token is that token."""
     spec = json.loads(tokenizer.to_json())
     for token in spec["added_tokens"]:
         token["special"] = False
@@ -93,18 +93,18 @@ def cached_spans(stream: TokenStream, start_token: int | None, limit: int) -> li
     return [Span("validation", part[part != start_token], True) for part in parts if len(part) > 1]
 
 
-def score_spans(batches: Iterable[list[Span]], reader: Scorer) -> Iterator[Scored]:
-    marker = ResetMarker(reader.network)
+def score_spans(batches: Iterable[list[Span]], scorer: Scorer) -> Iterator[Scored]:
+    marker = ResetMarker(scorer.network.conventions)
     for spans in batches:
         rows = []
         for span in spans:
             rows.append(marker.mark(span.ids))
             if span.ends_document:
-                marker = ResetMarker(reader.network)
-        costs, start = reader.read(np.concatenate(rows)), 0
+                marker = ResetMarker(scorer.network.conventions)
+        costs, start = scorer.read(np.concatenate(rows)), 0
         for span, row in zip(spans, rows, strict=True):
             places = start + np.flatnonzero(row >= 0)
             start += len(row)
-            is_waiting = span is spans[-1] and span.before_break and reader.breaks is not None
-            coming = reader.next_break_loss() if is_waiting else None
+            is_waiting = span is spans[-1] and span.before_break and scorer.breaks is not None
+            coming = scorer.next_break_loss() if is_waiting else None
             yield Scored(span, costs.losses[places], costs.break_losses[places], coming)

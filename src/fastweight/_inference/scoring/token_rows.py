@@ -8,27 +8,18 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from fastweight._model.axiom import AxiomNetwork
-from fastweight._model.network import Network
+from fastweight._model.network import Conventions
 from fastweight._ops.head import IGNORED
 
 Ids = npt.NDArray[np.int64]
 Losses = npt.NDArray[np.float32]
 
-ENGINE_BLOCK = 512
-"""The most tokens that the Axiom engine scores from one fresh state."""
-
-
-def start_token(network: Network) -> int | None:
-    """The token that opens each document. The Axiom engine has none, whatever training used."""
-    return None if isinstance(network, AxiomNetwork) else network.shape.start_token
-
 
 class ResetMarker:
     """Adds the openers to a document whose ids arrive in parts."""
 
-    def __init__(self, network: Network) -> None:
-        self._start = start_token(network)
+    def __init__(self, conventions: Conventions) -> None:
+        self._start, self._limit = conventions.start_token, conventions.block_limit
         self._seen = 0
         self._last = 0
 
@@ -36,13 +27,15 @@ class ResetMarker:
         if not len(ids):
             return ids
         seen, last = self._seen, self._last
+        if not seen and self._start is not None:
+            ids = np.concatenate([[self._start], ids])
         self._seen, self._last = seen + len(ids), ids[-1]
-        if self._start is not None:
-            return ids if seen else np.concatenate([[~self._start], ids])
-        # Each further block is opened by the last token of the block before, so none is skipped.
-        index = np.arange(seen, self._seen)
-        (places,) = np.nonzero((index > 1) & (index % (ENGINE_BLOCK - 1) == 1))
-        row = np.insert(ids, places, ~np.concatenate([[last], ids])[places])
+        row = ids.copy()
+        if self._limit is not None:
+            # A further block is opened by the last token of the block before, so none is skipped.
+            index = np.arange(seen, self._seen)
+            (places,) = np.nonzero((index > 1) & ((index - 1) % (self._limit - 1) == 0))
+            row = np.insert(ids, places, ~np.concatenate([[last], ids])[places])
         if not seen:
             row[0] = ~row[0]
         return row

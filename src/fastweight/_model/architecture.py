@@ -1,0 +1,76 @@
+"""What planning and storage may ask about a family of networks, without building one."""
+
+import abc
+from collections.abc import Mapping
+from typing import Any, ClassVar, Generic, TypeVar
+
+from fastweight._model.costs import Execution, Work
+from fastweight._model.network import Network
+from fastweight._model.shape import Shape
+from fastweight._tokens.tokenizer import DEFAULT_SPECIAL_TOKENS
+
+Size = tuple[int, int]
+"""Width and depth."""
+Options = Mapping[str, Any]
+"""Some fields of a shape: those that the user, or a model to start from, has fixed."""
+OwnShape = TypeVar("OwnShape", bound=Shape)
+
+# Each rung is two to three times the work of the one before.
+LADDER = (
+    *((64, 1), (64, 2), (96, 2), (128, 2), (128, 3), (192, 3), (256, 4), (384, 4), (384, 6)),
+    *((512, 8), (768, 8), (768, 12), (1024, 16), (1536, 20), (2048, 24)),
+)
+
+
+class Architecture(abc.ABC, Generic[OwnShape]):
+    name: ClassVar[str]
+    shape_type: type[OwnShape]
+    settings: ClassVar[tuple[str, ...]]
+    """The settings of `train` that are fields of its shape."""
+    training_settings: ClassVar[tuple[str, ...]] = ()
+    """Those of them that change only how it is trained, so that fine-tuning may change them."""
+    special_tokens: ClassVar[tuple[str, ...]] = tuple(DEFAULT_SPECIAL_TOKENS)
+    """For a tokenizer that is trained for it."""
+
+    tokens_per_weight: ClassVar[float]
+    """The fewest training tokens for each matrix weight at which a larger size still pays."""
+    adamw_lr: ClassVar[float]
+    """The learning rate of its vectors, up to width 128."""
+    window: ClassVar[int | None] = None
+    """The training window, if it needs a particular one."""
+
+    @abc.abstractmethod
+    def build(self, shape: OwnShape, dropout: float) -> Network:
+        """It must also work on the meta device."""
+
+    @abc.abstractmethod
+    def count_parameters(self, shape: OwnShape) -> int: ...
+
+    @abc.abstractmethod
+    def work(self, shape: OwnShape) -> Work: ...
+
+    @abc.abstractmethod
+    def activation_bytes(self, shape: OwnShape, execution: Execution) -> float:
+        """For each token: what all layers keep, and what the backward pass needs for one."""
+
+    @abc.abstractmethod
+    def transformers_module(self, shape: OwnShape) -> str:
+        """The module that presents the network to transformers. An InputError if none can."""
+
+    def check(self, options: Options) -> None:
+        """Refuse options that no size can have, or whose code is missing."""
+
+    def sizes(self, options: Options) -> list[Size]:
+        """The candidates, from the smallest to the largest."""
+        width, depth = options.get("d_model"), options.get("layers")
+        if width is not None and depth is None:
+            depth = min(LADDER[1:], key=lambda rung: abs(rung[0] - width))[1]
+        return list(dict.fromkeys((width or d, depth or layers) for d, layers in LADDER))
+
+    def make_shape(self, fields: Options, window: int) -> OwnShape:
+        """The shape of a network that will be trained on windows of this length."""
+        return self.shape_type(**fields)
+
+    def label(self, shape: OwnShape) -> str:
+        """What to call the network, in front of its size."""
+        return self.name

@@ -1,0 +1,42 @@
+"""Advancing a batch of states by one token each."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from fastweight._model.state import State, flatten_state, map_state
+
+if TYPE_CHECKING:
+    from fastweight._model.network import Network
+
+Logits = npt.NDArray[np.floating]
+Decoder = Callable[[Sequence[int]], Logits]
+"""Takes a token for each row, and gives logits [B, vocab] that hold until the next call."""
+
+
+def join_states(states: Sequence[State]) -> State:
+    return map_state(lambda *rows: torch.cat(rows), *states)
+
+
+class TorchDecoder:
+    """Decodes through `forward`, so it serves any network."""
+
+    def __init__(self, network: "Network", states: Sequence[State]) -> None:
+        self._network, self._device = network, network.device
+        # States that grow with the text differ in size, and cannot share a batch.
+        sizes = [{name: x.shape for name, x in flatten_state(each).items()} for each in states]
+        are_alike = all(size == sizes[0] for size in sizes)
+        self._states = [join_states(states)] if are_alike else list(states)
+
+    @torch.no_grad()
+    def __call__(self, tokens: Sequence[int]) -> Logits:
+        batches = torch.tensor(tokens, device=self._device).view(len(self._states), -1, 1)
+        logits = []
+        for index, batch in enumerate(batches):
+            resets = torch.zeros_like(batch, dtype=torch.bool)
+            features, self._states[index] = self._network(batch, self._states[index], resets)
+            logits.append(self._network.logits(features[:, 0]))
+        return torch.cat(logits).float().cpu().numpy()

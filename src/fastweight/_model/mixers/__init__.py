@@ -1,0 +1,1 @@
+"""Layers that carry information along a sequence: (x, state, resets) to (y, new state)."""

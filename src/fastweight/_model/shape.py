@@ -1,0 +1,32 @@
+"""The settings that fix a network's weights and arithmetic, as JSON values."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Shape:
+    """What every architecture has. A field added to a subclass needs a default for older models."""
+
+    vocab_size: int
+    d_model: int
+    layers: int
+    start_token: int
+    """Opens every training document, and so also ends the one before it."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TTTShape(Shape):
+    mlp_ratio: int = 4
+    mixer: str = "delta"
+    """Names with commas between them, repeated over the layers."""
+    heads: int | None = None
+    """None leaves the number to each mixer."""
+    attention_window: int | None = None
+    """How many tokens an attention layer sees, counting the current one."""
+
+    @property
+    def pattern(self) -> list[str]:
+        return self.mixer.split(",")
+
+    def mixer_of(self, layer: int) -> str:
+        return self.pattern[layer % len(self.pattern)]

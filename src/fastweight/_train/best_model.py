@@ -1,0 +1,81 @@
+"""Keeping the best model that a run has had."""
+
+from typing import Protocol
+
+from fastweight._distributed.process_group import ProcessGroup
+from fastweight._errors import InputError
+from fastweight._plan.lr_schedule import may_stop_early
+from fastweight._plan.plan import Plan
+from fastweight._progress import log
+from fastweight._storage.model_folder import load_model, save_model
+from fastweight._storage.run_folder import RunFolder
+from fastweight._tokens.tokenizer import Tokenizer
+from fastweight._train.training_state import TrainingState
+
+
+class BestModel(Protocol):
+    wants_pauses: bool
+    """Whether the model is also evaluated, and offered, when a run pauses between evaluations."""
+
+    def offer(self, state: TrainingState, loss: float, *, is_pause: bool) -> None:
+        """Take note of a validation loss. One from a pause must not change how the run ends."""
+
+    def repair(self, state: TrainingState) -> None:
+        """Make good any damage, when a run is opened that has nothing left to train."""
+
+
+class BestFolder:
+    """Keeps it in the run's best/, and in the state, from which that can be made again."""
+
+    wants_pauses = True
+
+    def __init__(
+        self, run: RunFolder, plan: Plan, tokenizer: Tokenizer, group: ProcessGroup
+    ) -> None:
+        self._folder, self._plan, self._tokenizer, self._group = run.best, plan, tokenizer, group
+        self._published_step: int | None = None
+
+    def offer(self, state: TrainingState, loss: float, *, is_pause: bool) -> None:
+        plan, counters = self._plan, state.counters
+        if not is_pause:
+            state.stopping.update(
+                loss, plan.patience > 0 and may_stop_early(plan, counters.position)
+            )
+        if loss < counters.loss_to_beat():
+            if is_pause:
+                counters.pause_loss = loss
+            else:
+                counters.best_step, counters.best_loss = counters.step, loss
+                state.best_weights = state.gather_weights(self._group)
+        self._publish(state)
+
+    def repair(self, state: TrainingState) -> None:
+        if self._group.on_rank_zero(self._is_damaged):
+            self._publish(state)
+
+    def _is_damaged(self) -> bool:
+        try:
+            load_model(self._folder)
+        except InputError as error:
+            log.warning("Rebuilding the best model from the checkpoint. %s", error)
+            return True
+        return False
+
+    def _publish(self, state: TrainingState) -> None:
+        step, loss = state.counters.best()
+        if step is None or step == self._published_step:
+            return
+        is_pause = state.counters.pause_loss is not None
+        weights = state.gather_weights(self._group) if is_pause else state.best_weights
+        self._group.on_rank_zero(
+            lambda: save_model(
+                self._folder,
+                state.network,
+                self._tokenizer,
+                self._plan.to_json(),
+                weights=weights,
+                step=step,
+                loss=loss,
+            )
+        )
+        self._published_step = step
