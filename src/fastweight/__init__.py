@@ -1,7 +1,7 @@
 """Train a test-time-training language model on your own text.
 
-The public API is what `__all__` lists here and in `fastweight.nn`, `.optim`, `.data` and
-`.checkpoint`. Names that start with an underscore may change in any release.
+The public API is what `__all__` lists here and in `fastweight.nn`, `.optim`, `.data`,
+`.checkpoint` and `.testing`. Names that start with an underscore may change in any release.
 """
 
 import importlib

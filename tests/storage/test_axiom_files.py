@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
 from fastweight._errors import InputError
+from fastweight._model.network import Role
 from fastweight._storage.axiom.axiom_files import (
     export_axiom,
     read_axiom,
