@@ -20,6 +20,7 @@ lint: setup
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+	$(BIN)/python tools/check_layout.py src/fastweight
 
 setup: .venv/installed-dev
 

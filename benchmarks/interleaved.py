@@ -9,6 +9,7 @@ from unittest import mock
 import torch
 
 import fastweight
+from fastweight._model.network import Role
 from fastweight._train.train_step import TrainStep
 
 SHAPE = {"d_model": 256, "layers": 4, "vocab_size": 4096, "batch_size": 16, "window": 128}
@@ -22,9 +23,8 @@ def measure(corpus: Path, steps: int = 100) -> dict:
         start = time.perf_counter()
         record = take_step(train_step, rate_share)
         seconds = time.perf_counter() - start
-        network = train_step.state.network
-        weights = dict(network.named_parameters())
-        matrices = network.head.numel() + sum(weights[n].numel() for n in network.hidden_matrices())
+        weights = train_step.state.network.parameters_in(Role.MATRIX, Role.HEAD)
+        matrices = sum(each.numel() for each in weights.values())
         training.append(6e-9 * matrices * SHAPE["batch_size"] * SHAPE["window"] / seconds)
         start = time.perf_counter()
         for _ in range(2):

@@ -3,27 +3,16 @@
 import math
 import statistics
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.commands import FASTWEIGHT, python
 
-ATTENTION = (
-    "-c",
-    "import time; started = time.monotonic()\n"
-    "from fastweight._cli.startup import quick_imports\n"
-    "with quick_imports(): from benchmarks.attention import run\n"
-    "run(started)",
-)
 
-
-def train_and_score(
-    program: Sequence[str], train: Path, test: Path, seconds: float, seed: int, *flags: object
-) -> dict:
+def train_and_score(train: Path, test: Path, seconds: float, seed: int, *flags: object) -> dict:
     with tempfile.TemporaryDirectory() as run:
         length = ("--time", f"{seconds:.1f}s", "--seed", seed)
-        trained = python(*program, "train", train, "--out", run, *length, *flags, "--json")
-        scored = python(*program, "eval", run, test, "--json")
+        trained = python(*FASTWEIGHT, "train", train, "--out", run, *length, *flags, "--json")
+        scored = python(*FASTWEIGHT, "eval", run, test, "--json")
     kept = ("wall_seconds", "step", "parameters", "tokens_per_second")
     return {"nats_per_byte": scored["nats_per_byte"], **{key: trained[key] for key in kept}}
 
@@ -39,12 +28,8 @@ def summarise(runs: list[dict]) -> dict:
     }
 
 
-def over_seeds(
-    seeds: int, program: Sequence[str], train: Path, test: Path, seconds: float, *flags: object
-) -> dict:
-    return summarise(
-        [train_and_score(program, train, test, seconds, seed, *flags) for seed in range(seeds)]
-    )
+def over_seeds(seeds: int, train: Path, test: Path, seconds: float, *flags: object) -> dict:
+    return summarise([train_and_score(train, test, seconds, seed, *flags) for seed in range(seeds)])
 
 
 def measure_race(train: Path, val: Path, seeds: int) -> dict:
@@ -52,9 +37,7 @@ def measure_race(train: Path, val: Path, seeds: int) -> dict:
     baseline = summarise([python("-m", "benchmarks.gpt2", train, val, n) for n in range(seeds)])
     for run in baseline["runs"]:
         del run["stderr"]
-    short = over_seeds(
-        seeds, FASTWEIGHT, train, val, math.floor(0.9 * baseline["wall_seconds"]) / 10
-    )
+    short = over_seeds(seeds, train, val, math.floor(0.9 * baseline["wall_seconds"]) / 10)
     ratio = short["wall_seconds"] / baseline["wall_seconds"]
     return {"gpt2": baseline, "fastweight": short, "share_of_time": ratio}
 
@@ -64,8 +47,8 @@ def measure_against_attention(
 ) -> dict:
     runs = {"fastweight": [], "attention": []}
     for seed in range(seeds):
-        for name, program in (("fastweight", FASTWEIGHT), ("attention", ATTENTION)):
-            runs[name].append(train_and_score(program, train, test, seconds, seed, *flags))
+        for name, mixer in (("fastweight", "delta"), ("attention", "attention")):
+            runs[name].append(train_and_score(train, test, seconds, seed, "--mixer", mixer, *flags))
     return {name: summarise(each) for name, each in runs.items()}
 
 
@@ -73,7 +56,7 @@ def measure_axiom_gradients(train: Path, test: Path, seconds: float = 15) -> dic
     modes = {"plain": (), "gated": ("--stabilize", "--learned-gate", "--inner-lr", 0.1)}
     return {
         f"{mode}, {gradient}": train_and_score(
-            FASTWEIGHT, train, test, seconds, 0, "--arch", "axiom", "--gradient", gradient, *flags
+            train, test, seconds, 0, "--arch", "axiom", "--gradient", gradient, *flags
         )["nats_per_byte"]
         for mode, flags in modes.items()
         for gradient in ("window", "token")

@@ -4,9 +4,8 @@ import json
 
 import torch
 
+from fastweight._model.network import Role
 from fastweight._model.ttt import TTTNetwork, TTTShape
-from fastweight._ops import native
-from fastweight._ops.head import head_loss
 from fastweight.optim import Muon, choose_precision, scale_rates, warmup_hold_decay
 
 PAIRS, KEYS, VALUES = 32, 256, 256
@@ -25,22 +24,22 @@ def problems(count: int, size: int = PAIRS) -> tuple[torch.Tensor, torch.Tensor]
 def accuracy_after_training(steps: int, seed: int) -> float:
     torch.manual_seed(seed)
     network = TTTNetwork(TTTShape(vocab_size=VOCABULARY, d_model=128, layers=2, start_token=0))
-    matrices = network.hidden_matrices()
-    optimizer = Muon(network, matrices, 0.01, adamw_lr=0.01, _orthogonalise=native.orthogonalise)
+    matrices = network.parameters_in(Role.MATRIX)
+    optimizer = Muon(network, matrices, 0.01, adamw_lr=0.01)
     schedule = warmup_hold_decay(1.0, steps, 20, steps / 2)
     for step in range(steps):
         # With all the pairs from the start there is a long plateau, so their number grows.
         size = min(PAIRS, 2 ** (1 + 6 * step // steps))
         tokens, answers = problems(1024 // size, size)
         with choose_precision("auto", "cpu").autocast("cpu"):
-            loss = head_loss(network(tokens)[0][:, -size:], network.head, answers)
+            loss = network.summed_loss(network(tokens)[0][:, -size:], answers)
         (loss / answers.numel()).backward()
         scale_rates(optimizer, schedule(step))
         optimizer.step()
         optimizer.zero_grad()
     with torch.no_grad():
         tokens, answers = problems(500)
-        guesses = (network(tokens)[0][:, -PAIRS:] @ network.head.T).argmax(-1)
+        guesses = network.logits(network(tokens)[0][:, -PAIRS:]).argmax(-1)
     return (guesses == answers).float().mean().item()
 
 

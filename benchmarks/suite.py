@@ -13,7 +13,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from benchmarks.commands import FASTWEIGHT, fastweight
+from benchmarks.commands import fastweight
 from benchmarks.corpora import stdlib_split
 from benchmarks.quality import plot
 
@@ -39,7 +39,7 @@ def list_parts(shakespeare: Path, out: Path, seeds: int) -> dict[str, tuple]:
     """Each part's function, as `module.name`, and its arguments."""
     train, val = shakespeare / "train.txt", shakespeare / "val.txt"
     code, unseen_code = stdlib_split(out / "stdlib")
-    axiom = (FASTWEIGHT, train, val, 130, "--arch", "axiom")
+    axiom = (train, val, 130, "--arch", "axiom")
     return {
         "race": ("quality.measure_race", train, val, seeds),
         "shakespeare": ("quality.measure_against_attention", train, val, 20, seeds),

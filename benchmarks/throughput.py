@@ -12,7 +12,6 @@ import torch
 from safetensors.torch import load_file
 
 from benchmarks.commands import FASTWEIGHT, fastweight, python, with_peak_memory
-from benchmarks.quality import ATTENTION
 from fastweight._ops.linear import matmul
 
 SHAPE = ("--d-model", 256, "--layers", 4, "--vocab-size", 4096, "--eval-every", 10**6)
@@ -67,10 +66,10 @@ def measure_efficiency(corpus: Path, steps: int = 50, rounds: int = 3) -> dict:
 def measure_windows(corpus: Path, steps: int = 12) -> dict:
     """Each step is 8,192 tokens, all held at once."""
     results = {}
-    for name, program, window in (
-        ("ttt 128", FASTWEIGHT, 128),
-        ("ttt 8192", FASTWEIGHT, 8192),
-        ("attention 8192", ATTENTION, 8192),
+    for name, mixer, window in (
+        ("ttt 128", "delta", 128),
+        ("ttt 8192", "delta", 8192),
+        ("attention 8192", "attention", 8192),
     ):
         batch = (
             "--window",
@@ -80,12 +79,12 @@ def measure_windows(corpus: Path, steps: int = 12) -> dict:
             "--micro-batch",
             8192 // window,
         )
-        length = ("--steps", steps if program is FASTWEIGHT else steps // 3)
+        run_flags = ("--mixer", mixer, "--steps", steps if mixer == "delta" else steps // 3)
         with tempfile.TemporaryDirectory() as run:
             Path(run, "val").write_text("import os\n")
             out = ("--out", Path(run, "run"), "--val", Path(run, "val"), "--max-tokens", 8192 * 16)
             result = with_peak_memory(
-                *program, "train", corpus, *out, *SHAPE, *batch, *length, "--json"
+                *FASTWEIGHT, "train", corpus, *out, *SHAPE, *batch, *run_flags, "--json"
             )
         results[name] = {key: result[key] for key in ("tokens_per_second", "peak_mib")}
     short, long, attention = results.values()

@@ -31,6 +31,8 @@ def start_torchrun(*arguments, port=None):
     address = ("--master-addr", "127.0.0.1", "--master-port", port or free_port())
     command = [sys.executable, "-m", "torch.distributed.run", *address, *arguments]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    paths = [str(WORKER.parents[1]), os.environ.get("PYTHONPATH")]
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     return subprocess.Popen(list(map(str, command)), env=environment, text=True, **pipes)
 
@@ -104,6 +106,10 @@ def rank_runs(corpus, tmp_path_factory):
         add("paused", "--stop-after", 7)
         add("paused")
         add("paused", "--d-model", 64, status=2)
+        hybrid = (*dropping[:3], 2, *dropping[4:], "--mixer", "attention,mixed")
+        add("hybrid-straight", *hybrid)
+        add("hybrid-paused", *hybrid, "--stop-after", 5)
+        add("hybrid-paused")
         add("idle", *SHAPE, "--batch-size", 2, "--steps", 5, "--dropout", 0)
         add("infinite", *PLAIN, "--stop-after", 5, fault="infinite_gradient")
         add("short", *PLAIN, fault="out_of_memory")
@@ -125,6 +131,10 @@ class TestThreeProcesses:
         folder, stderr = rank_runs
         assert stderr.count("Paused at step 3 (SIGTERM)") == len(STRATEGIES)
         assert_same_run(folder / f"paused-{parallel}", folder / f"straight-{parallel}")
+
+    def test_a_hybrid_with_buffers_and_frozen_weights_resumes_exactly(self, rank_runs, parallel):
+        runs = (rank_runs[0] / f"hybrid-{name}-{parallel}" for name in ("paused", "straight"))
+        assert_same_run(*runs)
 
     def test_more_processes_than_windows(self, rank_runs, parallel, corpus, tmp_path):
         flags = (*SHAPE, "--batch-size", 2, "--steps", 5, "--dropout", 0)

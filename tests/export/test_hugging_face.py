@@ -15,15 +15,19 @@ from support.commands import fastweight_json, refusal
 TEXTS = ["the lamp was lit at dusk 漢字\n" * 9, "a ferry", ""]
 
 
-@pytest.fixture(scope="module")
-def ours():
-    return models.random_model()._network
+HYBRID = {"mixer": "attention,delta", "heads": 2, "attention_window": 9}
+
+
+@pytest.fixture(scope="module", params=[{}, HYBRID], ids=["delta", "hybrid"])
+def ours(request):
+    return models.random_model(**request.param)._network
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def folder(ours, tmp_path_factory):
     scratch = tmp_path_factory.mktemp("hf")
-    source = models.save(models.random_model(), scratch / "model")
+    source = scratch / "model"
+    save_model(source, ours, models.tokenizer(), {"window": 32})
     result = fastweight_json("export", source, "--format", "hf", "--out", scratch / "out")
     assert "model.safetensors" in result["files"]
     with pytest.MonkeyPatch.context() as patch:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 import fastweight
 from fastweight._inference.generation.sampling import Sampling, sample
 from fastweight._inference.generation.text_stream import TextStream
-from fastweight._model.decoding import TorchDecoder
+from fastweight._model.decoder import TorchDecoder
 from fastweight._ops.decode import TokenStep
 from support import axiom
 from support.forms import INSTRUCTION_SETS, using_kernels

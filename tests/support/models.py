@@ -12,8 +12,8 @@ from fastweight._model.ttt import TTTNetwork, TTTShape
 from fastweight._optim.adamw import AdamW
 from fastweight._storage.model_folder import StoredModel, save_model
 from fastweight._storage.run_folder import RunFolder
-from fastweight._tokens.preparation import prepare
 from fastweight._tokens.tokenizer import train_tokenizer
+from support.caches import prepare
 from support.networks import random_network
 
 WORDS = ("import", "harbour", "lantern", "quietly", "window", "漢字")
@@ -35,8 +35,10 @@ def stored(network):
     return StoredModel(network.eval(), tokenizer(), 32, weights_digest(network.stored_tensors()))
 
 
-def random_model(seed=0):
-    network = random_network(tokenizer().vocab_size, 32, 2, tokenizer().start_token, seed)
+def random_model(seed=0, **options):
+    network = random_network(
+        tokenizer().vocab_size, 32, 2, tokenizer().start_token, seed, **options
+    )
     return Model(stored(network))
 
 

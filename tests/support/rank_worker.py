@@ -10,6 +10,7 @@ from unittest import mock
 
 import torch
 
+import support.mixers  # noqa: F401 (it registers them)
 from fastweight._cli.app import run
 from fastweight._distributed.process_group import join_process_group
 from fastweight._ops.head import head_loss

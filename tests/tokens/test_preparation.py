@@ -13,9 +13,9 @@ import tokenizers
 from fastweight._errors import InputError
 from fastweight._tokens import preparation as prepare_module
 from fastweight._tokens import shards, split
-from fastweight._tokens.preparation import prepare
 from fastweight._tokens.token_cache import TokenCache
 from fastweight._tokens.tokenizer import Tokenizer, train_tokenizer
+from support.caches import prepare
 from support.corpora import prose, snapshot, stream_texts, write_files
 
 DOCUMENTS = [prose(seed) for seed in range(200)]
@@ -154,7 +154,7 @@ def test_an_unchanged_corpus_is_not_tokenized_or_even_read_again(corpus, data, m
     digest = prepare([corpus], data, vocab_size=300).digest
     forbid(monkeypatch, "build")
     moved = shutil.copytree(corpus, corpus.with_name("moved"), copy_function=shutil.copy)
-    assert prepare([moved], data, vocab_size=lambda size: 999, max_tokens=10**9).digest == digest
+    assert prepare([moved], data, vocab_size=None, max_tokens=10**9).digest == digest
     forbid(monkeypatch, "_read")
     before = snapshot(data)
     assert prepare([moved], data, vocab_size=300, frozen=True).digest == digest
@@ -231,13 +231,12 @@ def test_damage_is_detected_and_repaired(corpus, data, name, damage):
     damage(next(data.glob(f"*/{name}")))
     with pytest.raises(InputError, match=f"damaged.*{name}"):
         TokenCache.open(data)
-    assert prepare([corpus], data, vocab_size=lambda size: 999, frozen=True).digest == digest
+    assert prepare([corpus], data, vocab_size=None, frozen=True).digest == digest
 
 
 KILLED_AFTER_TWO_SHARDS = """
 import os, pathlib, signal, sys
-from fastweight._tokens import preparation as prepare
-from fastweight._tokens import shards
+from fastweight._tokens import cache_builder, preparation, shards
 shards.SHARD_TOKENS = shards.BATCH_CHARS = 2000
 write = shards.write_versioned
 def write_or_die(path, *args):
@@ -245,7 +244,8 @@ def write_or_die(path, *args):
         os.kill(os.getpid(), signal.SIGKILL)
     write(path, *args)
 shards.write_versioned = write_or_die
-prepare.prepare([sys.argv[1]], pathlib.Path(sys.argv[2]))
+request = cache_builder.TokenSettings(None, 1024, ["<|endoftext|>"], None)
+preparation.Preparation([sys.argv[1]], pathlib.Path(sys.argv[2]), request).build(1024)
 """
 
 

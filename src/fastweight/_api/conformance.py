@@ -6,6 +6,7 @@ from typing import Any
 
 from fastweight._api.training import train
 from fastweight._config import Settings
+from fastweight._errors import InputError
 from fastweight._model.digest import weights_digest
 from fastweight._model.mixers.laws import check_laws
 from fastweight._storage.run_folder import RunFolder
@@ -27,7 +28,8 @@ def check_mixer(
             another order moves float32 by about 1e-6, and a real fault by far more.
     """
     settings = {"mixer": name, "d_model": d_model, "heads": heads}
-    Settings.parse(settings)
+    if "," in (Settings.parse(settings).mixer or ","):
+        raise InputError(f"Give the name of one mixer to check, not {name!r}.")
     check_laws(name, d_model, heads, tolerance)
     with tempfile.TemporaryDirectory() as folder:
         _check_resume(Path(folder), settings)

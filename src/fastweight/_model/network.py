@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fastweight._errors import InputError
-from fastweight._model.decoding import Decoder, TorchDecoder
+from fastweight._model.decoder import Decoder, TorchDecoder
 from fastweight._model.shape import Shape
 from fastweight._model.state import State, flatten_state, unflatten_state
 from fastweight._ops.head import IGNORED, head_loss, token_losses

@@ -14,7 +14,7 @@ from fastweight._model.costs import (
     Work,
     count_parameters,
 )
-from fastweight._model.decoding import Decoder, join_states
+from fastweight._model.decoder import Decoder, join_states
 from fastweight._model.mixers.built_in import BUILT_IN
 from fastweight._model.mixers.delta import LayerState, TTTLayer
 from fastweight._model.mixers.kinds import MixerKind

@@ -1,8 +1,9 @@
 """Turns decoded text into the files of a token cache: split, tokenizer, shards."""
 
+import functools
 import hashlib
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,9 +31,14 @@ class TokenSettings:
     """What decides the tokens, besides the text."""
 
     tokenizer: Tokenizer | None
-    vocab_size: int | Callable[[int], int]
+    vocab_size: int | None
+    """None accepts whatever tokenizer a cache of the same text has."""
     special_tokens: list[str]
     max_tokens: int | None
+
+    def __post_init__(self) -> None:
+        if (limit := self.max_tokens) is not None and limit < 2:
+            raise InputError(f"--max-tokens {limit} leaves nothing to learn. Give at least 2.")
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,10 @@ class SpooledCorpus:
     texts: Texts
     val: Texts | None
     skipped: list[Skipped]
+
+    @functools.cached_property
+    def train_and_val(self) -> tuple[Spans, Spans]:
+        return _divide(self)
 
 
 def _divide(corpus: SpooledCorpus) -> tuple[Spans, Spans]:
@@ -69,18 +79,18 @@ def build(
     corpus: SpooledCorpus,
     request: TokenSettings,
     kept: Manifest | None,
+    default_vocab_size: int,
     progress: Progress,
 ) -> Manifest:
     """Write a new cache's files beside the old one's. `kept` has a tokenizer that still serves."""
     spool, limit = corpus.spool, request.max_tokens
-    train, val = _divide(corpus)
+    train, val = corpus.train_and_val
     tokenizer, vocab_size = request.tokenizer, None
     if tokenizer is None and kept is not None:
         vocab_size = kept.trained_vocab_size
         tokenizer = _load_if_whole(folder / kept.folder / TOKENIZER, kept.tokenizer_digest)
     if tokenizer is None:
-        wanted = request.vocab_size
-        vocab_size = vocab_size or (wanted(total_bytes(train)) if callable(wanted) else wanted)
+        vocab_size = vocab_size or request.vocab_size or default_vocab_size
         with progress.task("Training the tokenizer", None):
             sample = _tokenizer_sample(spool, train, vocab_size)
             tokenizer = train_tokenizer(sample, vocab_size, request.special_tokens)

@@ -2,10 +2,12 @@
 
 import contextlib
 import dataclasses
+import functools
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Self
 
 from fastweight._errors import InputError
 from fastweight._files import explain_write_errors
@@ -14,81 +16,87 @@ from fastweight._text.documents import ReadOptions, Skipped, read_source
 from fastweight._text.skip_log import SkipLog
 from fastweight._text.walk import Source, find_sources
 from fastweight._tokens.cache_builder import BUILD_FOLDER, SpooledCorpus, TokenSettings, build
-from fastweight._tokens.spool import Spool, Texts
+from fastweight._tokens.spool import Spool, Texts, total_bytes
 from fastweight._tokens.stamp import is_stamped, take_stamp, write_stamp
 from fastweight._tokens.token_cache import MANIFEST, Manifest, TokenCache
-from fastweight._tokens.tokenizer import DEFAULT_SPECIAL_TOKENS, Tokenizer
 
 
-def prepare(
-    paths: Sequence[str | Path],
-    folder: Path,
-    *,
-    val: Sequence[str | Path] = (),
-    options: ReadOptions = ReadOptions(),  # noqa: B008 (it is frozen)
-    tokenizer: str | Path | Tokenizer | None = None,
-    vocab_size: int | Callable[[int], int] = 1024,
-    special_tokens: Sequence[str] = DEFAULT_SPECIAL_TOKENS,
-    max_tokens: int | None = None,
-    frozen: bool = False,
-    progress: Progress = SILENT,
-) -> TokenCache:
-    """Return the token cache in `folder`, building it first unless it is up to date.
+class Preparation(contextlib.ExitStack):
+    """Try `reuse` first. Failing that, choose a vocabulary for `training_bytes` and `build`."""
 
-    A callable `vocab_size` takes the bytes of training text, and accepts whatever tokenizer a
-    cache of the same text has. With `frozen`, a cache that differs is an error, not rebuilt.
-    """
-    if max_tokens is not None and max_tokens < 2:
-        raise InputError(f"--max-tokens {max_tokens} leaves nothing to learn. Give at least 2.")
-    if isinstance(tokenizer, str | Path):
-        tokenizer = Tokenizer.load(tokenizer)
-    request = TokenSettings(tokenizer, vocab_size, list(special_tokens), max_tokens)
-    skipped: list[Skipped] = []
-    skip_log, val_skip_log = SkipLog(skipped, options.strict), SkipLog(skipped, options.strict)
-    sources = find_sources(paths, options, skip_log, avoid=folder)
-    val_options = dataclasses.replace(options, include=(), exclude=())
-    val_sources = find_sources(val, val_options, val_skip_log, avoid=folder)
-    stamp = take_stamp(sources, val_sources, options, skipped)
+    def __init__(
+        self,
+        paths: Sequence[str | Path],
+        folder: Path,
+        request: TokenSettings,
+        *,
+        val: Sequence[str | Path] = (),
+        options: ReadOptions = ReadOptions(),  # noqa: B008 (it is frozen)
+        progress: Progress = SILENT,
+    ) -> None:
+        super().__init__()
+        self._folder, self._request, self._progress = folder, request, progress
+        self._skipped: list[Skipped] = []
+        self._text = _Input.find("corpus", paths, options, self._skipped, folder)
+        val_options = dataclasses.replace(options, include=(), exclude=())
+        self._val = _Input.find("validation text", val, val_options, self._skipped, folder)
+        self._has_val = bool(val)
+        self._stamp = take_stamp(self._text.sources, self._val.sources, options, self._skipped)
+        self._old = Manifest.read(folder) if (folder / MANIFEST).exists() else None
 
-    old = Manifest.read(folder) if (folder / MANIFEST).exists() else None
-    cache = _open_if_whole(folder, old) if old else None
-    if old and cache and is_stamped(folder, old, stamp):
-        if not (changes := _changed_settings(old, request)):
-            skip_log.tell_left_out()
-            val_skip_log.tell_left_out()
-            return cache
-        if frozen:
+    def reuse(self, *, frozen: bool = False) -> TokenCache | None:
+        """The cache in the folder, if up to date. With `frozen`, one that differs is refused."""
+        if (old := self._old) is None:
+            return None
+        cache, changes = _open_if_whole(self._folder, old), _changed_settings(old, self._request)
+        if cache and is_stamped(self._folder, old, self._stamp):
+            if not changes:
+                self._text.skip_log.tell_left_out()
+                self._val.skip_log.tell_left_out()
+                return cache
+            if frozen:
+                raise _refusal(changes)
+        changes = _changed_text(old, self._corpus) + changes
+        if cache and not changes:
+            return self._commit(dataclasses.replace(old, skipped=self._skipped))
+        if changes and frozen:
             raise _refusal(changes)
+        if changes:
+            log.info("Preparing again, because of a change in %s.", " and ".join(changes))
+        return None
 
-    with _open_spool(folder) as spool:
-        texts = _read(spool, "corpus", sources, options, skip_log, progress)
-        val_texts = None
-        if val:
-            val_texts = _read(
-                spool, "validation text", val_sources, options, val_skip_log, progress
-            )
-        corpus = SpooledCorpus(spool, texts, val_texts, skipped)
-        if old is None:
-            manifest = build(folder, corpus, request, None, progress)
-        elif (
-            not (changes := _changed_text(old, corpus) + _changed_settings(old, request)) and cache
-        ):
-            manifest = dataclasses.replace(old, skipped=skipped)
-        elif changes and frozen:
-            raise _refusal(changes)
-        else:
-            if changes:
-                log.info("Preparing again, because of a change in %s.", " and ".join(changes))
-            same = not _changed_text(old, corpus) and not _changed_tokenizer(old, request)
-            manifest = build(folder, corpus, request, old if same else None, progress)
+    @property
+    def training_bytes(self) -> int:
+        return total_bytes(self._corpus.train_and_val[0])
 
-    if manifest != old:
-        manifest.write(folder)
-    write_stamp(folder, manifest, stamp)
-    for other in folder.iterdir():
-        if BUILD_FOLDER.fullmatch(other.name) and other.name != manifest.folder:
-            shutil.rmtree(other, ignore_errors=True)
-    return TokenCache(folder, manifest)
+    def build(self, default_vocab_size: int) -> TokenCache:
+        """The default serves if neither the request nor a cache of the same text has a size."""
+        old, corpus, request = self._old, self._corpus, self._request
+        kept = (
+            None
+            if old and (_changed_text(old, corpus) or _changed_tokenizer(old, request))
+            else old
+        )
+        return self._commit(
+            build(self._folder, corpus, request, kept, default_vocab_size, self._progress)
+        )
+
+    @functools.cached_property
+    def _corpus(self) -> SpooledCorpus:
+        spool = self.enter_context(_open_spool(self._folder))
+        texts = self._text.read(spool, self._progress)
+        val_texts = self._val.read(spool, self._progress) if self._has_val else None
+        return SpooledCorpus(spool, texts, val_texts, self._skipped)
+
+    def _commit(self, manifest: Manifest) -> TokenCache:
+        self.close()
+        if manifest != self._old:
+            manifest.write(self._folder)
+        write_stamp(self._folder, manifest, self._stamp)
+        for other in self._folder.iterdir():
+            if BUILD_FOLDER.fullmatch(other.name) and other.name != manifest.folder:
+                shutil.rmtree(other, ignore_errors=True)
+        return TokenCache(self._folder, manifest)
 
 
 def _open_if_whole(folder: Path, manifest: Manifest) -> TokenCache | None:
@@ -113,7 +121,7 @@ def _changed_tokenizer(old: Manifest, request: TokenSettings) -> list[str]:
         return ["the tokenizer"] if request.tokenizer.digest != old.tokenizer_digest else []
     if old.special_tokens not in (None, request.special_tokens):
         return ["the tokenizer's special tokens"]
-    if callable(request.vocab_size) or request.vocab_size == old.trained_vocab_size:
+    if request.vocab_size in (None, old.trained_vocab_size):
         return []
     before = old.trained_vocab_size or "that of a given tokenizer"
     return [f"the vocabulary size ({before}, now {request.vocab_size})"]
@@ -144,27 +152,44 @@ def _open_spool(folder: Path) -> Iterator[Spool]:
         yield Spool(file)
 
 
-def _read(
-    spool: Spool,
-    title: str,
-    sources: list[Source],
-    options: ReadOptions,
-    skip_log: SkipLog,
-    progress: Progress,
-) -> Texts:
-    with progress.task(f"Reading the {title}", len(sources)) as update:
+@dataclasses.dataclass(frozen=True)
+class _Input:
+    """The corpus or the validation text, found but not yet read."""
 
-        def documents() -> Iterator[Iterator[str]]:
-            for done, source in enumerate(sources):
-                for number, document in enumerate(read_source(source, options, skip_log)):
-                    if number % 1024 == 0:
-                        update(done, f"{skip_log.kept.count:,} documents")
-                    yield document.pieces()
+    title: str
+    sources: list[Source]
+    options: ReadOptions
+    skip_log: SkipLog
 
-        texts = spool.add(documents())
-        update(len(sources), f"{len(texts.keys):,} documents")
-    skip_log.close()
-    if not len(texts.keys):
-        left_out = f" (left out: {skip_log.describe_left_out()})" if skip_log.left_out else ""
-        raise InputError(f"The {title} is empty{left_out}. Give files or folders that hold text.")
-    return texts
+    @classmethod
+    def find(
+        cls,
+        title: str,
+        paths: Sequence[str | Path],
+        options: ReadOptions,
+        skipped: list[Skipped],
+        avoid: Path,
+    ) -> Self:
+        skip_log = SkipLog(skipped, options.strict)
+        return cls(title, find_sources(paths, options, skip_log, avoid=avoid), options, skip_log)
+
+    def read(self, spool: Spool, progress: Progress) -> Texts:
+        skip_log = self.skip_log
+        with progress.task(f"Reading the {self.title}", len(self.sources)) as update:
+
+            def documents() -> Iterator[Iterator[str]]:
+                for done, source in enumerate(self.sources):
+                    for number, document in enumerate(read_source(source, self.options, skip_log)):
+                        if number % 1024 == 0:
+                            update(done, f"{skip_log.kept.count:,} documents")
+                        yield document.pieces()
+
+            texts = spool.add(documents())
+            update(len(self.sources), f"{len(texts.keys):,} documents")
+        skip_log.close()
+        if not len(texts.keys):
+            left_out = f" (left out: {skip_log.describe_left_out()})" if skip_log.left_out else ""
+            raise InputError(
+                f"The {self.title} is empty{left_out}. Give files or folders that hold text."
+            )
+        return texts

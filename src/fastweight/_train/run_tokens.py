@@ -13,7 +13,8 @@ from fastweight._plan.run_file import RunFile, claim
 from fastweight._progress import Progress, log
 from fastweight._storage.run_folder import RunFolder
 from fastweight._text.read_options import ReadOptions
-from fastweight._tokens.preparation import prepare
+from fastweight._tokens.cache_builder import TokenSettings
+from fastweight._tokens.preparation import Preparation
 from fastweight._tokens.token_cache import MANIFEST, TokenCache, stored_given_tokenizer
 from fastweight._tokens.tokenizer import Tokenizer
 
@@ -76,18 +77,18 @@ def open_corpus(
         for name, value in data.items()
         if name in read
     }
-    cache = prepare(
+    special_tokens = list(recipe.architecture.special_tokens)
+    with Preparation(
         paths,
         run.data,
+        TokenSettings(tokenizer, data.get("vocab_size"), special_tokens, limit),
         val=data.get("val", ()),
         options=ReadOptions(**options, strict=bool(recipe.settings.strict)),
-        tokenizer=tokenizer,
-        vocab_size=data.get("vocab_size", recipe.vocab_size_for_text),
-        special_tokens=recipe.architecture.special_tokens,
-        max_tokens=limit,
-        frozen=stored.plan is not None,
         progress=progress,
-    )
+    ) as preparation:
+        cache = preparation.reuse(frozen=stored.plan is not None)
+        if cache is None:
+            cache = preparation.build(recipe.vocab_size_for_text(preparation.training_bytes))
     if "max_tokens" not in data and limit is not None and len(cache.train) >= limit:
         data["max_tokens"] = limit
         log.info(

@@ -11,7 +11,7 @@ from fastweight._inference.generation.sampling import Sampling, sample
 from fastweight._inference.generation.text_stream import TextStream
 from fastweight._inference.generation.token_healing import TokenHealer
 from fastweight._inference.scoring.scorer import Scorer
-from fastweight._model.decoding import Logits
+from fastweight._model.decoder import Logits
 from fastweight._tokens.tokenizer import Tokenizer
 
 

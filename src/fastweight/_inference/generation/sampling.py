@@ -7,7 +7,7 @@ import numbers
 import numpy as np
 
 from fastweight._errors import InputError
-from fastweight._model.decoding import Logits
+from fastweight._model.decoder import Logits
 
 _HOTTEST = 1e30  # Every token is equally likely by then, and float32 can still hold it.
 

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from fastweight._inference.scoring.scorer import Scorer
-from fastweight._model.decoding import Logits
+from fastweight._model.decoder import Logits
 from fastweight._tokens.tokenizer import Tokenizer
 
 

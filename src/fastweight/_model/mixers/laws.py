@@ -7,7 +7,7 @@ import itertools
 import torch
 from torch import Tensor, nn
 
-from fastweight._model.architectures import build_network
+from fastweight._model.architectures import architecture_of, build_network
 from fastweight._model.mixers.registry import find_mixer
 from fastweight._model.shape import TTTShape
 from fastweight._model.state import State, flatten_state
@@ -28,9 +28,12 @@ def check_laws(name: str, d_model: int, heads: int | None, tolerance: float) -> 
         heads=heads,
         attention_window=_ATTENTION_WINDOW,
     )
+    architecture_of(shape).check(vars(shape))
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(0)
-        mixer = find_mixer(name).specimen(shape)
+        kind = find_mixer(name)
+        kind.specimen(shape)  # This refuses a mixer that cannot even be called.
+        mixer = kind.build(shape).eval()
         _perturb(mixer)
         trial = _Trial(name, mixer, torch.randn(_BATCH, _LENGTH, d_model), tolerance)
         trial.output_is_usable()

@@ -1,0 +1,132 @@
+"""`check_mixer` passes sound mixers, and names the fault of each unsound one."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from fastweight import InputError
+from fastweight._model.mixers.built_in import BUILT_IN
+from fastweight.nn import TTTLayer, register_mixer
+from fastweight.testing import check_mixer
+from support.forms import using_kernels
+from support.mixers import Average
+from support.runs import metrics, write_corpus
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("kernels", ["", "off"], ids=["native", "portable"])
+@pytest.mark.parametrize("size", [{}, {"d_model": 50, "heads": 3}], ids=["usual", "odd"])
+def test_every_built_in_mixer_conforms(name, kernels, size):
+    with using_kernels(kernels):
+        check_mixer(name, **size)
+
+
+@pytest.mark.parametrize("name", ["mixed", "stateless", "public-layer"])
+def test_sound_mixers_of_users_conform(name):
+    register_mixer("public-layer", TTTLayer)
+    check_mixer(name, d_model=16)
+
+
+class Peeks(Average):
+    def forward(self, x, state, resets):
+        return super().forward(x + 0.01 * x.roll(-1, 1), state, resets)
+
+
+class PeeksInTraining(Average):
+    def forward(self, x, state, resets):
+        return super().forward(x - x.mean(1, keepdim=True) if self.training else x, state, resets)
+
+
+class IgnoresResets(Average):
+    def forward(self, x, state, resets):
+        return super().forward(x, state, torch.zeros_like(resets))
+
+
+class StartsElsewhere(Average):
+    def forward(self, x, state, resets):
+        return super().forward(x, torch.ones_like(x[:, 0]) if state is None else state, resets)
+
+
+class ResetsEveryRow(Average):
+    def forward(self, x, state, resets):
+        return super().forward(x, state, resets.any(0).expand_as(resets))
+
+
+class DropsItsState(Average):
+    def forward(self, x, state, resets):
+        return super().forward(x, None, resets)
+
+
+class JoinsBadly(Average):
+    """Its shortcut for one token trusts the first row's age to be that of every row."""
+
+    def forward(self, x, state, resets):
+        average, age = state or (None, torch.zeros(len(x)))
+        y, average = super().forward(x, average, resets)
+        return y * (age == age[0])[:, None, None], (average, age + x.shape[1])
+
+
+class CountsStepsInPython(Average):
+    steps = 0
+
+    def forward(self, x, state, resets):
+        self.steps += self.training
+        return super().forward(x * (1 + self.steps), state, resets)
+
+
+class Silent(Average):
+    def forward(self, x, state, resets):
+        return 0 * x, state
+
+
+@pytest.mark.parametrize(
+    ("factory", "law"),
+    [
+        (Peeks, "causality:"),
+        (PeeksInTraining, "causality in training mode"),
+        (IgnoresResets, "resets: the input before"),
+        (StartsElsewhere, "resets: .* with no state"),
+        (ResetsEveryRow, "batches"),
+        (DropsItsState, "splits"),
+        (JoinsBadly, "decoding"),
+        (CountsStepsInPython, "exact resume"),
+        (Silent, "its output"),
+    ],
+)
+def test_each_fault_is_named(factory, law):
+    register_mixer(factory.__name__, factory)
+    with pytest.raises(AssertionError, match=f"'{factory.__name__}' fails the check of {law}"):
+        check_mixer(factory.__name__, d_model=16)
+
+
+def test_the_check_leaves_the_callers_random_numbers_alone():
+    before = torch.get_rng_state()
+    check_mixer("stateless", d_model=16)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "cause"),
+    [
+        ("nothing", {}, "not registered"),
+        ("delta,attention", {}, "one mixer"),
+        ("average", {"heads": 2}, "no `heads`"),
+        ("delta", {"d_model": 0}, "at least 2"),
+    ],
+)
+def test_a_check_that_cannot_be_made_is_refused(name, options, cause):
+    with pytest.raises(InputError, match=cause):
+        check_mixer(name, **options)
+
+
+def test_the_example_is_short_and_resumes_to_the_same_weights(tmp_path):
+    example = Path(__file__).parents[2] / "examples" / "own_mixer.py"
+    assert len(example.read_text().splitlines()) < 60
+    command = [sys.executable, example, write_corpus(tmp_path / "text"), tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert metrics(tmp_path / "killed") == metrics(tmp_path / "undisturbed")
+    assert (tmp_path / "killed" / "events.jsonl").read_text().count('"start"') == 2
