@@ -1,6 +1,7 @@
 import itertools
 import math
 import random
+import statistics
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from fastweight._ops.head import head_loss
 from fastweight._tokens.token_cache import TokenCache
 from fastweight._train.validation import Validation
 from support.commands import fastweight, fastweight_json, refusal
+from support.float64_steps import UNALTERED_GRADIENTS, steps_in_float64
 from support.runs import TINY, checkpoints, metrics, snapshot, tensors, write_corpus
 
 
@@ -86,13 +88,20 @@ def test_last_token_only_computes_one_row_of_logits_a_window(corpus, tmp_path, p
     assert losses(tmp_path) == pytest.approx(means, rel=1e-4)
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_half_precision_tracks_float32(corpus, tmp_path, precision):
-    for name in ("fp32", precision):
-        train(corpus, tmp_path / name, "--steps", 30, "--precision", name, "--dropout", 0)
-    half, full = losses(tmp_path / precision), losses(tmp_path / "fp32")
-    assert half != full
-    assert half == pytest.approx(full, rel=0.03)
+@pytest.mark.parametrize(
+    ("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)], ids=["bf16", "fp16"]
+)
+def test_half_precision_tracks_float64_at_the_same_weights(corpus, tmp_path, precision, dtype):
+    """Two whole runs cannot be compared: training can amplify one rounding to 5% of the loss."""
+    with steps_in_float64() as exact:
+        train(corpus, tmp_path, "--steps", 30, "--precision", precision, *UNALTERED_GRADIENTS)
+    epsilon = torch.finfo(dtype).eps
+    assert losses(tmp_path) == pytest.approx(exact.losses, rel=epsilon)
+    assert losses(tmp_path)[-1] < losses(tmp_path)[0] / 3
+    # The median, because a head's output is normalised, and one near zero magnifies any rounding.
+    errors = {name: statistics.median(each) for name, each in exact.gradient_errors.items()}
+    # Rounding leaves the worst parameter 1 to 2 epsilons off. A finer format would leave far less.
+    assert epsilon / 2 < max(errors.values()) < 4 * epsilon, errors
 
 
 def test_non_finite_steps_touch_nothing_and_many_stop_the_run(corpus, tmp_path, patch_loss):

@@ -1,0 +1,54 @@
+"""Repeats each step of a run in float64, from the run's own weights, so errors cannot build up."""
+
+import contextlib
+import copy
+from collections import defaultdict
+from types import SimpleNamespace
+from unittest import mock
+
+import torch.nn.functional as F
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from fastweight._model.network import Network
+from fastweight._ops.head import head_loss
+
+# With these flags, the optimizer is handed the plain gradient of the mean loss.
+UNALTERED_GRADIENTS = ("--dropout", 0, "--clip-norm", 0)
+
+
+@contextlib.contextmanager
+def steps_in_float64():
+    """Yields each step's exact loss, and by parameter the relative errors of the run's gradients.
+
+    Every batch must fit in one micro-batch.
+    """
+    found, batch = SimpleNamespace(losses=[], gradient_errors=defaultdict(list)), SimpleNamespace()
+
+    def note_inputs(module, arguments):
+        if isinstance(module, Network):
+            batch.network, batch.inputs = module, arguments[0]
+
+    def note_targets(hidden, head, targets):
+        batch.targets = targets
+        return head_loss(hidden, head, targets)
+
+    def compare(*_):
+        network = batch.network
+        twin = copy.deepcopy(network).double()
+        twin.zero_grad()
+        logits = twin(batch.inputs)[0] @ twin.head.T
+        loss = F.cross_entropy(logits.flatten(0, 1), batch.targets.flatten())
+        loss.backward()
+        found.losses.append(loss.item())
+        for name, exact in twin.named_parameters():
+            if exact.grad.any():  # At first, the zeros that end each branch let no gradient in.
+                error = network.get_parameter(name).grad - exact.grad
+                found.gradient_errors[name].append((error.norm() / exact.grad.norm()).item())
+
+    with (
+        register_module_forward_pre_hook(note_inputs),
+        register_optimizer_step_pre_hook(compare),
+        mock.patch("fastweight._train.train_step.head_loss", note_targets),
+    ):
+        yield found
