@@ -13,9 +13,13 @@ import pytest
 import support.runs
 from support.commands import fastweight_json
 from support.runs import assert_same_run, checkpoints, metrics
+from support.tolerances import MEAN_LOSS_ROUNDING
 
 WORKER = Path(support.runs.__file__).with_name("rank_worker.py")
 SHAPE = ("--d-model", 32, "--layers", 1, "--window", 16, "--vocab-size", 280, "--precision", "fp32")
+# Processes sum in another order than one does. At the default rate, 30 steps can amplify that
+# rounding a millionfold. At this one they do not, so whole runs can be compared.
+SHAPE += ("--lr", 1e-4)
 # Seven windows divide by neither two nor three, and 30 steps cross an epoch.
 PLAIN = (*SHAPE, "--batch-size", 7, "--steps", 30, "--dropout", 0, "--eval-every", 10)
 STRATEGIES = ("ddp", "fsdp")
@@ -55,8 +59,10 @@ def assert_close_run(found, expected):
         assert ours.keys() == theirs.keys()
         for key in ("step", "batch", "tokens", "lr"):
             assert ours[key] == theirs[key]
-        for key in ours.keys() & {"loss", "grad_norm", "val_loss", "val_bits_per_byte"}:
-            assert ours[key] == pytest.approx(theirs[key], abs=1e-3)
+        for key in ours.keys() & {"loss", "val_loss", "val_bits_per_byte"}:
+            assert ours[key] == pytest.approx(theirs[key], abs=MEAN_LOSS_ROUNDING)
+        # The gradient is more sensitive than the loss: rounding moves its norm by up to 2e-5.
+        assert ours["grad_norm"] == pytest.approx(theirs["grad_norm"], abs=1e-3)
 
 
 @pytest.fixture(scope="module")
