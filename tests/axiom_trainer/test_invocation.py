@@ -21,6 +21,7 @@ from fastweight._model.axiom import AxiomNetwork, AxiomShape
 from support.axiom import GOLDEN
 from support.corpora import prose, write_files
 from support.semantic import Project, one_thread  # noqa: F401
+from support.tolerances import MEAN_LOSS_ROUNDING
 
 
 @pytest.fixture
@@ -78,13 +79,14 @@ class Original:
         project.sidecar.write_text(json.dumps(sizes | rest))
 
     def check(self, project, stdout):
+        # AdamW divides by small moments, which magnifies rounding, but only to 8e-7 in these runs.
         close = {"atol": 1e-5, "rtol": 1e-3}
         torch.testing.assert_close(load_file(project.weights), self.network.state_dict(), **close)
         moments, expected = load_file(project.optim), self.moments()
         assert moments.pop("__step_t__").item() == expected.pop("__step_t__").item()
         torch.testing.assert_close(moments, expected, **close)
         loss = torch.cat([self.losses(window) for window in self.val]).mean().item()
-        assert project.meta()["val_ce"] == pytest.approx(loss, abs=1e-5)
+        assert project.meta()["val_ce"] == pytest.approx(loss, abs=MEAN_LOSS_ROUNDING)
         assert stdout == f"{project.meta()['val_ce']:.4f}\n"
 
 

@@ -16,6 +16,7 @@ from fastweight._cli.app import run as run_command
 from support import axiom
 from support.commands import COMMAND, fastweight, fastweight_json, fastweight_process, refusal
 from support.models import make_run, prose, trained_model
+from support.tolerances import TOKEN_ROUNDING
 
 HOSTILE = "</td><script>alert(1)</script> [red] \x1b]0;title\x07 \u202e &amp;"
 
@@ -224,7 +225,7 @@ def test_the_gate_has_its_own_status(run, notes):
     validation = run.parent / "val.txt"
     threshold = load(run).calibrate(90)
     figures = sorted((line.bits_per_byte for line in load(run).score(validation)), reverse=True)
-    assert threshold == pytest.approx(figures[14], abs=1e-4)  # A tenth of the 150 lines.
+    assert threshold == pytest.approx(figures[14], abs=TOKEN_ROUNDING)  # A tenth of the 150 lines.
 
 
 class Page(html.parser.HTMLParser):

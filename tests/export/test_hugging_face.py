@@ -11,6 +11,7 @@ from fastweight._storage.axiom.axiom_files import read_axiom
 from fastweight._storage.model_folder import save_model
 from support import axiom, models
 from support.commands import fastweight_json, refusal
+from support.tolerances import MEAN_LOSS_ROUNDING, TOKEN_ROUNDING
 
 TEXTS = ["the lamp was lit at dusk 漢字\n" * 9, "a ferry", ""]
 
@@ -59,7 +60,7 @@ def our_logits(network, ids):
 
 
 def assert_close(found, expected):
-    torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
+    torch.testing.assert_close(found, expected, rtol=0, atol=TOKEN_ROUNDING)
 
 
 @pytest.mark.parametrize("text", [*TEXTS, "a <|endoftext|> b", " it 's  , \r\n\t👩‍🔬"])
@@ -77,7 +78,7 @@ def test_logits_and_loss_match_ours_under_padding(model, tokenizer, ours, side):
     for text, logits, mask in zip(TEXTS, output.logits, batch.attention_mask, strict=True):
         assert_close(logits[mask.bool()], our_logits(ours, our_ids(text)))
     losses = [loss for text in TEXTS[:2] for loss in models.plain_losses(ours, our_ids(text))]
-    assert output.loss.item() == pytest.approx(sum(losses) / len(losses), abs=1e-4)
+    assert output.loss.item() == pytest.approx(sum(losses) / len(losses), abs=MEAN_LOSS_ROUNDING)
 
 
 @pytest.mark.parametrize("cuts", [[], [1], [7, 8, 20]])

@@ -17,6 +17,7 @@ from fastweight._storage.model_folder import weights_digest
 from support import axiom
 from support.models import plain_losses, prose, random_model, stored, tokenizer, trained_model
 from support.networks import random_network
+from support.tolerances import SUM_ROUNDING, TOKEN_ROUNDING
 
 CASES = json.loads((axiom.GOLDEN / "expected.json").read_text(encoding="utf-8"))["cases"]
 
@@ -30,8 +31,10 @@ def test_each_document_is_scored_from_a_fresh_state_and_each_token_once():
 
     total = model.evaluate(text=texts)
     assert (total.documents, total.tokens, total.bytes) == (len(texts), len(expected), size)
-    assert total.loss == pytest.approx(expected.mean(), rel=1e-5)
-    assert total.bits_per_byte == pytest.approx(expected.sum() / size / math.log(2), rel=1e-5)
+    assert total.loss == pytest.approx(expected.mean(), rel=SUM_ROUNDING)
+    assert total.bits_per_byte == pytest.approx(
+        expected.sum() / size / math.log(2), rel=SUM_ROUNDING
+    )
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
@@ -44,6 +47,7 @@ def test_axiom_models_score_as_the_engine_does_and_then_go_on(case):
         expected += sum(plain_losses(model._network, block).sum() for block in rest)
         assert total.tokens == len(ids) - 1
         assert total.bytes == len(prompt["text"].encode()) - model._tokenizer.byte_lengths[ids[0]]
+        # The engine's own float32 result, summed in its own order. Errors reach 2e-6.
         assert total.loss == pytest.approx(expected / total.tokens, abs=1e-4)
 
 
@@ -75,15 +79,15 @@ def test_losses_do_not_depend_on_how_the_text_arrives(rate):
     reader = Scorer(network, rate)
     parts = np.split(row, [0, 1, 2, 2, BLOCK, BLOCK + 1, BLOCK + 2, 250])
     pieces = np.concatenate([reader.read(part).losses for part in parts])
-    np.testing.assert_allclose(pieces, whole, atol=1e-4)
+    np.testing.assert_allclose(pieces, whole, atol=TOKEN_ROUNDING)
 
 
 def test_adapting_never_looks_ahead_and_leaves_the_model_alone():
     network, row = random_network(d_model=32), random_row(5 * BLOCK)
     digest, frozen = weights_digest(network.state_dict()), Scorer(network).read(row).losses
     adapted = Scorer(network, 0.01).read(row).losses
-    np.testing.assert_allclose(adapted[: BLOCK + 1], frozen[: BLOCK + 1], atol=1e-5)
-    assert not np.allclose(adapted[BLOCK + 1 :], frozen[BLOCK + 1 :], atol=1e-2)
+    np.testing.assert_allclose(adapted[: BLOCK + 1], frozen[: BLOCK + 1], atol=TOKEN_ROUNDING)
+    assert not np.allclose(adapted[BLOCK + 1 :], frozen[BLOCK + 1 :], atol=100 * TOKEN_ROUNDING)
     for place in (2 * BLOCK, 2 * BLOCK + 1, 3 * BLOCK + 9):
         changed = np.concatenate([row[:place], row[place:] % 49 + 1])
         assert (Scorer(network, 0.01).read(changed).losses[:place] == adapted[:place]).all()

@@ -12,6 +12,7 @@ from support import axiom
 from support.forms import INSTRUCTION_SETS, using_kernels
 from support.models import prose, random_model, stored, tokenizer, trained_model
 from support.networks import random_network
+from support.tolerances import TOKEN_ROUNDING
 
 
 def greedy(network, ids, count, end):
@@ -53,7 +54,7 @@ def test_each_way_to_step_matches_the_ordinary_forward_pass(kernels, batch, d_mo
             step = make(network, state)
             for place in range(5, 14):
                 logits = step(tokens[:, place].tolist())
-                np.testing.assert_allclose(logits, expected[:, place], atol=2e-4)
+                np.testing.assert_allclose(logits, expected[:, place], atol=TOKEN_ROUNDING)
             with pytest.raises(IndexError):
                 step([77] * batch)
 
@@ -129,6 +130,7 @@ def test_tokens_are_drawn_with_the_right_chances(settings, weights):
     logits, rng = np.log(np.array([0.1, 0.5, 1e-30, 0.4], np.float32)), np.random.default_rng(0)
     sampling = Sampling(**settings)
     counts = np.bincount([sample(logits, sampling, rng) for _ in range(3000)], minlength=4)
+    # Nearly three standard deviations of a share of 3,000 draws. The seed fixes the draws.
     np.testing.assert_allclose(counts / 3000, np.array(weights) / sum(weights), atol=0.025)
     assert ((counts == 0) == (np.array(weights) == 0)).all()
 

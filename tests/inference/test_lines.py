@@ -13,6 +13,7 @@ from fastweight._inference.scoring.spans import encode_documents, score_spans
 from fastweight._text.documents import Document
 from support import axiom
 from support.models import plain_losses, prose, tokenizer, trained_model
+from support.tolerances import SUM_ROUNDING
 
 texts = st.lists(
     st.sampled_from(["the", " lamp", "\n", "\n", "    ", "漢", "\r", "👩"]), min_size=1
@@ -33,7 +34,9 @@ def test_lines_hold_all_the_text_and_all_the_loss(pieces):
     shaded = live_lines(model, [text])
     assert ["".join(part for part, _ in runs(line)) for line in shaded] == text.split("\n")
     assert sum(line.bytes for line in lines) == total.bytes
-    assert sum(line.bits for line in lines) == pytest.approx(total.nats / math.log(2), rel=1e-4)
+    assert sum(line.bits for line in lines) == pytest.approx(
+        total.nats / math.log(2), rel=SUM_ROUNDING
+    )
 
 
 @given(texts)
@@ -41,6 +44,7 @@ def test_a_slow_stream_gives_the_figures_of_a_file(pieces):
     whole = list(trained_model().score(text="".join(pieces)))
     live = list(live_lines(trained_model(), pieces))
     assert [(x.text, x.bytes) for x in live] == [(x.text, x.bytes) for x in whole]
+    # A line adds up the rounding of all its tokens, which comes to 4e-5 bits.
     assert [x.bits for x in live] == pytest.approx([x.bits for x in whole], abs=1e-3)
 
 
@@ -61,7 +65,9 @@ def test_a_line_pays_for_its_own_end_and_not_for_the_next_ones_indent():
     ends = sum(p for id, p in enumerate(probabilities) if tokenizer().decode([id]).startswith("\n"))
     expected = (plain_losses(model._network, ids).sum() - math.log(ends)) / math.log(2)
     for second in ("a ferry", "    the tide"):
-        assert next(model.score(text=f"{first}\n{second}")).bits == pytest.approx(expected, 1e-4)
+        assert next(model.score(text=f"{first}\n{second}")).bits == pytest.approx(
+            expected, SUM_ROUNDING
+        )
 
 
 @pytest.mark.parametrize("odd", ["GET /index.html 404", "dusk the lit lamp at was import"])
@@ -82,7 +88,9 @@ def test_axiom_lines_count_only_what_was_scored():
     assert total.tokens > 1024
     assert [line.text for line in lines] == text.split("\n")
     assert sum(line.bytes for line in lines) == total.bytes < len(text.encode())
-    assert sum(line.bits for line in lines) == pytest.approx(total.nats / math.log(2), rel=1e-4)
+    assert sum(line.bits for line in lines) == pytest.approx(
+        total.nats / math.log(2), rel=SUM_ROUNDING
+    )
 
 
 def test_a_line_is_plain_data():

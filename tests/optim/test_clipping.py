@@ -33,6 +33,7 @@ def test_clipping_by_norm_follows_the_formula(rows, limit):
     if norm <= limit:
         np.testing.assert_array_equal(flat(parameters), before)
     else:
+        # NumPy's default tolerance is for float64, and the norm and the product are float32.
         np.testing.assert_allclose(flat(parameters), before * limit / (norm + 1e-6), rtol=1e-5)
 
 

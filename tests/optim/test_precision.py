@@ -66,6 +66,7 @@ def learning_curve(precision):
 def test_half_precision_losses_track_float32(precision):
     exact = learning_curve(Precision.FP32)
     assert exact[-1] < exact[0] / 10
+    # This small MLP does not amplify rounding, so the runs stay within a few bfloat16 roundings.
     torch.testing.assert_close(learning_curve(precision), exact, rtol=0.02, atol=0.002)
 
 

@@ -45,6 +45,7 @@ def check_against_one_process(kind, rank, folder):
     outcomes = take_steps(model, optimizer, range(4), LossScaler(), **CLIPPING)
     assert all(each.clipped and each.grad_norm > 1 for each in expected)
     assert [each.clipped for each in outcomes] == [each.clipped for each in expected]
+    # The shards sum their squares in another order, and four steps carry that rounding on.
     assert [each.grad_norm for each in outcomes] == pytest.approx(
         [each.grad_norm for each in expected], rel=1e-5
     )

@@ -20,6 +20,7 @@ from fastweight._tokens.token_cache import TokenCache
 from support.commands import fastweight, fastweight_json, refusal
 from support.corpora import prose, snapshot, write_files
 from support.models import plain_losses
+from support.tolerances import SUM_ROUNDING
 
 MARKUP = "<script>alert(1)</script><img src=x>"
 SMALL = ("--d-model", 32, "--layers", 1, "--window", 16, "--batch-size", 4, "--eval-every", 10)
@@ -111,7 +112,7 @@ def test_loss_by_position_matches_plain_forward_passes(finished):
     for start, end, bits in zip([0, *map(int, ends)], map(int, ends), found, strict=False):
         nats = sum(each[start:end].sum() for each in losses)
         size = sum(len(tokenizer.token_bytes(id)) for ids in passages for id in ids[start:end])
-        assert bits == pytest.approx(nats / size / math.log(2), rel=1e-4)
+        assert bits == pytest.approx(nats / size / math.log(2), rel=SUM_ROUNDING)
 
 
 def write_lines(path, records, tail=""):

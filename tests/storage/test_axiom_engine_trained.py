@@ -7,6 +7,7 @@ from support.axiom_engine import engine_loss, needs_engine
 from support.commands import fastweight, fastweight_json
 from support.corpora import prose, write_files
 from support.semantic import Project, one_thread  # noqa: F401
+from support.tolerances import ENGINE_ROUNDING, MEAN_LOSS_ROUNDING
 
 TEXT = f"{prose(99, 6)}<eos>{prose(98, 6)}"  # The token, but the state goes on through it.
 SHAPE = ("--arch", "axiom", "--d-model", 16, "--layers", 2, "--vocab-size", 300, "--inner-lr", 0.05)
@@ -39,8 +40,8 @@ def test_the_engine_agrees_on_a_model_from_train(corpus, tmp_path, stabilize, ga
     weights = export(tmp_path / "run", tmp_path / "served")
     theirs = engine_loss(weights, weights.with_name("tokenizer.json"), TEXT)
     assert theirs < 5  # An untrained model has ln 300 = 5.7, whatever its weights.
-    assert our_loss(tmp_path / "run", tmp_path) == pytest.approx(theirs, abs=2e-4)
-    assert our_loss(weights, tmp_path) == pytest.approx(theirs, abs=2e-4)
+    assert our_loss(tmp_path / "run", tmp_path) == pytest.approx(theirs, abs=ENGINE_ROUNDING)
+    assert our_loss(weights, tmp_path) == pytest.approx(theirs, abs=ENGINE_ROUNDING)
 
 
 @needs_engine
@@ -51,7 +52,7 @@ def test_the_engine_agrees_on_a_model_from_train_semantic(corpus, tmp_path, stab
     project.train(step_cap=60, inner_lr=0.05, ttt_stabilize=stabilize, learned_gate=gate)
     theirs = engine_loss(project.weights, tokenizer, TEXT)
     assert theirs < 5
-    assert our_loss(project.weights, tmp_path) == pytest.approx(theirs, abs=2e-4)
+    assert our_loss(project.weights, tmp_path) == pytest.approx(theirs, abs=ENGINE_ROUNDING)
 
 
 def test_arch_axiom_resumes_bit_for_bit(corpus, tmp_path):
@@ -70,7 +71,7 @@ def test_train_goes_on_from_a_bin_file(corpus, tmp_path):
     before = our_loss(project.weights, tmp_path)
     arguments = ("train", corpus, "--init-from", project.weights, *RECIPE, "--out")
     fastweight_json(*arguments, tmp_path / "idle", "--lr", 1e-9, "--optimizer", "adamw")
-    assert our_loss(tmp_path / "idle", tmp_path) == pytest.approx(before, abs=1e-4)
+    assert our_loss(tmp_path / "idle", tmp_path) == pytest.approx(before, abs=MEAN_LOSS_ROUNDING)
     moved = (tmp_path / "trained.json").rename(tmp_path / "moved.json")
     fastweight_json(*arguments, tmp_path / "further", "--tokenizer", moved)
     assert our_loss(export(tmp_path / "further", tmp_path / "served"), tmp_path) < before - 0.05

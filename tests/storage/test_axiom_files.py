@@ -19,6 +19,7 @@ from fastweight._storage.axiom.axiom_files import (
 from fastweight.optim import AdamW, Muon, optimizer_tensors, restore_optimizer
 from support.axiom import GOLDEN, each_mode, mean_loss, random_network
 from support.axiom_engine import engine_loss, needs_engine
+from support.tolerances import ENGINE_ROUNDING
 
 TOKENIZER = Tokenizer.from_file(str(GOLDEN / "tokenizer.json"))
 TEXT = "The keeper lit the lamp, and wrote down the weather: 港, rain, then wind. " * 3
@@ -63,7 +64,7 @@ def test_the_engine_reports_our_loss_for_a_model_that_we_trained(tmp_path, stabi
     ours = mean_loss(network, TOKENIZER.encode(TEXT).ids).item()
     theirs = engine_loss(tmp_path / "model.bin", tmp_path / "tokenizer.json", TEXT)
     assert ours < math.log(320) - 1
-    assert theirs == pytest.approx(ours, abs=2e-4)
+    assert theirs == pytest.approx(ours, abs=ENGINE_ROUNDING)
 
 
 @pytest.mark.parametrize("name", ["engine_written", "stabilize_gate", "epsilons"])

@@ -7,6 +7,7 @@ from fastweight._storage.axiom.axiom_files import write_axiom
 from fastweight._storage.axiom.axiom_tokenizer import write_engine_tokenizer
 from support.axiom import GOLDEN, mean_loss, random_network
 from support.axiom_engine import engine_loss, needs_engine
+from support.tolerances import ENGINE_ROUNDING
 
 TEXT = "Café № 7: the lamp was lit,\n\tand then 19 boats came in the rain."
 
@@ -39,7 +40,7 @@ def test_the_engine_sees_the_ids_that_training_saw(tmp_path, scheme):
     write_axiom(tmp_path / "m.bin", network, path, 1.0)
     assert Tokenizer.from_file(str(path)).encode(TEXT).ids == ids
     loss = engine_loss(tmp_path / "m.bin", path, TEXT)
-    assert loss == pytest.approx(mean_loss(network, ids).item(), abs=2e-4)
+    assert loss == pytest.approx(mean_loss(network, ids).item(), abs=ENGINE_ROUNDING)
 
 
 @needs_engine

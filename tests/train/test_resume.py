@@ -226,6 +226,7 @@ def test_a_timed_run_goes_on_with_the_time_it_had_left(corpus, tmp_path, monkeyp
     assert 4 < used < 16
     started = time.monotonic()
     assert fastweight_json("train", "--out", tmp_path)["stop_reason"] == "time"
+    # The run ends between steps and keeps time back for its last evaluation, so it is not exact.
     assert used + time.monotonic() - started == pytest.approx(20, rel=0.05)
     rates = [line["lr"] for line in metrics(tmp_path)]
     assert 0 < rates[-1] < 0.02 * max(rates)

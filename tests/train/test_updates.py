@@ -15,6 +15,7 @@ from fastweight._train.validation import Validation
 from support.commands import fastweight, fastweight_json, refusal
 from support.float64_steps import UNALTERED_GRADIENTS, steps_in_float64
 from support.runs import TINY, checkpoints, metrics, snapshot, tensors, write_corpus
+from support.tolerances import MEAN_LOSS_ROUNDING, SUM_ROUNDING
 
 
 def train(corpus, run, *options):
@@ -38,9 +39,11 @@ def test_it_learns_and_reports_the_loss_that_eval_finds(corpus, tmp_path):
     assert lines[-1]["loss"] < lines[0]["loss"] / 5
     assert result["best_loss"] == min(line.get("val_loss", math.inf) for line in lines)
     scored = fastweight_json("eval", tmp_path / "run", val)
-    assert scored["loss"] == pytest.approx(result["best_loss"], abs=1e-5)
+    assert scored["loss"] == pytest.approx(result["best_loss"], abs=MEAN_LOSS_ROUNDING)
     best = lines[result["best_step"] - 1]
-    assert scored["bits_per_byte"] == pytest.approx(best["val_bits_per_byte"], abs=1e-5)
+    assert scored["bits_per_byte"] == pytest.approx(
+        best["val_bits_per_byte"], abs=MEAN_LOSS_ROUNDING
+    )
 
 
 def test_random_symbols_are_never_scored_below_their_entropy(tmp_path):
@@ -50,6 +53,7 @@ def test_random_symbols_are_never_scored_below_their_entropy(tmp_path):
     settings = {"steps": 150, "vocab_size": 257, "d_model": 64, "layers": 2, "window": 32}
     api.train(tmp_path / "train", tmp_path / "run", batch_size=8, **settings)
     found = api.load(tmp_path / "run").evaluate(tmp_path / "test").nats_per_byte
+    # Without seeing ahead, a model can beat the entropy only by the luck of the sample.
     assert math.log(8) - 0.002 < found < math.log(8) + 0.05
 
 
@@ -72,6 +76,7 @@ def test_micro_batches_give_the_same_gradient(corpus, tmp_path, last_token_only)
     for size in (1, 32):
         api.train(corpus, tmp_path / str(size), steps=3, micro_batch=size, **settings)
         moments.append(load_file(checkpoints(tmp_path / str(size))[-1] / "optimizer.safetensors"))
+    # The sums differ in order. Three steps are too few to amplify that: errors reach 4e-8.
     torch.testing.assert_close(*moments, rtol=1e-3, atol=1e-6)
 
 
@@ -85,22 +90,25 @@ def test_last_token_only_computes_one_row_of_logits_a_window(corpus, tmp_path, p
     means = []
     patch_loss(checked)
     train(corpus, tmp_path, "--steps", 30, "--last-token-only", "--precision", "fp32")
-    assert losses(tmp_path) == pytest.approx(means, rel=1e-4)
+    assert losses(tmp_path) == pytest.approx(means, rel=SUM_ROUNDING)
 
 
 @pytest.mark.parametrize(
-    ("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)], ids=["bf16", "fp16"]
+    ("precision", "dtype"),
+    [("bf16", torch.bfloat16), ("fp16", torch.float16)],
+    ids=["bf16", "fp16"],
 )
 def test_half_precision_tracks_float64_at_the_same_weights(corpus, tmp_path, precision, dtype):
     """Two whole runs cannot be compared: training can amplify one rounding to 5% of the loss."""
     with steps_in_float64() as exact:
         train(corpus, tmp_path, "--steps", 30, "--precision", precision, *UNALTERED_GRADIENTS)
     epsilon = torch.finfo(dtype).eps
+    # Over a batch, the roundings of the logits mostly cancel: a quarter of an epsilon is left.
     assert losses(tmp_path) == pytest.approx(exact.losses, rel=epsilon)
     assert losses(tmp_path)[-1] < losses(tmp_path)[0] / 3
     # The median, because a head's output is normalised, and one near zero magnifies any rounding.
     errors = {name: statistics.median(each) for name, each in exact.gradient_errors.items()}
-    # Rounding leaves the worst parameter 1 to 2 epsilons off. A finer format would leave far less.
+    # Rounding leaves the worst parameter 1 to 3 epsilons off. A finer format would leave far less.
     assert epsilon / 2 < max(errors.values()) < 4 * epsilon, errors
 
 
