@@ -165,7 +165,7 @@ class Settings:
     inner_lr: float | None = _setting("Model", _NOT_NEGATIVE, "axiom: the rate of the fast weights.")
     stabilize: bool | None = _setting("Model", SWITCH, "axiom: unit keys and a clamped state.")
     learned_gate: bool | None = _setting("Model", SWITCH, "axiom: a learned forget gate.")
-    gradient: str | None = _setting("Model", _choice("window", "token"), "axiom: cut the gradient at each window or token.")
+    gradient: str | None = _setting("Model", _choice("window", "token"), "axiom: cut the gradient at each window (the default) or token.")
 
     batch_size: int | None = _setting("Update", _count(1), "Windows per update, over all processes.")
     micro_batch: int | None = _setting("Update", _count(1), "Windows that a process holds at once.")

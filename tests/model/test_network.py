@@ -14,6 +14,7 @@ from fastweight._model.state import flatten_state
 from fastweight.nn import LayerState, TTTLayer
 from support.models import prose, stored, tokenizer
 from support.networks import random_network
+from support.tolerances import SUM_ROUNDING
 
 SIZES = {"vocab_size": 50, "d_model": 64, "layers": 4, "start_token": 0}
 SHAPES = [
@@ -122,10 +123,9 @@ def test_a_network_whose_output_is_not_a_linear_head_is_scored_and_continued_rig
     table = 0.9 * network.table.detach().softmax(1).numpy() + 0.1 / words.vocab_size
     ids = [words.start_token, *words.encode(text)]
     nats = -np.log(table[ids[:-1], ids[1:]]).sum()
-    # Float32 sums of a few hundred terms.
-    assert model.evaluate(text=text).nats == pytest.approx(nats, rel=1e-5)
+    assert model.evaluate(text=text).nats == pytest.approx(nats, rel=SUM_ROUNDING)
     assert sum(line.bits for line in model.score(text=text)) == pytest.approx(
-        nats / np.log(2), 1e-5
+        nats / np.log(2), SUM_ROUNDING
     )
     assert (
         model.evaluate(text="a tide\n" * 90, adapt=0.1).nats

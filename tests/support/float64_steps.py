@@ -49,6 +49,6 @@ def steps_in_float64():
     with (
         register_module_forward_pre_hook(note_inputs),
         register_optimizer_step_pre_hook(compare),
-        mock.patch("fastweight._train.train_step.head_loss", note_targets),
+        mock.patch("fastweight._model.network.head_loss", note_targets),
     ):
         yield found

@@ -33,11 +33,14 @@ class Carry(NamedTuple):
 
 
 class Mixed(Average):
-    """Has every kind of tensor: frozen, tied, unused, and buffers of which one is learned."""
+    """Has every kind of tensor: frozen, tied, unused, and buffers of which one is learned.
+
+    A stored fixture has this mixer, so its tensors and arithmetic must stay as they are.
+    """
 
     def __init__(self, d_model):
         super().__init__(d_model)
-        self.reservoir = nn.Parameter(torch.randn(d_model, d_model) / d_model, requires_grad=False)
+        self.reservoir = nn.Parameter(torch.rand(d_model, d_model) / d_model, requires_grad=False)
         self.tied = self.project
         self.unused = nn.Embedding(8, d_model)
         self.register_buffer("centre", torch.zeros(d_model))

@@ -11,6 +11,7 @@ from support.commands import fastweight as command
 from support.commands import fastweight_json, refusal
 from support.mixers import Mixed
 from support.runs import assert_same_run, metrics, write_corpus
+from support.tolerances import MEAN_LOSS_ROUNDING
 
 SMALL = ("--d-model", 32, "--window", 16, "--batch-size", 6, "--vocab-size", 280, "--steps", 40)
 SMALL += ("--dropout", 0.1, "--seed", 5)
@@ -34,9 +35,8 @@ def trained(request, corpus, val, tmp_path_factory):
 def test_it_learns_and_validation_is_what_eval_measures(trained, val):
     info = fastweight_json("info", trained[0])
     assert info["best_loss"] < metrics(trained[0])[0]["loss"] / 3
-    # The same float32 losses, from blocks that are cut at other places.
     assert fastweight_json("eval", trained[0], val)["loss"] == pytest.approx(
-        info["best_loss"], 1e-5
+        info["best_loss"], abs=MEAN_LOSS_ROUNDING
     )
 
 

@@ -1,6 +1,6 @@
 """An embedding, residual blocks of a mixer and an MLP, and a last norm."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -42,17 +42,17 @@ class BlockStack(nn.Module):
     def __init__(
         self,
         shape: TTTShape,
-        mixers: Mapping[str, Callable[[TTTShape], nn.Module]],
+        build_mixer: Callable[[int], nn.Module],
         dropout: float = 0.0,
     ) -> None:
+        """`build_mixer` takes the index of a layer."""
         super().__init__()
         self.shape = shape
         self.dropout = dropout
         scale = 0.5 * shape.d_model**-0.5
         self.embedding = nn.Parameter(scale * torch.randn(shape.vocab_size, shape.d_model))
         self.blocks = nn.ModuleList(
-            Block(shape, mixers[shape.mixer_of(layer)](shape), dropout)
-            for layer in range(shape.layers)
+            Block(shape, build_mixer(layer), dropout) for layer in range(shape.layers)
         )
         self.norm = nn.Parameter(torch.ones(shape.d_model))
 

@@ -50,6 +50,9 @@ class FastweightCache:
 
 
 class FastweightNetwork(BlockStack):
+    def __init__(self, shape: TTTShape) -> None:
+        super().__init__(shape, lambda layer: BUILT_IN[shape.mixer_of(layer)](shape))
+
     def forward(
         self, tokens: Tensor, state: State = None, resets: Tensor | None = None
     ) -> tuple[Tensor, State]:
@@ -64,7 +67,7 @@ class FastweightForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[m
 
     def __init__(self, config: FastweightConfig) -> None:
         super().__init__(config)
-        self.network = FastweightNetwork(TTTShape(**config.shape or {}), BUILT_IN)
+        self.network = FastweightNetwork(TTTShape(**config.shape or {}))
         self.post_init()
 
     @classmethod

@@ -36,11 +36,11 @@ class TTTNetwork(BlockStack, LinearHeadNetwork):
     shape: TTTShape
 
     def __init__(self, shape: TTTShape, dropout: float = 0.0) -> None:
-        kinds = {name: find_mixer(name) for name in shape.pattern}
-        super().__init__(shape, {name: kind.build for name, kind in kinds.items()}, dropout)
+        kinds = [find_mixer(shape.mixer_of(layer)) for layer in range(shape.layers)]
+        super().__init__(shape, lambda layer: kinds[layer].build(shape, layer), dropout)
         self._roles = {"embedding": Role.HEAD}
         for layer, block in enumerate(self.blocks):
-            own = kinds[shape.mixer_of(layer)].matrices(block.get_submodule("mixer"))
+            own = kinds[layer].matrices(block.get_submodule("mixer"))
             for name in ("up", "down", *(f"mixer.{name}" for name in own)):
                 self._roles[f"blocks.{layer}.{name}"] = Role.MATRIX
 

@@ -14,6 +14,7 @@ from fastweight._model.mixers.built_in import BUILT_IN
 from fastweight._model.mixers.interface import check_interface
 from fastweight._model.shape import TTTShape
 from fastweight._ops.delta_mixer import HEAD_SIZE
+from fastweight._order.windows import derive_seed
 
 Factory = Callable[..., nn.Module]
 
@@ -30,7 +31,7 @@ class MixerKind(abc.ABC):
         self.name = name
 
     @abc.abstractmethod
-    def build(self, shape: TTTShape) -> nn.Module: ...
+    def build(self, shape: TTTShape, layer: int = 0) -> nn.Module: ...
 
     def specimen(self, shape: TTTShape) -> nn.Module:
         return specimen(lambda: self.build(shape), shape.d_model)
@@ -55,7 +56,7 @@ class MixerKind(abc.ABC):
 
 
 class _BuiltInKind(MixerKind):
-    def build(self, shape: TTTShape) -> nn.Module:
+    def build(self, shape: TTTShape, layer: int = 0) -> nn.Module:
         return BUILT_IN[self.name](shape)
 
     def matrices(self, mixer: nn.Module) -> list[str]:
@@ -96,12 +97,18 @@ class UserKind(MixerKind):
         self._heads = inspect.signature(factory).parameters.get("heads")
         self.takes_heads = self._heads is not None
 
-    def build(self, shape: TTTShape) -> nn.Module:
+    def build(self, shape: TTTShape, layer: int = 0) -> nn.Module:
         keywords = {}
         if self._heads and (shape.heads or self._heads.default is inspect.Parameter.empty):
             keywords["heads"] = shape.heads or max(1, shape.d_model // HEAD_SIZE)
         try:
-            mixer = self.factory(shape.d_model, **keywords)
+            # Stored models rely on getting its frozen weights again, so they must not depend on
+            # how many numbers the rest of the network draws.
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(
+                    derive_seed("mixer", torch.initial_seed(), layer)
+                )
+                mixer = self.factory(shape.d_model, **keywords)
         except (MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:
