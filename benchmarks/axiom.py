@@ -12,7 +12,8 @@ from pathlib import Path
 
 import torch
 
-from fastweight._model.axiom import AxiomNetwork, AxiomShape
+from fastweight._model.axiom import AxiomNetwork
+from fastweight._model.axiom_architecture import AxiomShape
 from fastweight._ops.head import head_loss, token_losses
 from fastweight._storage.axiom.axiom_files import export_axiom
 from fastweight._tokens.tokenizer import train_tokenizer

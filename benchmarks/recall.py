@@ -5,7 +5,8 @@ import json
 import torch
 
 from fastweight._model.network import Role
-from fastweight._model.ttt import TTTNetwork, TTTShape
+from fastweight._model.shape import TTTShape
+from fastweight._model.ttt import TTTNetwork
 from fastweight.optim import Muon, choose_precision, scale_rates, warmup_hold_decay
 
 PAIRS, KEYS, VALUES = 32, 256, 256

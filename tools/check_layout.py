@@ -16,7 +16,16 @@ MAY_NAME = ("_config.py", "_cli/export.py", "_export/model_export.py")
 MAY_IMPORT = ("nn.py", "_api/conformance.py")
 NAMES = {"ttt", "axiom", "delta", "attention"}
 # All that the rest may see of `_model`. A new module is private to it until it is listed here.
-PROTOCOLS = {"architecture", "architectures", "costs", "decoder", "digest", "network", "state"}
+PROTOCOLS = {
+    "architecture",
+    "architectures",
+    "building",
+    "costs",
+    "decoder",
+    "digest",
+    "network",
+    "state",
+}
 COMMON_NAMES = {"fastweight._model.shape.Shape"}
 # The forms of an operation, and the parts that every package has.
 SHARED_STEMS = {"__init__", "reference", "portable", "native", "cpu", "cuda"}

@@ -17,7 +17,8 @@ from fastweight._axiom_trainer.axiom_corpus import DisjointWindows, Tokens
 from fastweight._axiom_trainer.axiom_recipe import choose_rung, ladder_bytes
 from fastweight._axiom_trainer.environment import VARIABLES, read_environment
 from fastweight._errors import InputError
-from fastweight._model.axiom import AxiomNetwork, AxiomShape
+from fastweight._model.axiom import AxiomNetwork
+from fastweight._model.axiom_architecture import AxiomShape
 from support.axiom import GOLDEN
 from support.corpora import prose, write_files
 from support.semantic import Project, one_thread  # noqa: F401

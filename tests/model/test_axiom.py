@@ -6,10 +6,12 @@ import torch
 import torch.nn.functional as F
 
 from fastweight._errors import InputError
-from fastweight._model.axiom import AxiomNetwork, AxiomShape
+from fastweight._model.axiom import AxiomNetwork
+from fastweight._model.axiom_architecture import AxiomShape
 from fastweight._model.network import Role
 from fastweight._storage.axiom.axiom_files import read_axiom
 from support.axiom import FAST_FORMS, GOLDEN, each_mode, mean_loss, random_network, use_form
+from support.tolerances import TOKEN_ROUNDING
 
 EXPECTED = json.loads((GOLDEN / "expected.json").read_text(encoding="utf-8"))
 
@@ -46,7 +48,8 @@ def test_text_in_pieces_equals_text_whole():
     for piece in tokens.split([1, 6, 0, 508, 15], dim=1):
         hidden, state = network(piece, state)
         pieces.append(hidden)
-    torch.testing.assert_close((torch.cat(pieces, 1), state), (whole, last), rtol=0, atol=1e-4)
+    found = torch.cat(pieces, 1), state
+    torch.testing.assert_close(found, (whole, last), rtol=0, atol=TOKEN_ROUNDING)
     assert last["position"].tolist() == [230, 530]
 
 
@@ -76,6 +79,7 @@ def test_every_parameter_gets_the_references_gradient(stabilize, gate, gradient)
         loss = mean_loss(network, range(20))
         gradients.append(torch.autograd.grad(loss, list(network.parameters())))
     assert all(each.any() for each in gradients[0])
+    # Both are float32, and each token's rounding passes through the updates of all later ones.
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-5)
 
 

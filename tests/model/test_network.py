@@ -8,7 +8,8 @@ import torch
 
 import fastweight
 import support.mixers  # noqa: F401 (it registers them)
-from fastweight._model.architectures import architecture_of, build_network, read_shape
+from fastweight._model.architectures import architecture_of, read_shape
+from fastweight._model.building import build_network
 from fastweight._model.network import Network, Role
 from fastweight._model.state import flatten_state
 from fastweight.nn import LayerState, TTTLayer
@@ -33,7 +34,7 @@ def test_the_counts_are_those_of_the_built_network(shape):
     architecture, network = architecture_of(shape), build_network(shape)
     assert architecture.count_parameters(shape) == sum(x.numel() for x in network.parameters())
     matrices = sum(x.numel() for x in network.parameters_in(Role.MATRIX, Role.FROZEN).values())
-    # The estimate leaves out the two rows of gates that `delta` has for each head.
+    # The estimate leaves out the gates of `delta`, and the rounding of attention's head size.
     assert architecture.work(shape).matrix_weights == pytest.approx(matrices, rel=0.03)
 
 

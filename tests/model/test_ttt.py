@@ -13,6 +13,9 @@ from fastweight._ops.head import head_loss
 from support.forms import assert_all_close, using_kernels
 from support.networks import START, random_network
 
+# Of the largest logit. Chunks that start elsewhere sum in another order, worth about 1e-6.
+REORDERED_SUMS = 5e-5
+
 each_form = pytest.mark.parametrize("choice", ["", "off"], ids=["native", "portable"])
 
 
@@ -38,7 +41,7 @@ def test_any_pieces_give_the_logits_of_the_whole(choice, cuts, starts):
             for start, stop in itertools.pairwise(edges):
                 piece, state = logits(network, tokens[:, start:stop], state)
                 pieces.append(piece)
-            assert_all_close([torch.cat(pieces, dim=1)], [whole], 5e-5)
+            assert_all_close([torch.cat(pieces, dim=1)], [whole], REORDERED_SUMS)
 
 
 @each_form
@@ -62,7 +65,7 @@ def test_another_document_in_the_window_changes_nothing(choice):
         )
         alone, _ = logits(network, document)
     assert torch.equal(first, second)
-    assert_all_close([first], [alone], 5e-5)
+    assert_all_close([first], [alone], REORDERED_SUMS)
 
 
 def test_the_state_passed_in_is_left_alone():
@@ -73,6 +76,8 @@ def test_the_state_passed_in_is_left_alone():
     assert all(torch.equal(flatten_state(state)[name], copy[name]) for name in copy)
 
 
+# The worst entry of any gradient. Over eight seeds and every choice of kernels it is off by up
+# to 1.2e-5, 0.15 and 0.017. In the half formats that is 20 epsilons, with or without the kernels.
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [(None, 1e-4), (torch.bfloat16, 0.2), (torch.float16, 0.03)]
 )

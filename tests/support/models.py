@@ -8,7 +8,8 @@ import torch
 
 from fastweight._api.model import Model
 from fastweight._model.digest import weights_digest
-from fastweight._model.ttt import TTTNetwork, TTTShape
+from fastweight._model.shape import TTTShape
+from fastweight._model.ttt import TTTNetwork
 from fastweight._optim.adamw import AdamW
 from fastweight._storage.model_folder import StoredModel, save_model
 from fastweight._storage.run_folder import RunFolder

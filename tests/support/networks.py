@@ -1,6 +1,7 @@
 import torch
 
-from fastweight._model.ttt import TTTNetwork, TTTShape
+from fastweight._model.shape import TTTShape
+from fastweight._model.ttt import TTTNetwork
 
 START = 0
 

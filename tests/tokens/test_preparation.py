@@ -155,7 +155,7 @@ def test_an_unchanged_corpus_is_not_tokenized_or_even_read_again(corpus, data, m
     forbid(monkeypatch, "build")
     moved = shutil.copytree(corpus, corpus.with_name("moved"), copy_function=shutil.copy)
     assert prepare([moved], data, vocab_size=None, max_tokens=10**9).digest == digest
-    forbid(monkeypatch, "_read")
+    forbid(monkeypatch, "read_source")
     before = snapshot(data)
     assert prepare([moved], data, vocab_size=300, frozen=True).digest == digest
     assert snapshot(data) == before

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 import fastweight
 from fastweight._model.mixers import registry
-from fastweight._model.mixers.kinds import UserKind
+from fastweight._model.mixers.user_kind import UserKind
 from support.commands import fastweight as command
 from support.commands import fastweight_json, refusal
 from support.mixers import Mixed

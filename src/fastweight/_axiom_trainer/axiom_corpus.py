@@ -15,7 +15,7 @@ from fastweight._axiom_trainer.environment import Environment
 from fastweight._errors import InputError
 from fastweight._files import explain_write_errors
 from fastweight._inference.scoring.spans import reading_special_tokens
-from fastweight._model.axiom import SPECIAL_TOKENS
+from fastweight._model.axiom_architecture import SPECIAL_TOKENS
 from fastweight._order.windows import Ids, Windows
 from fastweight._progress import log
 from fastweight._storage.axiom.axiom_tokenizer import (

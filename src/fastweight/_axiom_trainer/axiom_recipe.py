@@ -8,7 +8,8 @@ import torch
 from fastweight._axiom_trainer.axiom_corpus import AxiomCorpus
 from fastweight._axiom_trainer.environment import VARIABLES, Environment
 from fastweight._errors import InputError
-from fastweight._model.axiom import AxiomNetwork, AxiomShape
+from fastweight._model.axiom import AxiomNetwork
+from fastweight._model.axiom_architecture import AxiomShape
 from fastweight._plan.plan import Plan, Stage
 from fastweight._progress import log
 

@@ -15,7 +15,8 @@ from fastweight._axiom_trainer.environment import Environment
 from fastweight._axiom_trainer.workspace import Workspace, open_workspace
 from fastweight._distributed.process_group import ProcessGroup
 from fastweight._errors import FastweightError, InputError
-from fastweight._model.axiom import AxiomNetwork, AxiomShape
+from fastweight._model.axiom import AxiomNetwork
+from fastweight._model.axiom_architecture import AxiomShape
 from fastweight._optim.optimizer_state import restore_optimizer
 from fastweight._optim.precision import Precision
 from fastweight._plan.plan import Plan

@@ -1,13 +1,18 @@
-"""What planning and storage may ask about a family of networks, without building one."""
+"""What planning and storage may ask about a family of networks, without building one.
+
+Architectures import torch only to build something, since `prepare` has no use for its seconds.
+"""
 
 import abc
 from collections.abc import Mapping
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 from fastweight._model.costs import Execution, Work
-from fastweight._model.network import Network
 from fastweight._model.shape import Shape
 from fastweight._tokens.tokenizer import DEFAULT_SPECIAL_TOKENS
+
+if TYPE_CHECKING:
+    from fastweight._model.network import Network
 
 Size = tuple[int, int]
 """Width and depth."""
@@ -40,7 +45,7 @@ class Architecture(abc.ABC, Generic[OwnShape]):
     """The training window, if it needs a particular one."""
 
     @abc.abstractmethod
-    def build(self, shape: OwnShape, dropout: float) -> Network:
+    def build(self, shape: OwnShape, dropout: float) -> "Network":
         """It must also work on the meta device."""
 
     @abc.abstractmethod

@@ -1,19 +1,14 @@
 """The architectures, by the name that `--arch` and stored models give them."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
-
-import torch
 
 from fastweight._config import Settings, flag
 from fastweight._errors import InputError
 from fastweight._model.architecture import Architecture
-from fastweight._model.axiom import AxiomArchitecture
-from fastweight._model.digest import weights_digest
-from fastweight._model.network import Network, Role
+from fastweight._model.axiom_architecture import AxiomArchitecture
 from fastweight._model.shape import Shape
-from fastweight._model.ttt import TTTArchitecture
+from fastweight._model.ttt_architecture import TTTArchitecture
 
 _ALL: tuple[Architecture[Any], ...] = (TTTArchitecture(), AxiomArchitecture())
 
@@ -33,22 +28,6 @@ def architecture_of(shape: Shape) -> Architecture[Any]:
 def read_shape(arch: str, fields: Mapping[str, Any]) -> Shape:
     """From stored fields. Those that are newer than the file take their defaults."""
     return find_architecture(arch).shape_type(**fields)
-
-
-def describe(network: Network) -> tuple[str, dict[str, Any]]:
-    """What `read_shape` takes."""
-    return architecture_of(network.shape).name, dataclasses.asdict(network.shape)
-
-
-def build_network(shape: Shape, seed: int = 0, dropout: float = 0.0) -> Network:
-    """The same seed gives the same weights. The caller's random numbers are not disturbed."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        network = architecture_of(shape).build(shape, dropout)
-    network.seed = seed
-    if (frozen := network.parameters_in(Role.FROZEN)) and network.device.type != "meta":
-        network.frozen_digest = weights_digest(frozen)
-    return network
 
 
 def shape_settings(settings: Settings) -> dict[str, Any]:

@@ -1,52 +1,24 @@
 """The model that the Axiom engine serves. Its `state_dict()` is the engine's weights file."""
 
-import dataclasses
 import math
-from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastweight._config import AXIOM_RATE_POSITIONS
-from fastweight._errors import InputError
-from fastweight._model.architecture import Architecture
-from fastweight._model.costs import FRAGMENTATION, Execution, Work, count_parameters, specimen
+from fastweight._model.axiom_architecture import AxiomShape
 from fastweight._model.network import Conventions, LinearHeadNetwork, Role
-from fastweight._model.shape import Shape
 from fastweight._model.state import State
 from fastweight._ops.axiom import Backend, Inner, axiom_rule
 from fastweight._ops.linear import linear
 
 MIN_KEEP = 0.001
 GATE_OFFSET = 4.0
-SPECIAL_TOKENS = ("<unk>", "<pad>", "<eos>")
 # The engine has no start token, whatever training used, and goes on from a prompt's own tokens.
 ENGINE_CONVENTIONS = Conventions(
     start_token=None, block_limit=512, heals_prompts=False, reads_special_tokens=True
 )
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class AxiomShape(Shape):
-    """`start_token` may be -1, meaning that there is none, as in the engine."""
-
-    inner_lr: float = 1e-3
-    norm_eps: float = 1e-6
-    stabilize: bool = False
-    learned_gate: bool = False
-    gradient: Literal["token", "window"] = "window"
-    """Cut the gradient at every token, as Axiom's trainer does, or only at the window's start."""
-
-    def __post_init__(self) -> None:
-        if self.gradient not in ("token", "window"):
-            raise InputError(f"gradient must be 'token' or 'window', not {self.gradient!r}.")
-        for name in ("vocab_size", "d_model", "layers"):
-            if getattr(self, name) < 1:
-                raise InputError(f"{name} must be at least 1, not {getattr(self, name)}.")
-        for name in ("inner_lr", "norm_eps"):
-            if not 0 <= getattr(self, name) < math.inf:
-                raise InputError(f"{name} must be finite and 0 or more, not {getattr(self, name)}.")
 
 
 class Group(nn.Module):
@@ -182,36 +154,3 @@ def _positions(first: Tensor, resets: Tensor) -> Tensor:
     index = torch.arange(resets.shape[1] + 1, device=resets.device)
     origin = torch.where(F.pad(resets, (0, 1)), index, -first[:, None])
     return index - origin.cummax(1).values
-
-
-class AxiomArchitecture(Architecture[AxiomShape]):
-    name = "axiom"
-    shape_type = AxiomShape
-    settings = ("d_model", "layers", "inner_lr", "stabilize", "learned_gate", "gradient")
-    training_settings = ("gradient",)
-    special_tokens = SPECIAL_TOKENS
-    tokens_per_weight = 20.0  # Its layer has no MLP, and gains far less from more weights.
-    adamw_lr = 0.02
-    window = AXIOM_RATE_POSITIONS  # It must see each position to learn its rate.
-
-    def build(self, shape: AxiomShape, dropout: float) -> AxiomNetwork:
-        return AxiomNetwork(shape, dropout)
-
-    def count_parameters(self, shape: AxiomShape) -> int:
-        block = count_parameters(specimen(lambda: AxiomBlock(shape), shape.d_model))
-        return (2 * shape.vocab_size + 1) * shape.d_model + shape.layers * block
-
-    def work(self, shape: AxiomShape) -> Work:
-        state_entries = shape.layers * shape.d_model**2
-        return Work(3 * state_entries, 60 * state_entries)
-
-    def activation_bytes(self, shape: AxiomShape, execution: Execution) -> float:
-        d = shape.d_model
-        kept = 48 + d / 4 if execution.has_kernels else 120 + 12 * d
-        return FRAGMENTATION * d * (shape.layers * kept + 48)
-
-    def transformers_module(self, shape: AxiomShape) -> str:
-        raise InputError(
-            "Only ttt models can be exported for Hugging Face, and this is an Axiom model. "
-            "Export it with --format axiom, or train one with --arch ttt."
-        )

@@ -2,6 +2,12 @@
 
 import dataclasses
 
+USUAL_HEAD_SIZE = 32
+
+
+def default_heads(d_model: int) -> int:
+    return max(1, d_model // USUAL_HEAD_SIZE)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Shape:

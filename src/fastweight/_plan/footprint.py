@@ -10,8 +10,10 @@ import torch
 
 from fastweight._model.architectures import architecture_of
 from fastweight._model.costs import Execution
+from fastweight._ops import kernels
 from fastweight._ops.head import logit_rows
 from fastweight._optim.muon import BUCKET_ELEMENTS
+from fastweight._optim.precision import Precision
 from fastweight._plan.hardware import Hardware
 from fastweight._plan.plan import Plan
 
@@ -91,7 +93,7 @@ def estimate_footprint(plan: Plan, hardware: Hardware) -> Footprint:
     logits = 2 * element * logit_rows(shape.vocab_size, device)
     head = shape.vocab_size * (8 * shape.d_model + logits)
     held = _FIRST_STEP_BYTES[device.type] + (0 if device.type == "cuda" else _resident())
-    per_token = architecture_of(shape).activation_bytes(
-        shape, Execution(device, hardware.precision)
-    )
+    has_kernels = device.type == "cpu" and kernels.library() is not None
+    execution = Execution(element, has_kernels, hardware.precision is Precision.FP16)
+    per_token = architecture_of(shape).activation_bytes(shape, execution)
     return Footprint(held + parameters * per_parameter + optimizer + head, plan.window * per_token)

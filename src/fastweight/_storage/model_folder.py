@@ -14,7 +14,8 @@ from torch import Tensor
 
 from fastweight._errors import InputError
 from fastweight._files import read_versioned, staged_folder, write_versioned
-from fastweight._model.architectures import build_network, describe, read_shape
+from fastweight._model.architectures import architecture_of, read_shape
+from fastweight._model.building import build_network
 from fastweight._model.digest import weights_digest
 from fastweight._model.network import Network
 from fastweight._storage.tensor_files import read_noted_tensors, write_tensors
@@ -48,7 +49,7 @@ def save_model(
 ) -> None:
     """Write a model, or update one of the same run. `settings` must include its `window`."""
     weights = network.stored_tensors() if weights is None else weights
-    arch, shape = describe(network)
+    arch, shape = architecture_of(network.shape).name, dataclasses.asdict(network.shape)
     config = {"arch": arch, "shape": shape, "tokenizer": tokenizer.digest, "settings": settings}
     if network.frozen_digest is not None:
         config["frozen"] = {"seed": network.seed, "sha256": network.frozen_digest}

@@ -9,7 +9,7 @@ from pathlib import Path
 from fastweight._config import Settings
 from fastweight._distributed.process_group import ProcessGroup, join_process_group
 from fastweight._errors import FastweightError, InputError
-from fastweight._model.architectures import build_network
+from fastweight._model.building import build_network
 from fastweight._model.network import Network
 from fastweight._ops.delta_rule import cuda
 from fastweight._optim.precision import Precision, choose_precision

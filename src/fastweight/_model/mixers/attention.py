@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastweight._model.initialisation import random_matrix
+from fastweight._model.shape import default_heads
 from fastweight._ops.linear import linear
 
-DEFAULT_HEAD_SIZE = 32
 ROTARY_BASE = 1e4
 NORM_EPSILON = 1e-6
 # Queries go in chunks, each with only the keys that it can see, so the work is linear in T.
@@ -27,18 +27,13 @@ class AttentionState(NamedTuple):
     """How many of the last slots belong to the current document, [B]."""
 
 
-def head_layout(d_model: int, heads: int | None) -> tuple[int, int]:
-    """The number of heads and their size, which rotary positions need to be even."""
-    heads = heads or max(1, d_model // DEFAULT_HEAD_SIZE)
-    return heads, max(2, d_model // heads // 2 * 2)
-
-
 class Attention(nn.Module):
     """With rotary positions, QK norm and an output gate. It never looks back past a reset."""
 
     def __init__(self, d_model: int, heads: int | None, window: int) -> None:
         super().__init__()
-        self.heads, self.head_size = head_layout(d_model, heads)
+        self.heads = heads or default_heads(d_model)
+        self.head_size = max(2, d_model // self.heads // 2 * 2)  # Rotation takes pairs.
         self.window = window
         width = self.heads * self.head_size
         self.project = random_matrix(4 * width, d_model)

@@ -7,7 +7,8 @@ import itertools
 import torch
 from torch import Tensor, nn
 
-from fastweight._model.architectures import architecture_of, build_network
+from fastweight._model.architectures import architecture_of
+from fastweight._model.building import build_network
 from fastweight._model.mixers.registry import find_mixer
 from fastweight._model.shape import TTTShape
 from fastweight._model.state import State, flatten_state
@@ -32,7 +33,7 @@ def check_laws(name: str, d_model: int, heads: int | None, tolerance: float) -> 
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(0)
         kind = find_mixer(name)
-        kind.specimen(shape)  # This refuses a mixer that cannot even be called.
+        kind.work(shape)  # This refuses a mixer that cannot even be called.
         mixer = kind.build(shape).eval()
         _perturb(mixer)
         trial = _Trial(name, mixer, torch.randn(_BATCH, _LENGTH, d_model), tolerance)

@@ -6,18 +6,22 @@ A name is only ever looked up. Nothing that a stored model says is imported.
 import difflib
 import re
 from importlib import metadata
+from typing import TYPE_CHECKING
 
 from fastweight._config import MIXER_NAME
 from fastweight._errors import InputError
-from fastweight._model.mixers.kinds import AttentionKind, DeltaKind, Factory, MixerKind, UserKind
+from fastweight._model.mixers.kinds import AttentionKind, DeltaKind, Factory, MixerKind
 from fastweight._progress import log
+
+if TYPE_CHECKING:
+    from fastweight._model.mixers.user_kind import UserKind
 
 ENTRY_POINT_GROUP = "fastweight.mixers"
 _BUILT_IN = {kind.name: kind for kind in (DeltaKind("delta"), AttentionKind("attention"))}
 # A stored model knows its mixers by name alone, so a name must never change hands.
 _RESERVED = ("ttt-linear", "ttt-mlp")
 
-_registered: dict[str, UserKind] = {}
+_registered: dict[str, "UserKind"] = {}
 
 
 def register_mixer(name: str, factory: Factory) -> None:
@@ -27,6 +31,8 @@ def register_mixer(name: str, factory: Factory) -> None:
     `TTTLayer` does. A state is a tensor or a tuple of them, batch first, and None at the start. A
     factory that has a `heads` keyword is also given the setting `heads`.
     """
+    from fastweight._model.mixers.user_kind import UserKind
+
     if not isinstance(name, str) or not re.fullmatch(MIXER_NAME, name):
         raise InputError(f"{name!r} cannot name a mixer. Use letters, digits, '_', '.' and '-'.")
     if name in (*_BUILT_IN, *_RESERVED):

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from fastweight._errors import InputError
 from fastweight._files import encode_json, explain_write_errors, staged_folder, write_atomic
-from fastweight._model.axiom import AxiomNetwork, AxiomShape
+from fastweight._model.axiom import AxiomNetwork
+from fastweight._model.axiom_architecture import AxiomShape
 from fastweight._model.network import Network
 from fastweight._progress import log
 from fastweight._storage.axiom.axiom_sidecar import (

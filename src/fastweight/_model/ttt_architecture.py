@@ -1,0 +1,103 @@
+"""The settings, sizes and costs of the default network."""
+
+import collections
+import dataclasses
+from typing import TYPE_CHECKING
+
+from fastweight._errors import InputError
+from fastweight._model.architecture import Architecture, Options, Size
+from fastweight._model.costs import FRAGMENTATION, NATIVE_FRAGMENTATION, Execution, Work
+from fastweight._model.mixers.kinds import MixerKind
+from fastweight._model.mixers.registry import find_mixer
+from fastweight._model.shape import TTTShape
+
+if TYPE_CHECKING:
+    from fastweight._model.network import Network
+
+
+class TTTArchitecture(Architecture[TTTShape]):
+    name = "ttt"
+    shape_type = TTTShape
+    settings = ("d_model", "layers", "mixer", "heads")
+    tokens_per_weight = 5.0
+    adamw_lr = 0.01
+
+    def build(self, shape: TTTShape, dropout: float) -> "Network":
+        from fastweight._model.ttt import TTTNetwork
+
+        return TTTNetwork(shape, dropout)
+
+    def check(self, options: Options) -> None:
+        pattern = _pattern(options)
+        kinds = [find_mixer(name) for name in pattern]
+        if options.get("layers", len(pattern)) < len(pattern):
+            raise InputError(
+                f"--mixer names {len(pattern)} layers, but --layers is {options['layers']}. "
+                "Raise --layers, or shorten the pattern."
+            )
+        if options.get("heads") and not any(kind.takes_heads for kind in kinds):
+            raise InputError(
+                f"--heads means nothing to {options['mixer']}, whose factory has no `heads` "
+                "keyword. Drop it."
+            )
+
+    def sizes(self, options: Options) -> list[Size]:
+        least = len(_pattern(options))
+        return list(dict.fromkeys((d, max(least, depth)) for d, depth in super().sizes(options)))
+
+    def make_shape(self, fields: Options, window: int) -> TTTShape:
+        shape = TTTShape(**fields)
+        if "attention" in shape.pattern and shape.attention_window is None:
+            # It has learned nothing about greater distances than those within a training window.
+            return dataclasses.replace(shape, attention_window=window)
+        return shape
+
+    def label(self, shape: TTTShape) -> str:
+        return self.name if shape.mixer == TTTShape.mixer else f"{self.name} ({shape.mixer})"
+
+    def count_parameters(self, shape: TTTShape) -> int:
+        d = shape.d_model
+        mixers = sum(n * kind.count_parameters(shape) for kind, n in _layers(shape))
+        return (shape.vocab_size + 1) * d + shape.layers * (2 * d + _mlp_weights(shape)) + mixers
+
+    def work(self, shape: TTTShape) -> Work:
+        mixers = [(n, kind.work(shape)) for kind, n in _layers(shape)]
+        return Work(
+            sum(n * (_mlp_weights(shape) + work.matrix_weights) for n, work in mixers),
+            sum(n * (1500 * shape.d_model + work.other_flops) for n, work in mixers),
+        )
+
+    def activation_bytes(self, shape: TTTShape, execution: Execution) -> float:
+        element = execution.element
+        if execution.has_fused_blocks:
+            slack, block, backward = NATIVE_FRAGMENTATION, 8 + 6 * element, 16 + 6 * element
+        else:
+            slack, block, backward = FRAGMENTATION, 24 + 10 * element, 120
+        mixers = sum(n * kind.kept_bytes(shape, execution) for kind, n in _layers(shape))
+        return slack * (shape.d_model * (shape.layers * block + backward) + mixers)
+
+    def transformers_module(self, shape: TTTShape) -> str:
+        for name in shape.pattern:
+            if not find_mixer(name).is_exportable:
+                raise InputError(
+                    f"This model cannot be exported for Hugging Face. The export carries its own "
+                    f"code, and has none for the mixer {name!r}. Share the model's folder together "
+                    "with the package that provides the mixer."
+                )
+        return "fastweight._model.modeling_fastweight"
+
+
+def _pattern(options: Options) -> list[str]:
+    return options.get("mixer", TTTShape.mixer).split(",")
+
+
+def _layers(shape: TTTShape) -> list[tuple[MixerKind, int]]:
+    """Each kind of mixer, with the number of layers that have it."""
+    counts = collections.Counter[str]()
+    for first, name in enumerate(shape.pattern):
+        counts[name] += len(range(first, shape.layers, len(shape.pattern)))
+    return [(find_mixer(name), count) for name, count in counts.items()]
+
+
+def _mlp_weights(shape: TTTShape) -> int:
+    return 2 * shape.mlp_ratio * shape.d_model**2
