@@ -16,12 +16,13 @@ endif()
 
 find_package(OpenMP COMPONENTS CXX)
 find_package(Threads REQUIRED)
-file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS csrc/*/*.cpp)
 
 # One library per instruction set, so that the linker can never mix their inline functions.
 function(add_kernels name)
   add_library(${name} MODULE ${sources})
   target_compile_features(${name} PRIVATE cxx_std_17)
+  target_include_directories(${name} PRIVATE csrc)
   target_compile_options(${name} PRIVATE -O3 -Wall -Wextra -Wno-psabi -fno-math-errno
                                          -ffp-contract=fast ${ARGN})
   set_target_properties(${name} PROPERTIES PREFIX "kernels-" SUFFIX ".so"

@@ -3,9 +3,9 @@
 // Every update is W ← keep·W + uκᵀ, and the passes over d×d matrices take nearly all the time. The
 // forward kernel makes one for each token. The backward kernel stores no past W: the recurrence for
 // G, the gradient of W, does not involve W, so it runs alone from the last token to the first, and
-// then W is replayed from the saved writes to finish the gradients of q and κ.
-#include "axiom_token.h"
-#include "parallel.h"
+// then W is recomputed from the saved writes to finish the gradients of q and κ.
+#include "axiom/token.h"
+#include "common/parallel.h"
 
 namespace fastweight::axiom {
 namespace {
@@ -15,29 +15,31 @@ T* skip(T* pointer, Index count) {
   return pointer ? pointer + count : nullptr;
 }
 
-// One sequence, and by index those after it. `keep` is null without a gate; `trace` and `clamped`
+// One sequence, and by index those after it. `keep` is null without a gate; `saved` and `clamped`
 // are null when no gradient is wanted.
 struct Sequence {
   Index length, d;
   float eps;
   bool stabilize;
-  const float *qkv, *rate, *keep, *state, *learner;
+  const float *qkv, *rate, *keep, *state, *params;
   const bool* resets;
-  float* trace;
+  float* saved;
   bool* clamped;
   float* final_state;
 
   Sequence operator[](Index b) const {
     const Index t = b * length;
     return {length, d, eps, stabilize, qkv + t * 3 * d, rate + t, skip(keep, t), state + b * d * d,
-            learner, resets + t, skip(trace, t * kTraceRows * padded(d)), skip(clamped, t),
+            params, resets + t, skip(saved, t * kSavedRows * padded(d)), skip(clamped, t),
             final_state + b * d * d};
   }
 
-  Token token() const { return {d, eps, stabilize, keep != nullptr, learner}; }
+  Token token() const { return {d, eps, stabilize, keep != nullptr, params}; }
   const float* input(Index t) const { return qkv + t * 3 * d; }
   float kept(Index t) const { return keep ? keep[t] : 1; }
-  float* traced(Index t, TraceRow row) const { return trace + (t * kTraceRows + row) * padded(d); }
+  float* saved_row(Index t, SavedRow row) const {
+    return saved + (t * kSavedRows + row) * padded(d);
+  }
 
   // Whether token t starts from a state that the token before it did not leave in `w`.
   bool restart(Index t, Matrix& w) const {
@@ -61,10 +63,10 @@ struct Sequence {
 void forward(const Sequence& s, float* output) {
   Token token = s.token();
   Matrix w(s.d);
-  Rows rows(2 * kTraceRows + 2, padded(s.d));
-  float *q = rows[2 * kTraceRows], *unused = rows[2 * kTraceRows + 1];
-  const auto at = [&](Index t, TraceRow row) {
-    return s.trace && t < s.length ? s.traced(t, row) : rows[t % 2 * kTraceRows + row];
+  Rows rows(2 * kSavedRows + 2, padded(s.d));
+  float *q = rows[2 * kSavedRows], *unused = rows[2 * kSavedRows + 1];
+  const auto at = [&](Index t, SavedRow row) {
+    return s.saved && t < s.length ? s.saved_row(t, row) : rows[t % 2 * kSavedRows + row];
   };
   token.key(s.input(0) + s.d, at(0, kKey));
   for (Index t = 0; t < s.length; ++t) {
@@ -83,12 +85,12 @@ void forward(const Sequence& s, float* output) {
 // `final_state` is null when the gradient is cut at every token, `state` when it is not wanted.
 struct Gradients {
   const float *output, *final_state;
-  float *qkv, *rate, *keep, *state, *learner;
+  float *qkv, *rate, *keep, *state, *params;
 
   Gradients of(Index b, const Sequence& s) const {
     const Index t = b * s.length, square = b * s.d * s.d;
     return {output + t * s.d, skip(final_state, square), qkv + t * 3 * s.d, rate + t,
-            skip(keep, t), skip(state, square), learner + b * (2 * s.d + 2)};
+            skip(keep, t), skip(state, square), params + b * (2 * s.d + 2)};
   }
 };
 
@@ -100,13 +102,13 @@ class Backward {
 
   void run() {
     if (std::count(s_.clamped, s_.clamped + s_.length, true)) mark_clamped_entries();
-    run_gradient_back();
-    replay_state();
-    token_.learner_gradient(grad_.learner);
+    backpropagate();
+    recompute_state();
+    token_.parameter_gradients(grad_.params);
   }
 
  private:
-  Outer update(Index t) const { return {s_.traced(t, kWrite), s_.traced(t, kKey)}; }
+  Outer update(Index t) const { return {s_.saved_row(t, kWrite), s_.saved_row(t, kKey)}; }
 
   void mark_clamped_entries() {
     for (Index t = 0; t < s_.length; ++t) {
@@ -115,7 +117,7 @@ class Backward {
     }
   }
 
-  void run_gradient_back() {
+  void backpropagate() {
     Matrix& g = matrix_;
     const bool cut = !grad_.final_state;
     // The gate's gradient is <G, W> before the update. `overlap` follows that sum from token to
@@ -132,8 +134,8 @@ class Backward {
     float pending_keep = 1;
     float* const d_write = right_;
     for (Index t = s_.length - 1; t >= 0; --t) {
-      const float *write = update(t).column, *key = update(t).row, *read = s_.traced(t, kRead);
-      const float* recall = s_.traced(t, kRecall);
+      const float *write = update(t).column, *key = update(t).row, *read = s_.saved_row(t, kRead);
+      const float* recall = s_.saved_row(t, kRecall);
       token_.pad(s_.input(t), q_);
       token_.output_backward(q_, read, grad_.output + t * s_.d, d_sum_[t]);
       overlap += dot(d_sum_[t], read, width_);
@@ -171,7 +173,7 @@ class Backward {
     }
   }
 
-  void replay_state() {
+  void recompute_state() {
     Matrix& w = matrix_;
     for (Index t = 0; t < s_.length; ++t) {
       float* d_qkv = grad_.qkv + t * 3 * s_.d;
@@ -198,22 +200,22 @@ class Backward {
 
 EXPORT void axiom_forward(Index threads, Index batch, Index length, Index d, double eps,
                           Index stabilize, const float* qkv, const float* rate, const float* keep,
-                          const float* state, const float* learner, const bool* resets,
-                          float* trace, bool* clamped, float* final_state, float* output) {
-  const Sequence sequences = {length, d,       float(eps), stabilize != 0, qkv,     rate,       keep,
-                              state,  learner, resets,     trace,          clamped, final_state};
+                          const float* state, const float* params, const bool* resets,
+                          float* saved, bool* clamped, float* final_state, float* output) {
+  const Sequence sequences = {length, d, float(eps), stabilize != 0, qkv, rate, keep, state,
+                              params, resets, saved, clamped, final_state};
   parallel_for(batch, threads, [&](Index b) { forward(sequences[b], output + b * length * d); });
 }
 
 EXPORT void axiom_backward(Index threads, Index batch, Index length, Index d, double eps,
                            Index stabilize, const float* qkv, const float* rate, const float* keep,
-                           const float* state, const float* learner, const bool* resets,
-                           float* trace, bool* clamped, float* final_state, const float* d_output,
+                           const float* state, const float* params, const bool* resets,
+                           float* saved, bool* clamped, float* final_state, const float* d_output,
                            const float* d_final_state, float* d_qkv, float* d_rate, float* d_keep,
-                           float* d_state, float* d_learner) {
-  const Sequence sequences = {length, d,       float(eps), stabilize != 0, qkv,     rate,       keep,
-                              state,  learner, resets,     trace,          clamped, final_state};
-  const Gradients gradients = {d_output, d_final_state, d_qkv, d_rate, d_keep, d_state, d_learner};
+                           float* d_state, float* d_params) {
+  const Sequence sequences = {length, d, float(eps), stabilize != 0, qkv, rate, keep, state,
+                              params, resets, saved, clamped, final_state};
+  const Gradients gradients = {d_output, d_final_state, d_qkv, d_rate, d_keep, d_state, d_params};
   parallel_for(batch, threads,
                [&](Index b) { Backward(sequences[b], gradients.of(b, sequences)).run(); });
 }

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "simd.h"
+#include "common/simd.h"
 
 namespace fastweight::axiom {
 
@@ -111,6 +111,7 @@ class Matrix {
   // The gradient of the latest clamp in `marks`, which it consumes: zeroes the marked entries.
   // Returns the sum of what they held times the limit that they hit.
   float drop_marked(std::vector<Bits>& marks) {
+    if (marks.empty()) return 0;  // The caller claims a clamp that its other inputs do not cause.
     Vec dropped = {};
     for (std::size_t end = data_.size(); end > 0; end -= kPerMark, marks.pop_back()) {
       for (int i = 0; i < kPerMark; ++i) {

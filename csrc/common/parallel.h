@@ -12,7 +12,7 @@
 #include <xmmintrin.h>
 #endif
 
-#include "simd.h"
+#include "common/simd.h"
 
 namespace fastweight {
 

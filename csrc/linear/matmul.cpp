@@ -1,6 +1,6 @@
-// The float32 matrix product, for the processors where torch's libraries are slow: see linear.py.
+// The float32 matrix product, for the processors where torch's libraries are slow.
 // A block of the right factor is packed to fit the second cache, and the left one streams past it.
-#include "parallel.h"
+#include "common/parallel.h"
 
 namespace fastweight {
 namespace {

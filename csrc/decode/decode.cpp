@@ -4,8 +4,8 @@
 #include <memory>
 #include <vector>
 
-#include "parallel.h"
-#include "simd.h"
+#include "common/parallel.h"
+#include "common/simd.h"
 
 namespace fastweight {
 
@@ -25,7 +25,7 @@ namespace {
 // Below this many multiplications, waking another thread costs more than it saves.
 constexpr Index kWorthThreads = 1 << 19;
 
-// A row of the table that decode.py builds.
+// A row of the table that _ops/decode/cpu.py builds.
 struct Layer {
   const float *mixer_norm, *project, *taps, *gate_bias, *out, *mlp_norm, *up, *down;
   const float *history, *state;

@@ -1,13 +1,14 @@
-// All of the TTT mixer between its two projections: convolution, SiLU, unit queries and keys, gates,
-// the delta rule, the output norm and the output gate. `mix` in portable.py is its definition.
+// All of the TTT mixer between its two projections: convolution, SiLU, unit queries and keys,
+// gates, the delta rule, the output norm and the output gate. _ops/delta_mixer/portable.py
+// defines it.
 //
 //   projected [B, T, 4W + 2H]   q, k, v and the output gate (W = H * D each), then two logits a head
 //   taps [kTaps, 3W]            the last tap meets the current token
 //   gate_bias [2, H]    resets [B, T]    history [B, kTaps - 1, 3W]    state [B, H, D, D]
 #include <cmath>
 
-#include "parallel.h"
-#include "recurrence.h"
+#include "common/parallel.h"
+#include "common/recurrence.h"
 
 namespace fastweight {
 namespace {
@@ -16,7 +17,7 @@ constexpr int D = 32;
 constexpr int kVectors = D / kLanes;
 constexpr int kTaps = 4;
 constexpr int kPast = kTaps - 1;
-constexpr int kShare = D * D / kRun;  // Of a checkpoint, to prefetch with each token.
+constexpr int kPrefetched = D * D / kChunk;  // Of a checkpoint, to prefetch with each token.
 constexpr float kUnitEpsilon = 1e-6f;
 constexpr float kNormEpsilon = 1e-5f;
 
@@ -38,16 +39,16 @@ struct Inputs {
   const float* history;
 };
 
-// One head of one sequence, with the intermediate values of the run that was read last.
+// One head of one sequence, with the intermediate values of the chunk that was read last.
 template <class T>
 struct Head {
   const Inputs<T>& in;
   const Index sequence, head, width, stride;
-  Run<D> run = {};
-  // For each of q, k and v. Row kPast + t of `raw` is token t, after the tokens before the run.
-  alignas(64) float raw[3][kPast + kRun][D], convolved[3][kRun][D], activation[3][kRun][D];
-  float inverse_norm[2][kRun];
-  int visible[kRun];
+  Chunk<D> chunk = {};
+  // For each of q, k and v. Row kPast + t of `raw` is token t, after the tokens before the chunk.
+  alignas(64) float raw[3][kPast + kChunk][D], convolved[3][kChunk][D], activation[3][kChunk][D];
+  float inverse_norm[2][kChunk];
+  int visible[kChunk];
 
   Head(const Inputs<T>& inputs, Index task)
       : in(inputs),
@@ -61,7 +62,7 @@ struct Head {
   Index logit(Index t, int gate) const {
     return token(t) * stride + 4 * width + gate * in.heads + head;
   }
-  Index remembered(Index slot, int part) const {
+  Index in_history(Index slot, int part) const {
     return (sequence * kPast + slot) * 3 * width + channel(part);
   }
 
@@ -76,7 +77,7 @@ struct Head {
   bool keeps(int slot) const { return kPast - 1 - slot <= count_visible(in.length - 1); }
 
   Vec load_raw(Index t, int part, int j) const {
-    return t < 0 ? load(in.history + remembered(t + kPast, part) + j)
+    return t < 0 ? load(in.history + in_history(t + kPast, part) + j)
                  : load(in.projected + token(t) * stride + channel(part) + j);
   }
 
@@ -88,7 +89,7 @@ struct Head {
   }
 
   int read(Index first) {
-    const int count = std::min<Index>(kRun, in.length - first);
+    const int count = std::min<Index>(kChunk, in.length - first);
     for (int t = -kPast; t < count; ++t)
       for (int part = 0; part < 3; ++part)
         for (int j = 0; j < D; j += kLanes)
@@ -96,21 +97,21 @@ struct Head {
 
     for (int t = 0; t < count; ++t) {
       visible[t] = count_visible(first + t);
-      run.rate[t] = widen(in.projected[logit(first + t, 0)]) + in.gate_bias[head];
-      run.forget[t] = widen(in.projected[logit(first + t, 1)]) + in.gate_bias[in.heads + head];
+      chunk.rate[t] = widen(in.projected[logit(first + t, 0)]) + in.gate_bias[head];
+      chunk.forget[t] = widen(in.projected[logit(first + t, 1)]) + in.gate_bias[in.heads + head];
     }
     for (int t = 0; t < count; t += kLanes) {
-      store(run.rate + t, sigmoid(load(run.rate + t)));
-      store(run.forget + t, sigmoid(load(run.forget + t)));
+      store(chunk.rate + t, sigmoid(load(chunk.rate + t)));
+      store(chunk.forget + t, sigmoid(load(chunk.forget + t)));
     }
     for (int t = 0; t < count; ++t)
-      if (visible[t] == 0) run.forget[t] = 0;
+      if (visible[t] == 0) chunk.forget[t] = 0;
 
-    activate(0, count, run.q);
-    activate(1, count, run.k);
-    activate(2, count, run.v);
-    normalise(count, run.q, inverse_norm[0]);
-    normalise(count, run.k, inverse_norm[1]);
+    activate(0, count, chunk.q);
+    activate(1, count, chunk.k);
+    activate(2, count, chunk.v);
+    normalise(count, chunk.q, inverse_norm[0]);
+    normalise(count, chunk.k, inverse_norm[1]);
     return count;
   }
 
@@ -137,8 +138,8 @@ struct Head {
       for (int j = 0; j < D; j += kLanes) store(&features[t][j], inverse[t] * load(&features[t][j]));
   }
 
-  void measure_outputs(int count, float* inverse_rms) const {
-    for (int t = 0; t < count; ++t) inverse_rms[t] = dot(run.out[t], run.out[t]);
+  void output_norms(int count, float* inverse_rms) const {
+    for (int t = 0; t < count; ++t) inverse_rms[t] = dot(chunk.out[t], chunk.out[t]);
     for (int t = 0; t < count; ++t) inverse_rms[t] = 1 / std::sqrt(inverse_rms[t] / D + kNormEpsilon);
   }
 };
@@ -149,30 +150,31 @@ void forward(const Inputs<T>& in, Index task, const float* state, T* out, float*
   Head<T> h(in, task);
   Matrix<D> current;
   std::memcpy(&current, state + task * D * D, sizeof current);
-  const Index runs = count_runs(in.length);
-  for (Index r = 0; r < runs; ++r) {
-    if (checkpoints) std::memcpy(checkpoints + (task * runs + r) * D * D, &current, sizeof current);
-    const int count = h.read(r * kRun);
-    advance<D, false>(h.run, count, &current, [&](int t) {
-      h.prefetch_token(in.projected, (r + 1) * kRun + t);
-      prefetch(out + h.token(r * kRun + t) * h.width + h.channel(0), D);
-      if (checkpoints && r + 1 < runs)
-        prefetch(checkpoints + (task * runs + r + 1) * D * D + t * kShare, kShare);
+  const Index chunks = count_chunks(in.length);
+  for (Index c = 0; c < chunks; ++c) {
+    if (checkpoints)
+      std::memcpy(checkpoints + (task * chunks + c) * D * D, &current, sizeof current);
+    const int count = h.read(c * kChunk);
+    chunk_forward<D, false>(h.chunk, count, &current, [&](int t) {
+      h.prefetch_token(in.projected, (c + 1) * kChunk + t);
+      prefetch(out + h.token(c * kChunk + t) * h.width + h.channel(0), D);
+      if (checkpoints && c + 1 < chunks)
+        prefetch(checkpoints + (task * chunks + c + 1) * D * D + t * kPrefetched, kPrefetched);
     });
-    float inverse_rms[kRun];
-    h.measure_outputs(count, inverse_rms);
+    float inverse_rms[kChunk];
+    h.output_norms(count, inverse_rms);
     for (int t = 0; t < count; ++t)
       for (int j = 0; j < D; j += kLanes) {
-        const Vec x = h.load_raw(r * kRun + t, 3, j);
-        store(out + h.token(r * kRun + t) * h.width + h.channel(0) + j,
-              inverse_rms[t] * load(&h.run.out[t][j]) * x * sigmoid(x));
+        const Vec x = h.load_raw(c * kChunk + t, 3, j);
+        store(out + h.token(c * kChunk + t) * h.width + h.channel(0) + j,
+              inverse_rms[t] * load(&h.chunk.out[t][j]) * x * sigmoid(x));
       }
   }
   std::memcpy(new_state + task * D * D, &current, sizeof current);
   for (int slot = 0; slot < kPast; ++slot)
     for (int part = 0; part < 3; ++part)
       for (int j = 0; j < D; j += kLanes)
-        store(new_history + h.remembered(slot, part) + j,
+        store(new_history + h.in_history(slot, part) + j,
               h.keeps(slot) ? h.load_raw(in.length - kPast + slot, part, j) : Vec{});
 }
 
@@ -190,8 +192,8 @@ template <class T>
 struct HeadGradient {
   Head<T> h;
   const Gradients<T>& grads;
-  Run<D> grad;
-  // What later tokens have passed back to the kPast tokens before the run that was done last.
+  Chunk<D> grad;
+  // What later tokens have passed back to the kPast tokens before the chunk that was done last.
   Vec pending[3][kVectors][kPast];
   Vec taps[3][kVectors][kTaps] = {};
   float gate_bias[2] = {};
@@ -202,42 +204,42 @@ struct HeadGradient {
       for (int j = 0; j < kVectors; ++j)
         for (int slot = 0; slot < kPast; ++slot)
           pending[part][j][slot] =
-              h.keeps(slot) ? load(grads.history + h.remembered(slot, part) + j * kLanes) : Vec{};
+              h.keeps(slot) ? load(grads.history + h.in_history(slot, part) + j * kLanes) : Vec{};
   }
 
   T* projected(Index t, int part) const {
     return grads.projected + h.token(t) * h.stride + h.channel(part);
   }
 
-  void through_output(Index first, int count) {
-    float inverse_rms[kRun];
-    h.measure_outputs(count, inverse_rms);
+  void output_backward(Index first, int count) {
+    float inverse_rms[kChunk];
+    h.output_norms(count, inverse_rms);
     for (int t = 0; t < count; ++t)
       for (int j = 0; j < D; j += kLanes) {
         const Vec x = h.load_raw(first + t, 3, j), gate = sigmoid(x);
-        const Vec above = load(grads.out + h.token(first + t) * h.width + h.channel(0) + j);
-        const Vec normed = inverse_rms[t] * load(&h.run.out[t][j]);
-        store(projected(first + t, 3) + j, above * normed * silu_slope(x, gate));
-        store(&grad.out[t][j], above * x * gate);
-        store(&h.run.out[t][j], normed);
+        const Vec upstream = load(grads.out + h.token(first + t) * h.width + h.channel(0) + j);
+        const Vec normed = inverse_rms[t] * load(&h.chunk.out[t][j]);
+        store(projected(first + t, 3) + j, upstream * normed * silu_slope(x, gate));
+        store(&grad.out[t][j], upstream * x * gate);
+        store(&h.chunk.out[t][j], normed);
       }
-    through_norm(count, h.run.out, inverse_rms, 1.0f / D, grad.out);
+    norm_backward(count, h.chunk.out, inverse_rms, 1.0f / D, grad.out);
   }
 
-  static void through_norm(int count, const float (*normed)[D], const float* inverse, float weight,
-                           float (*gradient)[D]) {
-    float along[kRun];
-    for (int t = 0; t < count; ++t) along[t] = weight * dot(normed[t], gradient[t]);
+  static void norm_backward(int count, const float (*normed)[D], const float* inverse, float weight,
+                            float (*gradient)[D]) {
+    float projection[kChunk];
+    for (int t = 0; t < count; ++t) projection[t] = weight * dot(normed[t], gradient[t]);
     for (int t = 0; t < count; ++t)
       for (int j = 0; j < D; j += kLanes)
         store(&gradient[t][j],
-              inverse[t] * (load(&gradient[t][j]) - along[t] * load(&normed[t][j])));
+              inverse[t] * (load(&gradient[t][j]) - projection[t] * load(&normed[t][j])));
   }
 
-  void through_gates(Index first, int count) {
+  void gates_backward(Index first, int count) {
     for (int t = 0; t < count; ++t) {
-      const float logits[2] = {grad.rate[t] * h.run.rate[t] * (1 - h.run.rate[t]),
-                               grad.forget[t] * (1 - h.run.forget[t])};
+      const float logits[2] = {grad.rate[t] * h.chunk.rate[t] * (1 - h.chunk.rate[t]),
+                               grad.forget[t] * (1 - h.chunk.forget[t])};
       for (int gate = 0; gate < 2; ++gate) {
         narrow(grads.projected + h.logit(first + t, gate), logits[gate]);
         gate_bias[gate] += logits[gate];
@@ -245,7 +247,7 @@ struct HeadGradient {
     }
   }
 
-  void through_convolution(int part, Index first, int count, const float (*gradient)[D]) {
+  void convolution_backward(int part, Index first, int count, const float (*gradient)[D]) {
     for (int j = 0; j < kVectors; ++j) {
       const int lane = j * kLanes;
       // window[i] is the gradient of token t - kPast + i, which is complete once t is done.
@@ -256,12 +258,13 @@ struct HeadGradient {
       for (int t = count - 1; t >= 0; --t) {
         for (int i = kPast; i > 0; --i) window[i] = window[i - 1];
         window[0] = Vec{};
-        const Vec above = load(&gradient[t][lane]) * silu_slope(load(&h.convolved[part][t][lane]),
-                                                                load(&h.activation[part][t][lane]));
+        const Vec upstream =
+            load(&gradient[t][lane]) *
+            silu_slope(load(&h.convolved[part][t][lane]), load(&h.activation[part][t][lane]));
         for (int i = 0; i < kTaps; ++i)
           if (kPast - i <= h.visible[t]) {
-            window[i] += above * tap[i];
-            tap_grad[i] += above * load(&h.raw[part][t + i][lane]);
+            window[i] += upstream * tap[i];
+            tap_grad[i] += upstream * load(&h.raw[part][t + i][lane]);
           }
         store(projected(first + t, part) + lane, window[kPast]);
       }
@@ -274,7 +277,7 @@ struct HeadGradient {
     for (int part = 0; part < 3; ++part)
       for (int j = 0; j < kVectors; ++j) {
         for (int slot = 0; slot < kPast; ++slot)
-          store(grads.history + h.remembered(slot, part) + j * kLanes, pending[part][j][slot]);
+          store(grads.history + h.in_history(slot, part) + j * kLanes, pending[part][j][slot]);
         for (int i = 0; i < kTaps; ++i)
           store(grads.taps + (h.sequence * kTaps + i) * 3 * h.width + h.channel(part) + j * kLanes,
                 taps[part][j][i]);
@@ -287,28 +290,29 @@ struct HeadGradient {
 template <class T>
 void backward(const Inputs<T>& in, Index task, const float* checkpoints, const Gradients<T>& grads) {
   HeadGradient<T> g(in, grads, task);
-  Matrix<D> states[kRun + 1], grad_state;
+  Matrix<D> states[kChunk + 1], grad_state;
   std::memcpy(&grad_state, grads.state + task * D * D, sizeof grad_state);
-  const Index runs = count_runs(in.length);
-  for (Index r = runs - 1; r >= 0; --r) {
-    const Index first = r * kRun;
-    std::memcpy(&states[0], checkpoints + (task * runs + r) * D * D, sizeof states[0]);
+  const Index chunks = count_chunks(in.length);
+  for (Index c = chunks - 1; c >= 0; --c) {
+    const Index first = c * kChunk;
+    std::memcpy(&states[0], checkpoints + (task * chunks + c) * D * D, sizeof states[0]);
     const int count = g.h.read(first);
-    advance<D, true>(g.h.run, count, states, [&](int t) {
+    chunk_forward<D, true>(g.h.chunk, count, states, [&](int t) {
       g.h.prefetch_token(grads.projected, first + t);
       prefetch(grads.out + g.h.token(first + t) * g.h.width + g.h.channel(0), D);
     });
-    g.through_output(first, count);
-    retreat<D>(g.h.run, count, states, g.grad, grad_state, [&](int t) {
-      g.h.prefetch_token(in.projected, first - kRun + t);
-      if (r > 0) prefetch(checkpoints + (task * runs + r - 1) * D * D + t * kShare, kShare);
+    g.output_backward(first, count);
+    chunk_backward<D>(g.h.chunk, count, states, g.grad, grad_state, [&](int t) {
+      g.h.prefetch_token(in.projected, first - kChunk + t);
+      if (c > 0)
+        prefetch(checkpoints + (task * chunks + c - 1) * D * D + t * kPrefetched, kPrefetched);
     });
-    g.through_gates(first, count);
-    g.through_norm(count, g.h.run.q, g.h.inverse_norm[0], 1, g.grad.q);
-    g.through_norm(count, g.h.run.k, g.h.inverse_norm[1], 1, g.grad.k);
-    g.through_convolution(0, first, count, g.grad.q);
-    g.through_convolution(1, first, count, g.grad.k);
-    g.through_convolution(2, first, count, g.grad.v);
+    g.gates_backward(first, count);
+    g.norm_backward(count, g.h.chunk.q, g.h.inverse_norm[0], 1, g.grad.q);
+    g.norm_backward(count, g.h.chunk.k, g.h.inverse_norm[1], 1, g.grad.k);
+    g.convolution_backward(0, first, count, g.grad.q);
+    g.convolution_backward(1, first, count, g.grad.k);
+    g.convolution_backward(2, first, count, g.grad.v);
   }
   std::memcpy(grads.state + task * D * D, &grad_state, sizeof grad_state);
   g.write_totals();
@@ -316,7 +320,7 @@ void backward(const Inputs<T>& in, Index task, const float* checkpoints, const G
 
 }  // namespace
 
-// `checkpoints` [B, H, runs, D, D] may be null when no backward pass will follow.
+// `checkpoints` [B, H, chunks, D, D] may be null when no backward pass will follow.
 EXPORT void mixer_forward(Index threads, Index is_bfloat16, Index batch, Index length, Index heads,
                           const void* projected, const float* taps, const float* gate_bias,
                           const bool* resets, const float* history, const float* state, void* out,

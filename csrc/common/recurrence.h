@@ -1,26 +1,26 @@
-// The gated delta rule for one head, over a short run of tokens:
+// The gated delta rule for one head, over a short chunk of tokens:
 //
 //   error = v - forget * S'k      S = forget * S + rate * k error'      out = S'q
 //
-// The state S stays in the L1 cache. The forward pass keeps it only once per run, and the backward
-// pass recomputes the states in between.
+// The state S stays in the L1 cache. The forward pass keeps it only once per chunk, and the
+// backward pass recomputes the states in between.
 #pragma once
 
 #include <type_traits>
 
-#include "simd.h"
+#include "common/simd.h"
 
 namespace fastweight {
 
-constexpr int kRun = 16;
+constexpr int kChunk = 16;
 
-INLINE Index count_runs(Index length) { return (length + kRun - 1) / kRun; }
+INLINE Index count_chunks(Index length) { return (length + kChunk - 1) / kChunk; }
 
-// The values of a run, or their gradients. The gradient of `forget` is by its logarithm.
+// The values of a chunk, or their gradients. The gradient of `forget` is by its logarithm.
 template <int D>
-struct alignas(64) Run {
-  float q[kRun][D], k[kRun + 1][D], v[kRun][D], error[kRun][D], out[kRun][D];
-  float rate[kRun], forget[kRun];
+struct alignas(64) Chunk {
+  float q[kChunk][D], k[kChunk + 1][D], v[kChunk][D], error[kChunk][D], out[kChunk][D];
+  float rate[kChunk], forget[kChunk];
 };
 
 template <int D>
@@ -28,60 +28,61 @@ struct alignas(64) Matrix {
   float rows[D][D];
 };
 
-struct Nothing {
+struct NoPrefetch {
   void operator()(int) const {}
 };
 
 // Reads `count` tokens from states[0]. With KeepAll, states[t + 1] gets the state after token t;
-// otherwise states[0] is updated in place. `meanwhile(t)` is called once for each token: this loop
-// touches no new memory, so it is the place to prefetch.
-template <int D, bool KeepAll, class Meanwhile = Nothing>
-void advance(Run<D>& run, int count, Matrix<D>* states, const Meanwhile& meanwhile = {}) {
+// otherwise states[0] is updated in place. `prefetch_for(t)` is called once for each token: this
+// loop touches no new memory, so it is the place to prefetch.
+template <int D, bool KeepAll, class Prefetch = NoPrefetch>
+void chunk_forward(Chunk<D>& chunk, int count, Matrix<D>* states,
+                   const Prefetch& prefetch_for = {}) {
   // The columns of S do not interact, so take as many at a time as suit the registers.
   constexpr int kWide = D / kLanes >= 2 ? 2 : 1;
   for (int column = 0; column < D; column += kWide * kLanes) {
-    Vec recalled[kWide] = {};
+    Vec predicted[kWide] = {};
     for (int i = 0; i < D; ++i)
       for (int j = 0; j < kWide; ++j)
-        recalled[j] += run.k[0][i] * load(&states->rows[i][column + j * kLanes]);
+        predicted[j] += chunk.k[0][i] * load(&states->rows[i][column + j * kLanes]);
 
     for (int t = 0; t < count; ++t) {
       const Matrix<D>& before = states[KeepAll ? t : 0];
       Matrix<D>& after = states[KeepAll ? t + 1 : 0];
-      const float forget = run.forget[t];
-      if (column == 0) meanwhile(t);
+      const float forget = chunk.forget[t];
+      if (column == 0) prefetch_for(t);
       Vec update[kWide], out[kWide] = {};
       for (int j = 0; j < kWide; ++j) {
-        const Vec error = load(&run.v[t][column + j * kLanes]) - forget * recalled[j];
-        store(&run.error[t][column + j * kLanes], error);
-        update[j] = run.rate[t] * error;
-        recalled[j] = Vec{};
+        const Vec error = load(&chunk.v[t][column + j * kLanes]) - forget * predicted[j];
+        store(&chunk.error[t][column + j * kLanes], error);
+        update[j] = chunk.rate[t] * error;
+        predicted[j] = Vec{};
       }
       // One pass writes the state, answers this query and looks up the next key.
 #pragma GCC unroll 8
       for (int i = 0; i < D; ++i) {
-        const float key = run.k[t][i], query = run.q[t][i], next_key = run.k[t + 1][i];
+        const float key = chunk.k[t][i], query = chunk.q[t][i], next_key = chunk.k[t + 1][i];
         for (int j = 0; j < kWide; ++j) {
           const Vec row = forget * load(&before.rows[i][column + j * kLanes]) + key * update[j];
           store(&after.rows[i][column + j * kLanes], row);
           out[j] += query * row;
-          recalled[j] += next_key * row;
+          predicted[j] += next_key * row;
         }
       }
-      for (int j = 0; j < kWide; ++j) store(&run.out[t][column + j * kLanes], out[j]);
+      for (int j = 0; j < kWide; ++j) store(&chunk.out[t][column + j * kLanes], out[j]);
     }
   }
 }
 
-// Takes `grad.out` and the gradient of the state after the run. Fills in the rest of `grad`, and
-// leaves the gradient of the state before the run. `states` is from advance<D, true>.
-template <int D, class Meanwhile = Nothing>
-void retreat(const Run<D>& run, int count, const Matrix<D>* states, Run<D>& grad,
-             Matrix<D>& grad_state, const Meanwhile& meanwhile = {}) {
+// Takes `grad.out` and the gradient of the state after the chunk. Fills in the rest of `grad`, and
+// leaves the gradient of the state before the chunk. `states` is from chunk_forward<D, true>.
+template <int D, class Prefetch = NoPrefetch>
+void chunk_backward(const Chunk<D>& chunk, int count, const Matrix<D>* states, Chunk<D>& grad,
+                    Matrix<D>& grad_state, const Prefetch& prefetch_for = {}) {
   constexpr int kVectors = D / kLanes;
   for (int t = count - 1; t >= 0; --t) {
-    meanwhile(t);
-    const float rate = run.rate[t], forget = run.forget[t];
+    prefetch_for(t);
+    const float rate = chunk.rate[t], forget = chunk.forget[t];
     Vec grad_out[kVectors], grad_update[2][kVectors] = {};
     for (int j = 0; j < kVectors; ++j) grad_out[j] = load(&grad.out[t][j * kLanes]);
     const auto query_terms = [&](int i) __attribute__((always_inline)) {
@@ -96,7 +97,7 @@ void retreat(const Run<D>& run, int count, const Matrix<D>* states, Run<D>& grad
     for (int pair = 0; pair < D; pair += 2)
       for (int half = 0; half < 2; ++half) {
         const int i = pair + half;
-        const float query = run.q[t][i], key = run.k[t][i];
+        const float query = chunk.q[t][i], key = chunk.k[t][i];
         for (int j = 0; j < kVectors; ++j) {
           const Vec row = load(&grad_state.rows[i][j * kLanes]) + query * grad_out[j];
           store(&grad_state.rows[i][j * kLanes], row);
@@ -104,30 +105,30 @@ void retreat(const Run<D>& run, int count, const Matrix<D>* states, Run<D>& grad
         }
       }
 
-    Vec update[kVectors], grad_recalled[kVectors], grad_rate = {};
+    Vec update[kVectors], grad_predicted[kVectors], grad_rate = {};
     for (int j = 0; j < kVectors; ++j) {
-      const Vec error = load(&run.error[t][j * kLanes]);
+      const Vec error = load(&chunk.error[t][j * kLanes]);
       const Vec both = grad_update[0][j] + grad_update[1][j];
       grad_rate += both * error;
       update[j] = rate * error;
       store(&grad.v[t][j * kLanes], rate * both);
-      grad_recalled[j] = -forget * (rate * both);
+      grad_predicted[j] = -forget * (rate * both);
     }
     grad.rate[t] = sum(grad_rate);
 
     // Two sums rather than one per vector leave AVX2 with enough registers.
     Vec grad_forget[2] = {};
     const auto key_terms = [&](int i) __attribute__((always_inline)) {
-      const float key = run.k[t][i];
+      const float key = chunk.k[t][i];
       Vec terms = {};
       for (int j = 0; j < kVectors; ++j) {
         float* cell = &grad_state.rows[i][j * kLanes];
         const Vec before = load(&states[t].rows[i][j * kLanes]), row = load(cell);
-        const Vec passed_back = forget * row + key * grad_recalled[j];
+        const Vec grad_before = forget * row + key * grad_predicted[j];
         terms += row * update[j];
-        terms += before * grad_recalled[j];
-        grad_forget[j % 2] += passed_back * before;
-        store(cell, passed_back);
+        terms += before * grad_predicted[j];
+        grad_forget[j % 2] += grad_before * before;
+        store(cell, grad_before);
       }
       return terms;
     };

@@ -1,4 +1,4 @@
-#include "simd.h"
+#include "common/simd.h"
 
 // 0: generic, 1: AVX2, 2: AVX-512. Asked of the generic library, which runs on any processor.
 EXPORT int best_instruction_set() {

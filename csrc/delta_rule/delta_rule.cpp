@@ -1,9 +1,9 @@
 // The gated delta rule on its own. Vectors are [B, T, H, D], gates [B, T, H], states [B, H, D, D]
-// and checkpoints [B, H, runs, D, D], all float32.
+// and checkpoints [B, H, chunks, D, D], all float32.
 #include <memory>
 
-#include "parallel.h"
-#include "recurrence.h"
+#include "common/parallel.h"
+#include "common/recurrence.h"
 
 namespace fastweight {
 namespace {
@@ -16,15 +16,15 @@ struct Inputs {
   Index at(Index task, Index t) const { return (task / heads * length + t) * heads + task % heads; }
 
   template <int D>
-  int read(Index task, Index first, Run<D>& run) const {
-    const int count = std::min<Index>(kRun, length - first);
+  int read(Index task, Index first, Chunk<D>& chunk) const {
+    const int count = std::min<Index>(kChunk, length - first);
     for (int t = 0; t < count; ++t) {
       const Index i = at(task, first + t);
-      std::memcpy(run.q[t], q + i * D, sizeof run.q[t]);
-      std::memcpy(run.k[t], k + i * D, sizeof run.k[t]);
-      std::memcpy(run.v[t], v + i * D, sizeof run.v[t]);
-      run.rate[t] = rate[i];
-      run.forget[t] = forget[i];
+      std::memcpy(chunk.q[t], q + i * D, sizeof chunk.q[t]);
+      std::memcpy(chunk.k[t], k + i * D, sizeof chunk.k[t]);
+      std::memcpy(chunk.v[t], v + i * D, sizeof chunk.v[t]);
+      chunk.rate[t] = rate[i];
+      chunk.forget[t] = forget[i];
     }
     return count;
   }
@@ -40,17 +40,17 @@ EXPORT void delta_rule_forward(Index threads, Index batch, Index length, Index h
   with_head_size(size, [&](auto head_size) {
     constexpr int D = head_size;
     parallel_for(batch * heads, threads, [&](Index task) {
-      Run<D> run = {};
+      Chunk<D> chunk = {};
       Matrix<D> current;
       std::memcpy(&current, state + task * D * D, sizeof current);
-      for (Index r = 0; r < count_runs(length); ++r) {
+      for (Index c = 0; c < count_chunks(length); ++c) {
         if (checkpoints)
-          std::memcpy(checkpoints + (task * count_runs(length) + r) * D * D, &current,
+          std::memcpy(checkpoints + (task * count_chunks(length) + c) * D * D, &current,
                       sizeof current);
-        const int count = inputs.read(task, r * kRun, run);
-        advance<D, false>(run, count, &current);
+        const int count = inputs.read(task, c * kChunk, chunk);
+        chunk_forward<D, false>(chunk, count, &current);
         for (int t = 0; t < count; ++t)
-          std::memcpy(out + inputs.at(task, r * kRun + t) * D, run.out[t], sizeof run.out[t]);
+          std::memcpy(out + inputs.at(task, c * kChunk + t) * D, chunk.out[t], sizeof chunk.out[t]);
       }
       std::memcpy(state + task * D * D, &current, sizeof current);
     });
@@ -68,21 +68,21 @@ EXPORT void delta_rule_backward(Index threads, Index batch, Index length, Index 
   with_head_size(size, [&](auto head_size) {
     constexpr int D = head_size;
     parallel_for(batch * heads, threads, [&](Index task) {
-      Run<D> run = {}, grad;
+      Chunk<D> chunk = {}, grad;
       Matrix<D> grad_current;
-      const std::unique_ptr<Matrix<D>[]> states(new Matrix<D>[kRun + 1]);
+      const std::unique_ptr<Matrix<D>[]> states(new Matrix<D>[kChunk + 1]);
       std::memcpy(&grad_current, grad_state + task * D * D, sizeof grad_current);
-      for (Index r = count_runs(length) - 1; r >= 0; --r) {
-        std::memcpy(&states[0], checkpoints + (task * count_runs(length) + r) * D * D,
+      for (Index c = count_chunks(length) - 1; c >= 0; --c) {
+        std::memcpy(&states[0], checkpoints + (task * count_chunks(length) + c) * D * D,
                     sizeof states[0]);
-        const int count = inputs.read(task, r * kRun, run);
-        advance<D, true>(run, count, states.get());
+        const int count = inputs.read(task, c * kChunk, chunk);
+        chunk_forward<D, true>(chunk, count, states.get());
         for (int t = 0; t < count; ++t)
-          std::memcpy(grad.out[t], grad_out + inputs.at(task, r * kRun + t) * D,
+          std::memcpy(grad.out[t], grad_out + inputs.at(task, c * kChunk + t) * D,
                       sizeof grad.out[t]);
-        retreat<D>(run, count, states.get(), grad, grad_current);
+        chunk_backward<D>(chunk, count, states.get(), grad, grad_current);
         for (int t = 0; t < count; ++t) {
-          const Index i = inputs.at(task, r * kRun + t);
+          const Index i = inputs.at(task, c * kChunk + t);
           std::memcpy(grad_q + i * D, grad.q[t], sizeof grad.q[t]);
           std::memcpy(grad_k + i * D, grad.k[t], sizeof grad.k[t]);
           std::memcpy(grad_v + i * D, grad.v[t], sizeof grad.v[t]);

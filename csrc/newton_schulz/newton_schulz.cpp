@@ -1,9 +1,10 @@
 // Muon's orthogonalisation of small matrices, one matrix to a thread. It computes what
-// newton_schulz.py does, but forms only half of each symmetric product and stays in the cache.
+// _ops/newton_schulz/portable.py does, but forms only half of each symmetric product and stays in
+// the cache.
 #include <atomic>
 #include <cmath>
 
-#include "parallel.h"
+#include "common/parallel.h"
 
 namespace fastweight {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "axiom_matrix.h"
+#include "axiom/matrix.h"
 
 namespace fastweight::axiom {
 
@@ -11,7 +11,7 @@ constexpr float kKeyEps = 1e-6f;
 constexpr float kErrorEps = 1e-5f;
 
 // What the forward pass keeps of each token: κ, Wκ, the write u, and Wᵀq.
-enum TraceRow { kKey, kRecall, kWrite, kRead, kTraceRows };
+enum SavedRow { kKey, kRecall, kWrite, kRead, kSavedRows };
 
 // `each(j)` gives the lanes that start at j.
 template <class Each>
@@ -28,12 +28,12 @@ INLINE float dot(const float* a, const float* b, Index width) {
 // Pointers to rows of the caller's tensors hold d floats. All others are padded.
 class Token {
  public:
-  // `learner` is γ [d], b [d], α and β.
-  Token(Index d, float eps, bool stabilize, bool gated, const float* learner)
+  // `params` is γ [d], b [d], α and β.
+  Token(Index d, float eps, bool stabilize, bool gated, const float* params)
       : d_(d), width_(padded(d)), eps_(eps), stabilize_(stabilize), gated_(gated),
-        sharpness_(learner[2 * d]), threshold_(learner[2 * d + 1]), rows_(kRows, width_) {
-    std::copy_n(learner, d, rows_[kGain]);
-    std::copy_n(learner + d, d, rows_[kBias]);
+        sharpness_(params[2 * d]), threshold_(params[2 * d + 1]), rows_(kRows, width_) {
+    std::copy_n(params, d, rows_[kGain]);
+    std::copy_n(params + d, d, rows_[kBias]);
     std::fill_n(rows_[kReal], d, 1.0f);
   }
 
@@ -113,7 +113,7 @@ class Token {
     norm_backward(normalize(q, read), d_sum);
   }
 
-  void learner_gradient(float* into) {
+  void parameter_gradients(float* into) {
     std::copy_n(rows_[kGainGradient], d_, into);
     std::copy_n(rows_[kBiasGradient], d_, into + d_);
     into[2 * d_] = d_sharpness_;
