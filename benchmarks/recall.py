@@ -5,8 +5,8 @@ import json
 import torch
 
 from fastweight._model.ttt import TTTNetwork, TTTShape
-from fastweight._ops import native
 from fastweight._ops.head import head_loss
+from fastweight._ops.newton_schulz.cpu import orthogonalise
 from fastweight.optim import Muon, choose_precision, scale_rates, warmup_hold_decay
 
 PAIRS, KEYS, VALUES = 32, 256, 256
@@ -26,7 +26,7 @@ def accuracy_after_training(steps: int, seed: int) -> float:
     torch.manual_seed(seed)
     network = TTTNetwork(TTTShape(vocab_size=VOCABULARY, d_model=128, layers=2, start_token=0))
     matrices = network.hidden_matrices()
-    optimizer = Muon(network, matrices, 0.01, adamw_lr=0.01, _orthogonalise=native.orthogonalise)
+    optimizer = Muon(network, matrices, 0.01, adamw_lr=0.01, _orthogonalise=orthogonalise)
     schedule = warmup_hold_decay(1.0, steps, 20, steps / 2)
     for step in range(steps):
         # With all the pairs from the start there is a long plateau, so their number grows.

@@ -6,11 +6,14 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastweight._ops import head, kernels, native
+from fastweight._ops import head, kernels
+from fastweight._ops.add_norm import cpu as cpu_norm
 from fastweight._ops.add_norm import portable as portable_norm
+from fastweight._ops.delta_mixer import cpu as cpu_mixer
 from fastweight._ops.delta_mixer import portable
 from fastweight._ops.delta_rule import reference
 from fastweight._ops.linear import linear
+from fastweight._ops.mlp import cpu as cpu_mlp
 from fastweight._ops.mlp import portable as portable_mlp
 from support.forms import (
     INSTRUCTION_SETS,
@@ -52,7 +55,7 @@ def mixer_inputs(length, dtype, reset_share):
 @pytest.mark.parametrize("reset_share", [0, 0.3])
 def test_mixer(each_library, dtype, length, reset_share):
     definition = functools.partial(portable.mix, rule=reference.delta_rule)
-    check(native.mix, definition, mixer_inputs(length, dtype, reset_share), dtype)
+    check(cpu_mixer.mix, definition, mixer_inputs(length, dtype, reset_share), dtype)
 
 
 def test_the_convolution_is_torchs():
@@ -65,28 +68,28 @@ def test_the_convolution_is_torchs():
 def test_a_state_of_another_shape_is_refused():
     *inputs, state = mixer_inputs(4, torch.float32, 0)
     with pytest.raises(ValueError, match="fast weights"):
-        native.mix(*inputs, state[:1])
+        cpu_mixer.mix(*inputs, state[:1])
 
 
 @each_type
 @pytest.mark.parametrize("size", [3, 64, 70])
 def test_add_norm(each_library, dtype, size):
     inputs = (torch.randn(3, 45, size), torch.randn(3, 45, size).to(dtype), torch.randn(size))
-    forms = [functools.partial(form.add_norm, dropout=0.0) for form in (native, portable_norm)]
+    forms = [functools.partial(form.add_norm, dropout=0.0) for form in (cpu_norm, portable_norm)]
     check(*forms, inputs, dtype)
     check(*[functools.partial(form, None) for form in forms], inputs[1:], dtype)
 
 
 def test_dropout_is_fair_and_the_same_in_both_directions(each_library):
     branch = torch.ones(400, 250, requires_grad=True)
-    total, _ = native.add_norm(None, branch, torch.ones(250), 0.25)
+    total, _ = cpu_norm.add_norm(None, branch, torch.ones(250), 0.25)
     total.sum().backward()
     assert torch.equal(branch.grad, total)
     assert total.unique().tolist() == pytest.approx([0, 4 / 3])
     dropped = (total == 0).float()
     assert dropped.mean() == pytest.approx(0.25, abs=0.01)
     assert (dropped[:, 1:] * dropped[:, :-1]).mean() == pytest.approx(0.25**2, abs=0.005)
-    again, _ = native.add_norm(None, branch, torch.ones(250), 0.25)
+    again, _ = cpu_norm.add_norm(None, branch, torch.ones(250), 0.25)
     assert (dropped * (again == 0)).mean() == pytest.approx(0.25**2, abs=0.005)
 
 
@@ -94,7 +97,7 @@ def test_dropout_is_fair_and_the_same_in_both_directions(each_library):
 @pytest.mark.parametrize(("rows", "size"), [(5, 7), (300, 96)])
 def test_mlp(each_library, dtype, rows, size):
     shapes = ((2, rows, size), (3 * size, size), (size, 3 * size))
-    check(native.mlp, portable_mlp.mlp, [torch.randn(shape).to(dtype) for shape in shapes], dtype)
+    check(cpu_mlp.mlp, portable_mlp.mlp, [torch.randn(shape).to(dtype) for shape in shapes], dtype)
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(64, 300), (300, 64), (3, 2)])
@@ -141,6 +144,6 @@ def test_head_loss(dtype, choice, vocab_size):
 def test_a_nan_reaches_the_loss(each_library, dtype):
     x = torch.randn(4, 20).to(dtype)
     x[1, 3] = torch.nan
-    hidden = native.mlp(x, torch.randn(40, 20), torch.randn(20, 40))
+    hidden = cpu_mlp.mlp(x, torch.randn(40, 20), torch.randn(20, 40))
     losses = head.token_losses(hidden, torch.randn(33, 20), torch.zeros(4, dtype=torch.long))
     assert losses.isnan().tolist() == [False, True, False, False]

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fastweight._ops import native
+from fastweight._ops.newton_schulz import cpu
 from support.forms import INSTRUCTION_SETS, using_kernels, using_threads
 
 SHAPES = [(1, 1), (5, 3), (40, 50), (64, 64), (130, 32), (33, 200)]
@@ -22,7 +22,7 @@ def test_the_kernel_applies_the_quintic_to_each_singular_value(instruction_set):
     results = []
     for threads in (1, 3):
         with using_kernels(instruction_set), using_threads(threads):
-            results.append(native.orthogonalise([matrix.clone() for matrix in matrices]))
+            results.append(cpu.orthogonalise([matrix.clone() for matrix in matrices]))
     assert all(map(torch.equal, *results))
     torch.testing.assert_close(
         results[0], list(map(by_singular_values, matrices)), atol=1e-3, rtol=0
@@ -30,4 +30,4 @@ def test_the_kernel_applies_the_quintic_to_each_singular_value(instruction_set):
 
 
 def test_zero_stays_zero():
-    assert not native.orthogonalise([torch.zeros(8, 20)])[0].any()
+    assert not cpu.orthogonalise([torch.zeros(8, 20)])[0].any()

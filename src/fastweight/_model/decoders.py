@@ -8,8 +8,8 @@ import torch
 
 from fastweight._model.network import Network, State
 from fastweight._model.ttt import Block, LayerState, TTTNetwork
-from fastweight._ops import native
 from fastweight._ops.decode import LayerWeights, TokenStep
+from fastweight._ops.forms import runs_natively
 
 # With more rows than this, torch's matrix products win back their cost per call.
 _LARGEST_NATIVE_BATCH = 16
@@ -22,7 +22,7 @@ Step = Callable[[Sequence[int]], Logits]
 def make_step(network: Network, state: State) -> Step:
     """The fastest way to go on from `state`, which is not modified."""
     is_small = len(next(iter(state.values()))) <= _LARGEST_NATIVE_BATCH
-    if isinstance(network, TTTNetwork) and is_small and native.handles(network.head, network.head):
+    if isinstance(network, TTTNetwork) and is_small and runs_natively(network.head, network.head):
         return native_step(network, state)
     return portable_step(network, state)
 

@@ -1,1 +1,1 @@
-"""Tensor operations."""
+"""Tensor operations, a folder to each. docs/kernels.md describes their forms."""

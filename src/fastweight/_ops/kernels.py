@@ -4,7 +4,9 @@ import ctypes
 import functools
 import os
 import sysconfig
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +16,10 @@ from fastweight._progress import log
 
 INSTRUCTION_SETS = ("generic", "avx2", "avx512")
 CHOICE_VARIABLE = "FASTWEIGHT_KERNELS"
+ACTIVATION_TYPES = (torch.float32, torch.bfloat16)
+
+Argument = Tensor | int | float | None
+Function = TypeVar("Function", bound=Callable[..., object])
 
 
 def _open(instruction_set: str) -> ctypes.CDLL:
@@ -52,25 +58,63 @@ def library() -> ctypes.CDLL | None:
         return None
 
 
-def are_in_use(instruction_set: str) -> bool:
+def constant_when_compiled(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the seconds that importing dynamo takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@constant_when_compiled
+def is_loaded(instruction_set: str | None = None) -> bool:
+    """Whether there are kernels, or whether they are those of one instruction set."""
     loaded = library()
-    return loaded is not None and loaded._name.endswith(f"-{instruction_set}.so")
+    return loaded is not None and loaded._name.endswith(f"{instruction_set or ''}.so")
 
 
-def call(name: str, *arguments: Tensor | int | float | None) -> None:
+def address(tensor: Tensor) -> int:
+    """Where the values of a tensor lie, after checking that they do lie there, one by one."""
+    if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_neg():
+        raise InputError("The kernels need dense, contiguous tensors on the CPU.")
+    pointer, size = tensor.data_ptr(), tensor.nbytes
+    # A zero tensor has no memory, and FSDP frees that of the parameters that it is not using.
+    storage = tensor.untyped_storage()
+    if size and not (pointer and pointer + size <= storage.data_ptr() + storage.nbytes()):
+        raise InputError("The kernels cannot read a tensor whose storage is missing or too small.")
+    return pointer
+
+
+def bind(name: str, *arguments: Argument) -> Callable[[], None]:
+    """Prepare `call(name, *arguments)` to be made many times. The caller keeps the tensors."""
+    function, converted = _function(name), _convert(arguments)
+    return lambda: function(ctypes.c_int64(torch.get_num_threads()), *converted)
+
+
+def call(name: str, *arguments: Argument) -> None:
     """Run a kernel, which takes torch's thread count and then `arguments`.
 
     Tensors arrive as pointers, None as null, integers as int64 and floats as double. The kernel
     checks nothing, so the caller answers for shapes and types.
     """
-    converted: list[object] = [ctypes.c_int64(torch.get_num_threads())]
+    _function(name)(*_convert((torch.get_num_threads(), *arguments)))
+
+
+def _function(name: str) -> Callable[..., None]:
+    loaded = library()
+    if loaded is None:
+        raise InputError(
+            f"{name} needs fastweight's compiled kernels. Unset {CHOICE_VARIABLE}, or install GCC "
+            "or Clang and then reinstall fastweight."
+        )
+    return getattr(loaded, name)
+
+
+def _convert(arguments: tuple[Argument, ...]) -> list[object]:
+    converted: list[object] = []
     for argument in arguments:
-        if isinstance(argument, Tensor):
-            if not (argument.is_cpu and argument.is_contiguous()):
-                raise ValueError(f"{name} needs contiguous tensors on the CPU")
-            converted.append(ctypes.c_void_p(argument.data_ptr()))
+        if isinstance(argument, int):
+            converted.append(ctypes.c_int64(argument))
         elif isinstance(argument, float):
             converted.append(ctypes.c_double(argument))
         else:
-            converted.append(None if argument is None else ctypes.c_int64(argument))
-    getattr(library(), name)(*converted)
+            converted.append(None if argument is None else ctypes.c_void_p(address(argument)))
+    return converted

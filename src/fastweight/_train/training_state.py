@@ -1,6 +1,7 @@
 """Everything that changes as a run goes on, and how it gets into and out of a checkpoint."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 
 from torch import Tensor
@@ -9,8 +10,7 @@ from fastweight._distributed.process_group import ProcessGroup
 from fastweight._distributed.replica import shared_among
 from fastweight._errors import InputError
 from fastweight._model.network import Network
-from fastweight._ops import native
-from fastweight._ops.newton_schulz.portable import orthogonalise
+from fastweight._ops.newton_schulz import orthogonalise
 from fastweight._optim.adamw import AdamW
 from fastweight._optim.early_stopping import EarlyStopping
 from fastweight._optim.loss_scaler import LossScaler
@@ -43,7 +43,6 @@ def _make_optimizer(network: Network, plan: Plan, group: ProcessGroup) -> AdamW 
             network, plan.lr, plan.betas, weight_decay=plan.weight_decay, decay_all=plan.decay_all
         )
     is_small = network.shape.d_model <= _WIDEST_FOR_NATIVE_MUON
-    is_native = is_small and native.handles(network.head, network.head)
     return Muon(
         network,
         network.hidden_matrices(),
@@ -53,7 +52,7 @@ def _make_optimizer(network: Network, plan: Plan, group: ProcessGroup) -> AdamW 
         adamw_lr=plan.adamw_lr,
         adamw_betas=plan.betas,
         adamw_weight_decay=plan.adamw_weight_decay,
-        _orthogonalise=shared_among(group, native.orthogonalise if is_native else orthogonalise),
+        _orthogonalise=shared_among(group, functools.partial(orthogonalise, fit_in_cache=is_small)),
     )
 
 

@@ -2,12 +2,13 @@
 
 from torch import Tensor
 
-from fastweight._ops import native
-from fastweight._ops.add_norm import portable
+from fastweight._ops.add_norm import cpu, portable
+from fastweight._ops.forms import Forms
+
+_FORMS = Forms(portable.add_norm, cpu.add_norm)
 
 
 def add_norm(
     stream: Tensor | None, branch: Tensor, weight: Tensor, dropout: float
 ) -> tuple[Tensor, Tensor]:
-    form = native if native.handles(branch, weight) else portable
-    return form.add_norm(stream, branch, weight, dropout)
+    return _FORMS.pick(branch, stream, weight)(stream, branch, weight, dropout)

@@ -6,18 +6,16 @@ import torch
 from torch import Tensor
 
 from fastweight._errors import InputError
-from fastweight._ops import kernels
-from fastweight._ops.axiom import native, portable, reference
+from fastweight._ops.axiom import cpu, portable, reference
 from fastweight._ops.axiom.inner import Inner
+from fastweight._ops.forms import Forms
+from fastweight._ops.linear import without_autocast
 
 __all__ = ["Backend", "Inner", "axiom_rule"]
 
 Backend = Literal["native", "portable", "reference"]
-FORMS = {
-    "native": native.axiom_rule,
-    "portable": portable.axiom_rule,
-    "reference": reference.axiom_rule,
-}
+
+_FORMS = Forms(portable.axiom_rule, cpu.axiom_rule, reference=reference.axiom_rule)
 
 
 def axiom_rule(
@@ -42,30 +40,21 @@ def axiom_rule(
     """
     _check_shapes(qkv, rate, keep, state, resets, inner)
     dtype = torch.promote_types(qkv.dtype, torch.float32)
-    has_kernel = qkv.is_cpu and dtype == torch.float32 and kernels.library() is not None
-    backend = backend or ("native" if has_kernel else "portable")
-    if backend not in FORMS:
-        raise InputError(f"There is no {backend!r} backend. Use one of: {', '.join(FORMS)}.")
-    if backend == "native" and not has_kernel:
-        raise InputError(
-            "The native backend needs the compiled kernels, and CPU tensors of at most 32 bits. "
-            "Use the portable backend."
-        )
-    if qkv.shape[1] == 0:
-        return qkv[..., : state.shape[-1]].to(dtype), state.to(dtype)
+    qkv, rate, state = qkv.to(dtype), rate.to(dtype), state.to(dtype)
     gain, bias, sharpness, threshold = (parameter.to(dtype) for parameter in inner[:4])
-    inner = inner._replace(gain=gain, bias=bias, sharpness=sharpness, threshold=threshold)
+    inner = Inner(gain, bias, sharpness, threshold, inner.eps, inner.stabilize, inner.cut_gradient)
     keep = None if keep is None else keep.to(dtype)
-    with torch.autocast(qkv.device.type, enabled=False):
-        return FORMS[backend](
-            qkv.to(dtype), rate.to(dtype), keep, state.to(dtype), resets.bool(), inner
-        )
+    with without_autocast(qkv):
+        form = _FORMS.pick(qkv, backend=backend or "auto")
+        if qkv.shape[1] == 0:
+            return qkv[..., : state.shape[-1]], state
+        return form(qkv, rate, keep, state, resets.bool(), inner)
 
 
 def _check_shapes(
     qkv: Tensor, rate: Tensor, keep: Tensor | None, state: Tensor, resets: Tensor, inner: Inner
 ) -> None:
-    batch, length, d = len(qkv), qkv.shape[1], len(inner.gain)
+    batch, length, d = qkv.shape[0], qkv.shape[1], inner.gain.shape[0]
     for name, tensor, shape in (
         ("qkv", qkv, (batch, length, 3 * d)),
         ("rate", rate, (batch, length)),

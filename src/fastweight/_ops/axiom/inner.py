@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-# The engine fixes these, whatever a model's `norm_eps`. csrc/axiom*.h repeats them.
+# The engine fixes these, whatever a model's `norm_eps`. csrc/axiom repeats them.
 KEY_EPS = 1e-6
 ERROR_EPS = 1e-5
 STATE_LIMIT = 10.0

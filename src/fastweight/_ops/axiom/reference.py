@@ -9,7 +9,7 @@ from fastweight._ops.axiom.inner import ERROR_EPS, KEY_EPS, STATE_LIMIT, Inner
 def axiom_rule(
     qkv: Tensor, rate: Tensor, keep: Tensor | None, state: Tensor, resets: Tensor, inner: Inner
 ) -> tuple[Tensor, Tensor]:
-    """See `dispatch.axiom_rule`. Autograd holds several d×d matrices for every token."""
+    """See `axiom_rule` in this package. Autograd holds several d×d matrices for every token."""
 
     def norm(z: Tensor) -> Tensor:
         variance = z.var(1, correction=0, keepdim=True)

@@ -2,13 +2,13 @@
 
 from torch import Tensor
 
-from fastweight._ops import native
-from fastweight._ops.delta_mixer import portable
+from fastweight._ops.delta_mixer import cpu, cuda, portable
 from fastweight._ops.delta_mixer.portable import HEAD_SIZE, TAPS
-from fastweight._ops.delta_rule import cuda
-from fastweight._ops.delta_rule.portable import delta_rule
+from fastweight._ops.forms import Forms
 
 __all__ = ["HEAD_SIZE", "TAPS", "mix"]
+
+_FORMS = Forms(portable.mix, cpu.mix, cuda.mix)
 
 
 def mix(
@@ -19,7 +19,4 @@ def mix(
     history: Tensor,
     state: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if native.handles(projected, taps):
-        return native.mix(projected, taps, gate_bias, resets, history, state)
-    rule = cuda.fastest_rule(projected) if projected.is_cuda else delta_rule
-    return portable.mix(projected, taps, gate_bias, resets, history, state, rule)
+    return _FORMS.pick(projected, taps)(projected, taps, gate_bias, resets, history, state)

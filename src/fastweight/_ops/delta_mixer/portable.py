@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastweight._ops.delta_rule.portable import Rule, delta_rule
+from fastweight._ops.linear.portable import without_autocast
 
 HEAD_SIZE = 32
 TAPS = 4
@@ -48,11 +49,11 @@ def mix(
     """
     heads = state.shape[1]
     width = heads * HEAD_SIZE
-    with torch.autocast(projected.device.type, enabled=False):
+    with without_autocast(projected):
         qkv, gate, logits = projected.to(state.dtype).split([3 * width, width, 2 * heads], dim=-1)
         qkv, history = _convolve(qkv, taps, resets, history)
         q, k, v = F.silu(qkv).unflatten(-1, (3, heads, HEAD_SIZE)).unbind(2)
-        rate, forget = (logits + gate_bias).chunk(2, dim=-1)
+        rate, forget = (logits + gate_bias.to(state.dtype)).chunk(2, dim=-1)
         log_forget = F.logsigmoid(forget).masked_fill(resets[..., None], -torch.inf)
         out, state = rule(_unit(q), _unit(k), v, rate.sigmoid(), log_forget, state)
         out = F.rms_norm(out, (HEAD_SIZE,), eps=NORM_EPSILON).flatten(2) * F.silu(gate)

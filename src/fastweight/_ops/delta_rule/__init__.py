@@ -4,8 +4,17 @@ import torch
 from torch import Tensor
 
 from fastweight._errors import InputError
-from fastweight._ops import kernels, native
-from fastweight._ops.delta_rule import portable, reference
+from fastweight._ops.delta_rule import cpu, portable, reference
+from fastweight._ops.forms import Forms
+from fastweight._ops.linear import without_autocast
+
+_LARGEST_NATIVE_HEAD = max(cpu.HEAD_SIZES)
+_FORMS = Forms(
+    portable.delta_rule,
+    cpu.delta_rule,
+    reference=reference.delta_rule,
+    cpu_limits=f", with heads of at most {_LARGEST_NATIVE_HEAD}",
+)
 
 
 def gated_delta_rule(
@@ -53,22 +62,7 @@ def gated_delta_rule(
     if resets is not None:
         log_forget = log_forget.masked_fill(resets[..., None], -torch.inf)
     inputs = [x.to(dtype) for x in (q, k, v, rate, log_forget, state)]
-    with torch.autocast(q.device.type, enabled=False):
-        out, state = _choose_rule(backend, inputs[-1])(*inputs)
+    fits = max(state_shape[2:]) <= _LARGEST_NATIVE_HEAD
+    with without_autocast(q):
+        out, state = _FORMS.pick(inputs[0], fits=fits, backend=backend)(*inputs)
     return out.to(v.dtype), state
-
-
-def _choose_rule(backend: str, state: Tensor) -> portable.Rule:
-    if backend in ("reference", "portable"):
-        return reference.delta_rule if backend == "reference" else portable.delta_rule
-    if backend not in ("auto", "native"):
-        raise InputError(f"Unknown backend {backend!r}. Use auto, native, portable or reference.")
-    fits = state.dtype == torch.float32 and max(state.shape[2:]) <= max(native.HEAD_SIZES)
-    if state.is_cpu and fits and kernels.library() is not None:
-        return native.delta_rule
-    if backend == "native":
-        raise InputError(
-            "The native backend needs its compiled kernels, CPU tensors of at most float32 and "
-            f"heads of at most {max(native.HEAD_SIZES)}. Use backend='portable'."
-        )
-    return portable.delta_rule

@@ -2,9 +2,11 @@
 
 from torch import Tensor
 
-from fastweight._ops import native
-from fastweight._ops.mlp import portable
+from fastweight._ops.forms import Forms
+from fastweight._ops.mlp import cpu, portable
+
+_FORMS = Forms(portable.mlp, cpu.mlp)
 
 
 def mlp(x: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    return (native if native.handles(x, up) else portable).mlp(x, up, down)
+    return _FORMS.pick(x, up)(x, up, down)

@@ -5,6 +5,8 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
+from fastweight._ops.linear.portable import without_autocast
+
 # Keller Jordan's quintic. It gives up convergence for a steep slope at zero: every singular value
 # above about 0.002 of the Frobenius norm ends between 0.68 and 1.21.
 COEFFICIENTS = (3.4445, -4.7750, 2.0315)
@@ -20,7 +22,7 @@ def orthogonalise(matrices: list[Tensor], dtype: torch.dtype | None = None) -> l
         batches[wide.shape, wide.device].append(index)
     for (_, device), indices in batches.items():
         default = torch.bfloat16 if device.type == "cuda" else torch.float32
-        with torch.autocast(device.type, enabled=False):
+        with without_autocast(results[indices[0]]):
             batch = torch.stack([results[index] for index in indices])
             batch = _orthogonalise_wide(batch, dtype or default)
         for index, wide in zip(indices, batch.unbind(), strict=True):

@@ -1,0 +1,82 @@
+"""The output head and its loss, with the cross-entropy kernel of csrc/head."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from fastweight._ops import kernels
+from fastweight._ops.head.portable import ChunkedLoss, as_rows
+from fastweight._ops.kernels import ACTIVATION_TYPES
+from fastweight._ops.linear.cpu import multiply
+from fastweight._ops.operators import check, define, define_differentiable, sizes
+
+_TARGET_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint16, torch.uint8)
+
+
+def head_loss(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
+    return _head_loss(as_rows(hidden), head, targets.flatten())
+
+
+def token_losses(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
+    losses = _token_losses(as_rows(hidden.detach()), head.detach(), targets.flatten())
+    return losses.view(targets.shape)
+
+
+def _cross_entropy(logits: Tensor, targets: Tensor, with_gradient: bool) -> Tensor:
+    losses = logits.new_empty(len(logits), dtype=torch.float32)
+    settings = (logits.dtype == torch.bfloat16, *logits.shape, with_gradient)
+    kernels.call("cross_entropy", *settings, targets.long().contiguous(), logits, losses)
+    return losses
+
+
+_LOSS = ChunkedLoss(multiply, _cross_entropy)
+
+
+def _check(hidden: Tensor, head: Tensor, targets: Tensor) -> None:
+    (rows, size), (vocab_size, _) = sizes("hidden", hidden, 2), sizes("head", head, 2)
+    check("hidden", hidden, (rows, size), *ACTIVATION_TYPES)
+    check("head", head, (vocab_size, size))
+    check("targets", targets, (rows,), *_TARGET_TYPES)
+
+
+def _fake_losses(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
+    _check(hidden, head, targets)
+    return head.new_empty(targets.shape)
+
+
+def _run_losses(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
+    _check(hidden, head, targets)
+    return _LOSS.losses(hidden, head, targets)
+
+
+def _fake_forward(hidden: Tensor, head: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
+    _check(hidden, head, targets)
+    return head.new_empty(()), hidden.new_empty(hidden.shape), head.new_empty(head.shape)
+
+
+def _run_forward(hidden: Tensor, head: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
+    _check(hidden, head, targets)
+    return _LOSS.sum_and_gradients(hidden, head, targets)
+
+
+class _HeadLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Tensor) -> Tensor:
+        loss, *grads = _forward(*inputs)
+        ctx.save_for_backward(*grads)
+        return loss
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        grad_hidden, grad_head = ctx.saved_tensors
+        return grad_hidden * grad, grad_head * grad, None
+
+
+_ARGUMENTS = "(Tensor hidden, Tensor head, Tensor targets)"
+_head_loss, _forward = define_differentiable(
+    f"head_loss{_ARGUMENTS}", _run_forward, _fake_forward, _HeadLoss, outputs=1, saved=2
+)
+_token_losses = define(f"token_losses{_ARGUMENTS} -> Tensor", _run_losses, _fake_losses)

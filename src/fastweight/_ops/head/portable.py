@@ -1,0 +1,94 @@
+"""The output head and its loss in plain PyTorch, a few rows of logits at a time."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastweight._ops.linear.portable import compute_dtype
+
+IGNORED = -100
+"""A target that has no loss."""
+
+Product = Callable[[Tensor, Tensor], Tensor]
+
+
+def logit_rows(vocab_size: int, device: torch.device) -> int:
+    """How many rows of logits exist at once: a cache's worth on a CPU, enough to fill a GPU."""
+    return max(256, (1 << 21 if device.type == "cpu" else 1 << 26) // vocab_size)
+
+
+def cross_entropy(logits: Tensor, targets: Tensor, with_gradient: bool) -> Tensor:
+    """Each row's loss. `logits` is overwritten with their gradient if that is asked for."""
+    scored = targets >= 0
+    chosen = targets.clamp(min=0)[:, None]
+    log_probs = logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
+    losses = torch.where(scored, -log_probs.gather(1, chosen)[:, 0], 0.0)
+    if with_gradient:
+        probabilities = log_probs.exp_()
+        probabilities.scatter_(1, chosen, probabilities.gather(1, chosen) - 1)
+        logits.copy_(probabilities.mul_(scored[:, None]))
+    return losses
+
+
+class ChunkedLoss(NamedTuple):
+    """The loop over `hidden` [rows, d], in its type, with the two steps that a form may replace."""
+
+    matmul: Product
+    cross_entropy: Callable[[Tensor, Tensor, bool], Tensor]
+
+    def chunks(
+        self, hidden: Tensor, head: Tensor, targets: Tensor, with_gradient: bool
+    ) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
+        """Yield some rows, the head in their type, their losses and their logits' gradient."""
+        size = logit_rows(head.shape[0], hidden.device)
+        hidden, head = hidden.contiguous(), head.to(hidden.dtype)
+        for rows, wanted in zip(hidden.split(size), targets.split(size), strict=True):
+            logits = self.matmul(rows, head.T)
+            yield rows, head, self.cross_entropy(logits, wanted, with_gradient), logits
+
+    def losses(self, hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
+        return torch.cat([losses for _, _, losses, _ in self.chunks(hidden, head, targets, False)])
+
+    def sum_and_gradients(
+        self, hidden: Tensor, head: Tensor, targets: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The loss is a scalar, so its gradients can be formed at once and only scaled later."""
+        totals, grad_rows = [], []
+        grad_head = torch.zeros_like(head, memory_format=torch.contiguous_format)
+        for rows, weights, losses, grad_logits in self.chunks(hidden, head, targets, True):
+            totals.append(losses.sum())
+            grad_rows.append(self.matmul(grad_logits, weights))
+            grad_head += self.matmul(grad_logits.T, rows)
+        return torch.stack(totals).sum(), torch.cat(grad_rows), grad_head
+
+
+class _HeadLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, matmul: Product) -> Tensor:
+        loss, *grads = ChunkedLoss(matmul, cross_entropy).sum_and_gradients(hidden, head, targets)
+        ctx.save_for_backward(*grads)
+        return loss
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        grad_hidden, grad_head = ctx.saved_tensors
+        return grad_hidden * grad, grad_head * grad, None, None
+
+
+def as_rows(hidden: Tensor) -> Tensor:
+    return hidden.flatten(0, -2).to(compute_dtype(hidden))
+
+
+def head_loss(hidden: Tensor, head: Tensor, targets: Tensor, matmul: Product = torch.mm) -> Tensor:
+    return _HeadLoss.apply(as_rows(hidden), head, targets.flatten(), matmul)
+
+
+@torch.no_grad()
+def token_losses(
+    hidden: Tensor, head: Tensor, targets: Tensor, matmul: Product = torch.mm
+) -> Tensor:
+    losses = ChunkedLoss(matmul, cross_entropy).losses(as_rows(hidden), head, targets.flatten())
+    return losses.view(targets.shape)

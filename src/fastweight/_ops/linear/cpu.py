@@ -1,0 +1,110 @@
+"""Float32 matrix products by oneDNN or by the kernel of csrc/linear, where those beat torch.
+
+Torch sends float32 to MKL, which is slow on AMD: it leaves AVX-512 unused, and with AVX2 it spends
+a tenth of its time clearing the result and copying the factors.
+"""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastweight._ops import kernels
+from fastweight._ops.operators import check, define, define_autograd, sizes
+
+# Below this many multiplications, the cost of the call outweighs the gain.
+_SMALLEST_WORTH_DIVERTING = 1 << 22
+# Each thread of the native product packs the right factor for itself, which few rows do not repay.
+_FEWEST_ROWS_PER_THREAD = 128
+
+
+@functools.cache
+def _amd_instruction_set() -> str | None:
+    cpu_info = Path("/proc/cpuinfo")
+    is_amd = cpu_info.exists() and "AuthenticAMD" in cpu_info.read_text()
+    return torch.backends.cpu.get_cpu_capability() if is_amd else None
+
+
+@kernels.constant_when_compiled
+def _faster_library() -> str | None:
+    if _amd_instruction_set() == "AVX512" and torch.backends.mkldnn.is_available():
+        return "onednn"
+    return "kernel" if _amd_instruction_set() == "AVX2" and kernels.is_loaded("avx2") else None
+
+
+def _is_large(a: Tensor, b: Tensor) -> bool:
+    return a.numel() * b.shape[1] >= _SMALLEST_WORTH_DIVERTING
+
+
+def may_beat_torch(a: Tensor, b: Tensor) -> bool:
+    """False leaves `a @ b` to torch, and with it the complaint if the two do not match."""
+    return (
+        a.is_cpu
+        and b.is_cpu
+        # A graph must serve every size, so there the operator looks at the size when it runs.
+        and (torch.compiler.is_compiling() or _is_large(a, b))
+        and a.dtype == b.dtype == torch.float32
+        and a.layout == b.layout == torch.strided
+        and a.shape[-1] == b.shape[0]
+        and _faster_library() is not None
+    )
+
+
+def linear(x: Tensor, weight: Tensor) -> Tensor:
+    rows = x.reshape(-1, x.shape[-1]).contiguous()
+    return matmul(rows, weight.T).view(*x.shape[:-1], weight.shape[0])
+
+
+def multiply(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b` inside an operator that has checked them. The result may be transposed in memory."""
+    library = _faster_library() if a.dtype == torch.float32 and _is_large(a, b) else None
+    if library == "onednn":
+        # oneDNN copies a left factor that is transposed, so give it the smaller one.
+        if not a.is_contiguous() and b.numel() < a.numel():
+            return torch.ops.mkldnn._linear_pointwise(b.T, a, None, "none", [], "").T
+        return torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
+    rows = a.shape[0]
+    out = a.new_empty(rows, b.shape[1])
+    if library and a.is_contiguous() and rows >= _FEWEST_ROWS_PER_THREAD * torch.get_num_threads():
+        is_transposed = not b.is_contiguous()
+        stored = b.T.contiguous() if is_transposed else b
+        kernels.call("matmul", rows, *b.shape, is_transposed, a, stored, out)
+        return out
+    return torch.mm(a, b, out=out)  # With `out`, autocast cannot change the result's type.
+
+
+def _check(a: Tensor, b: Tensor) -> tuple[int, int]:
+    (rows, inner), (_, columns) = sizes("a", a, 2), sizes("b", b, 2)
+    check("a", a, (rows, inner))
+    check("b", b, (inner, columns))
+    return rows, columns
+
+
+def _fake(a: Tensor, b: Tensor) -> Tensor:
+    return a.new_empty(_check(a, b))
+
+
+def _run(a: Tensor, b: Tensor) -> Tensor:
+    _check(a, b)
+    return multiply(a, b).contiguous()
+
+
+class _Matmul(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
+        ctx.save_for_backward(a, b)
+        return matmul(a, b)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        a, b = ctx.saved_tensors
+        grad_a = matmul(grad.contiguous(), b.T) if ctx.needs_input_grad[0] else None
+        # `b` is usually a weight's transpose, and this gives the gradient the weight's layout.
+        grad_b = matmul(grad.T, a).T if ctx.needs_input_grad[1] else None
+        return grad_a, grad_b
+
+
+matmul = define("matmul(Tensor a, Tensor b) -> Tensor", _run, _fake)
+define_autograd(matmul, _Matmul)

@@ -1,0 +1,25 @@
+"""The Newton–Schulz steps by the kernel of csrc/newton_schulz, one matrix to a thread."""
+
+import torch
+from torch import Tensor
+
+from fastweight._ops import kernels
+from fastweight._ops.operators import check, define, sizes
+
+
+def _fake(matrices: list[Tensor]) -> list[Tensor]:
+    for matrix in matrices:
+        check("Each matrix", matrix, sizes("Each matrix", matrix, 2))
+    return [matrix.new_empty(matrix.shape) for matrix in matrices]
+
+
+def _run(matrices: list[Tensor]) -> list[Tensor]:
+    results = _fake(matrices)
+    torch._foreach_copy_(results, matrices)
+    largest_first = sorted(results, key=Tensor.numel, reverse=True)
+    table = torch.tensor([(kernels.address(x), *x.shape) for x in largest_first], device="cpu")
+    kernels.call("orthogonalise_all", len(results), table)
+    return results
+
+
+orthogonalise = define("orthogonalise(Tensor[] matrices) -> Tensor[]", _run, _fake)
