@@ -6,7 +6,7 @@ import os
 import sysconfig
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,6 +20,13 @@ ACTIVATION_TYPES = (torch.float32, torch.bfloat16)
 
 Argument = Tensor | int | float | None
 Function = TypeVar("Function", bound=Callable[..., object])
+
+_C_TYPES: dict[type, Any] = {
+    bool: ctypes.c_int64,
+    int: ctypes.c_int64,
+    float: ctypes.c_double,
+    type(None): ctypes.c_void_p,
+}
 
 
 def _open(instruction_set: str) -> ctypes.CDLL:
@@ -68,7 +75,9 @@ def constant_when_compiled(function: Function) -> Function:
 def is_loaded(instruction_set: str | None = None) -> bool:
     """Whether there are kernels, or whether they are those of one instruction set."""
     loaded = library()
-    return loaded is not None and loaded._name.endswith(f"{instruction_set or ''}.so")
+    if loaded is None or instruction_set is None:
+        return loaded is not None
+    return loaded._name.endswith(f"-{instruction_set}.so")
 
 
 def address(tensor: Tensor) -> int:
@@ -85,8 +94,8 @@ def address(tensor: Tensor) -> int:
 
 def bind(name: str, *arguments: Argument) -> Callable[[], None]:
     """Prepare `call(name, *arguments)` to be made many times. The caller keeps the tensors."""
-    function, converted = _function(name), _convert(arguments)
-    return lambda: function(ctypes.c_int64(torch.get_num_threads()), *converted)
+    function, values = _prepare(name, arguments)
+    return lambda: function(torch.get_num_threads(), *values)
 
 
 def call(name: str, *arguments: Argument) -> None:
@@ -95,26 +104,20 @@ def call(name: str, *arguments: Argument) -> None:
     Tensors arrive as pointers, None as null, integers as int64 and floats as double. The kernel
     checks nothing, so the caller answers for shapes and types.
     """
-    _function(name)(*_convert((torch.get_num_threads(), *arguments)))
+    function, values = _prepare(name, arguments)
+    function(torch.get_num_threads(), *values)
 
 
-def _function(name: str) -> Callable[..., None]:
+def _prepare(name: str, arguments: tuple[Any, ...]) -> tuple[Any, list[Any]]:
     loaded = library()
     if loaded is None:
         raise InputError(
             f"{name} needs fastweight's compiled kernels. Unset {CHOICE_VARIABLE}, or install GCC "
             "or Clang and then reinstall fastweight."
         )
-    return getattr(loaded, name)
-
-
-def _convert(arguments: tuple[Argument, ...]) -> list[object]:
-    converted: list[object] = []
-    for argument in arguments:
-        if isinstance(argument, int):
-            converted.append(ctypes.c_int64(argument))
-        elif isinstance(argument, float):
-            converted.append(ctypes.c_double(argument))
-        else:
-            converted.append(None if argument is None else ctypes.c_void_p(address(argument)))
-    return converted
+    function = getattr(loaded, name)
+    if function.argtypes is None:
+        types = [_C_TYPES.get(type(x), ctypes.c_void_p) for x in arguments]
+        function.restype, function.argtypes = None, [ctypes.c_int64, *types]
+    # Asking whether something is a Tensor is slow when it is not one.
+    return function, [x if type(x) in _C_TYPES else address(x) for x in arguments]

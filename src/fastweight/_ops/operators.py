@@ -11,12 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from fastweight._errors import InputError
 
 Operator = Callable[..., Any]
 
 _LIBRARY = torch.library.Library("fastweight", "DEF")
+_CPU = torch._C.DispatchKey.CPU
 
 
 def check(name: str, tensor: Tensor, shape: Sequence[int], *dtypes: torch.dtype) -> None:
@@ -36,13 +38,18 @@ def sizes(name: str, tensor: Tensor, dimensions: int) -> torch.Size:
     return tensor.shape
 
 
+def empty_like(tensor: Tensor) -> Tensor:
+    """Room for a kernel's result, which is contiguous whatever the layout of `tensor`."""
+    return torch.empty_like(tensor, memory_format=torch.contiguous_format)
+
+
 def define(schema: str, kernel: Operator, fake: Operator) -> Operator:
     """An operator without a gradient. `fake` checks the arguments and gives empty results."""
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
 
     def on_cpu(*arguments: Any) -> Any:
-        # Dynamo gets here from a caller that it has left uncompiled, and cannot follow ctypes.
-        if torch.compiler.is_dynamo_compiling():
+        # Dynamo enters a kernel whose caller it has left uncompiled, and cannot follow ctypes.
+        if is_dynamo_compiling():
             return torch.compiler.disable(kernel)(*arguments)
         return kernel(*arguments)
 
@@ -54,22 +61,9 @@ def define(schema: str, kernel: Operator, fake: Operator) -> Operator:
         return fake(*arguments)
 
     _LIBRARY.impl(name, on_cpu, "CPU")
-    torch.library.register_fake(f"fastweight::{name}", on_meta, lib=_LIBRARY)
+    # Fake tensors use this too. `register_fake` would add a millisecond to the import each time.
+    _LIBRARY.impl(name, on_meta, "Meta")
     return getattr(torch.ops.fastweight, name).default
-
-
-def define_autograd(operator: Any, rule: type[torch.autograd.Function]) -> None:
-    """Run `rule` in place of `operator` whenever a derivative is wanted."""
-
-    def on_autograd(keys: Any, *arguments: Any) -> Any:
-        # Under forward-mode AD the rule raises, where the kernel would drop the tangent silently.
-        is_dual = forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled()
-        if is_dual or (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)):
-            return rule.apply(*arguments)
-        with torch._C._AutoDispatchBelowAutograd():
-            return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
-
-    _LIBRARY.impl(operator, on_autograd, "Autograd", with_keyset=True)
 
 
 def define_differentiable(
@@ -79,21 +73,45 @@ def define_differentiable(
     rule: type[torch.autograd.Function],
     *,
     outputs: int,
-    saved: int,
+    saved: int = 0,
     inference: Operator | None = None,
-) -> tuple[Operator, Operator]:
-    """The operator NAME, and NAME_forward for its `rule` to call.
+) -> Operator:
+    """The operator NAME, in whose place `rule` runs whenever a derivative is wanted.
 
-    `kernel` and `fake` give the outputs and then the tensors that the backward pass needs, which
-    only NAME_forward returns. `inference` is a cheaper kernel that gives just the outputs.
+    `kernel` and `fake` give the outputs and then the `saved` tensors that the backward pass needs.
+    A second operator, NAME_forward, returns them all, and `rule` gets it as its last argument.
+    `inference` is a cheaper kernel that gives only the outputs.
     """
     name, arguments = signature.split("(", 1)
     wanted = slice(outputs) if outputs > 1 else 0
-    operator = define(
-        f"{signature} -> ({', '.join(['Tensor'] * outputs)})",
-        inference or (lambda *given: kernel(*given)[wanted]),
-        lambda *given: fake(*given)[wanted],
-    )
-    define_autograd(operator, rule)
-    results = ", ".join(["Tensor"] * (outputs + saved))
-    return operator, define(f"{name}_forward({arguments} -> ({results})", kernel, fake)
+
+    def only_outputs(function: Operator) -> Operator:
+        return (lambda *given: function(*given)[wanted]) if saved else function
+
+    def results(count: int) -> str:
+        return f" -> ({', '.join(['Tensor'] * count)})"
+
+    inference = inference or only_outputs(kernel)
+    operator: Any = define(signature + results(outputs), inference, only_outputs(fake))
+    forward = operator
+    if saved:
+        forward = define(f"{name}_forward({arguments}{results(outputs + saved)}", kernel, fake)
+
+    def on_autograd(keys: Any, *given: Any) -> Any:
+        if is_dynamo_compiling():
+            return torch.compiler.disable(on_autograd)(keys, *given)
+        keys = keys & torch._C._after_autograd_keyset
+        # With no tracer, mode or special tensor about, the dispatcher would come straight back.
+        is_plain = keys.highestPriorityTypeId() == _CPU
+        # Under forward-mode AD the rule raises, where the kernel would drop the tangent silently.
+        is_dual = forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled()
+        if is_dual or (torch.is_grad_enabled() and torch._C._any_requires_grad(*given)):
+            return rule.apply(*given, kernel if is_plain else forward)
+        if is_plain:
+            return inference(*given)
+        with torch._C._AutoDispatchBelowAutograd():
+            return operator.redispatch(keys, *given)
+
+    # `torch.library.register_autograd` does the same, but rereads the schema on every call.
+    _LIBRARY.impl(name, on_autograd, "Autograd", with_keyset=True)
+    return operator

@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 from fastweight._errors import InputError
 from fastweight._ops import kernels
 from fastweight._ops.kernels import ACTIVATION_TYPES
-from fastweight._ops.operators import check, define, define_differentiable, sizes
+from fastweight._ops.operators import check, define, define_differentiable, empty_like, sizes
 
 _BLOCK = 64  # kBlock in csrc/common/rows.h
 
@@ -26,8 +26,9 @@ def add_norm(
 def _check_shared(
     name: str, rows: Tensor, weight: Tensor, dropout: float, seed: Tensor | None
 ) -> None:
-    check("weight", weight, sizes("weight", weight, 1))
-    check(name, rows, (*rows.shape[:-1], *weight.shape), *ACTIVATION_TYPES)
+    (size,) = sizes("weight", weight, 1)
+    check("weight", weight, (size,))
+    check(name, rows, (*rows.shape[:-1], size), *ACTIVATION_TYPES)
     if not 0 <= dropout < 1 or (dropout and seed is None):
         raise InputError(f"A dropout of {dropout} must be in [0, 1), and needs a seed unless 0.")
     if seed is not None:
@@ -47,7 +48,7 @@ def _fake_forward(
     _check_shared("branch", branch, weight, dropout, seed)
     if stream is not None:
         check("stream", stream, shape)
-    return weight.new_empty(shape), branch.new_empty(shape), weight.new_empty(shape[:-1])
+    return weight.new_empty(*shape), empty_like(branch), weight.new_empty(math.prod(shape[:-1]))
 
 
 def _run_forward(
@@ -72,9 +73,9 @@ def _fake_backward(
     shape = grad_normed.shape
     _check_shared("grad_normed", grad_normed, weight, dropout, seed)
     check("total", total, shape)
-    check("inverse_rms", inverse_rms, shape[:-1])
+    check("inverse_rms", inverse_rms, (math.prod(shape[:-1]),))
     check("grad_total", grad_total, shape)
-    return total.new_empty(shape), grad_normed.new_empty(shape), weight.new_empty(weight.shape)
+    return empty_like(total), empty_like(grad_normed), empty_like(weight)
 
 
 def _run_backward(*arguments: Any) -> tuple[Tensor, ...]:
@@ -89,8 +90,9 @@ def _run_backward(*arguments: Any) -> tuple[Tensor, ...]:
 class _AddNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
-        total, normed, inverse_rms = _forward(*arguments)
-        _, _, weight, ctx.dropout, seed = arguments
+        *inputs, forward = arguments
+        total, normed, inverse_rms = forward(*inputs)
+        _, _, weight, ctx.dropout, seed = inputs
         ctx.save_for_backward(total, weight, inverse_rms, seed)
         return total, normed
 
@@ -100,10 +102,10 @@ class _AddNorm(torch.autograd.Function):
         *saved, seed = ctx.saved_tensors
         grad_stream, grad_branch, grad_weight = _backward(*saved, *grads, ctx.dropout, seed)
         grad_stream = grad_stream if ctx.needs_input_grad[0] else None
-        return grad_stream, grad_branch, grad_weight, None, None
+        return grad_stream, grad_branch, grad_weight, None, None, None
 
 
-_add_norm, _forward = define_differentiable(
+_add_norm = define_differentiable(
     "add_norm(Tensor? stream, Tensor branch, Tensor weight, float dropout, Tensor? seed)",
     _run_forward,
     _fake_forward,

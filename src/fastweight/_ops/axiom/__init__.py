@@ -40,8 +40,9 @@ def axiom_rule(
     """
     _check_shapes(qkv, rate, keep, state, resets, inner)
     dtype = torch.promote_types(qkv.dtype, torch.float32)
-    qkv, rate, state = qkv.to(dtype), rate.to(dtype), state.to(dtype)
-    gain, bias, sharpness, threshold = (parameter.to(dtype) for parameter in inner[:4])
+    qkv, rate, state, gain, bias, sharpness, threshold = (
+        x if x.dtype == dtype else x.to(dtype) for x in (qkv, rate, state, *inner[:4])
+    )
     inner = Inner(gain, bias, sharpness, threshold, inner.eps, inner.stabilize, inner.cut_gradient)
     keep = None if keep is None else keep.to(dtype)
     with without_autocast(qkv):

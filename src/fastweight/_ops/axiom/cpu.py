@@ -101,9 +101,10 @@ def _run_backward(*arguments: Any) -> tuple[Tensor, ...]:
 class _AxiomRule(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
-        output, final, *saved = _forward(*arguments)
-        *inputs, ctx.eps, ctx.stabilize, ctx.cut_gradient = arguments
-        ctx.save_for_backward(*inputs, *saved, final)
+        *inputs, forward = arguments
+        output, final, *saved = forward(*inputs)
+        *tensors, ctx.eps, ctx.stabilize, ctx.cut_gradient = inputs
+        ctx.save_for_backward(*tensors, *saved, final)
         if ctx.cut_gradient:
             ctx.mark_non_differentiable(final)
         return output, final
@@ -116,11 +117,11 @@ class _AxiomRule(torch.autograd.Function):
         settings = (ctx.eps, ctx.stabilize, with_state)
         qkv, rate, keep, state, params = _backward(*ctx.saved_tensors, *upstream, *settings)
         keep, state = keep if ctx.needs_input_grad[2] else None, state if with_state else None
-        return qkv, rate, keep, state, params, None, None, None, None
+        return qkv, rate, keep, state, params, None, None, None, None, None
 
 
 _INPUTS = "Tensor qkv, Tensor rate, Tensor? keep, Tensor state, Tensor params, Tensor resets"
-_axiom_rule, _forward = define_differentiable(
+_axiom_rule = define_differentiable(
     f"axiom_rule({_INPUTS}, float eps, bool stabilize, bool cut_gradient)",
     _run_forward,
     _fake_forward,

@@ -11,7 +11,7 @@ from torch import Tensor
 from fastweight._errors import InputError
 from fastweight._ops import kernels
 from fastweight._ops.delta_mixer.portable import HEAD_SIZE, TAPS
-from fastweight._ops.operators import check, define, sizes
+from fastweight._ops.operators import check, define, empty_like, sizes
 
 
 class LayerWeights(NamedTuple):
@@ -51,7 +51,7 @@ def _fake(
     for history, fast_weights in zip(state[::2], state[1::2], strict=True):
         check("the history", history, (batch, TAPS - 1, 3 * width))
         check("the fast weights", fast_weights, (batch, heads, HEAD_SIZE, HEAD_SIZE))
-    return embedding.new_empty(batch, vocab), [x.new_empty(x.shape) for x in state]
+    return embedding.new_empty(batch, vocab), [empty_like(x) for x in state]
 
 
 class _BoundCall:

@@ -11,7 +11,7 @@ from fastweight._ops import kernels
 from fastweight._ops.delta_mixer.portable import HEAD_SIZE, TAPS
 from fastweight._ops.delta_rule.cpu import checkpoints_shape
 from fastweight._ops.kernels import ACTIVATION_TYPES
-from fastweight._ops.operators import check, define, define_differentiable, sizes
+from fastweight._ops.operators import check, define, define_differentiable, empty_like, sizes
 
 
 def mix(
@@ -47,7 +47,7 @@ def _fake_forward(*inputs: Tensor, saves: bool = True) -> tuple[Tensor, ...]:
     batch, length, heads = _check(*inputs)
     projected, *_, history, state = inputs
     out = projected.new_empty(batch, length, heads * HEAD_SIZE)
-    results = (out, history.new_empty(history.shape), state.new_empty(state.shape))
+    results = (out, empty_like(history), empty_like(state))
     if not saves:
         return results
     return *results, state.new_empty(checkpoints_shape(batch, length, heads, HEAD_SIZE))
@@ -72,7 +72,7 @@ def _fake_backward(*tensors: Tensor) -> tuple[Tensor, ...]:
     check("checkpoints", checkpoints, checkpoints_shape(batch, length, heads, HEAD_SIZE))
     check("grad_out", grad_out, (batch, length, heads * HEAD_SIZE), inputs[0].dtype)
     check("grad_history", grad_history, inputs[-1].shape)
-    return tuple(x.new_empty(x.shape) for x in (*inputs[:3], grad_history, grad_state))
+    return tuple(empty_like(x) for x in (*inputs[:3], grad_history, grad_state))
 
 
 def _run_backward(*tensors: Tensor) -> tuple[Tensor, ...]:
@@ -91,8 +91,9 @@ def _run_backward(*tensors: Tensor) -> tuple[Tensor, ...]:
 
 class _Mix(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
-        *outputs, checkpoints = _forward(*inputs)
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        *inputs, forward = arguments
+        *outputs, checkpoints = forward(*inputs)
         ctx.save_for_backward(*inputs[:-1], checkpoints)
         return tuple(outputs)
 
@@ -100,11 +101,11 @@ class _Mix(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         projected, taps, gate_bias, history, state = _backward(*ctx.saved_tensors, *grads)
-        return projected, taps, gate_bias, None, history, state
+        return projected, taps, gate_bias, None, history, state, None
 
 
 _INPUTS = "Tensor projected, Tensor taps, Tensor gate_bias, Tensor resets, Tensor history"
-_mix, _forward = define_differentiable(
+_mix = define_differentiable(
     f"delta_mixer({_INPUTS}, Tensor state)",
     _run_forward,
     _fake_forward,

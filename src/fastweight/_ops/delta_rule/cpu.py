@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from fastweight._errors import InputError
 from fastweight._ops import kernels
-from fastweight._ops.operators import check, define, define_differentiable, sizes
+from fastweight._ops.operators import check, define, define_differentiable, empty_like, sizes
 
 HEAD_SIZES = (32, 64, 128)
 _CHUNK = 16  # kChunk in csrc/common/recurrence.h
@@ -58,7 +58,7 @@ def _fake_forward(*inputs: Tensor) -> tuple[Tensor, ...]:
 def _run_forward(*inputs: Tensor, saves: bool = True) -> tuple[Tensor, ...]:
     _check(*inputs)
     q, k, v, rate, log_forget = (x.contiguous() for x in inputs[:-1])
-    out, state = q.new_empty(q.shape), inputs[-1].clone(memory_format=torch.contiguous_format)
+    out, state = empty_like(q), inputs[-1].clone(memory_format=torch.contiguous_format)
     forget = log_forget.exp()
     checkpoints = q.new_empty(checkpoints_shape(*q.shape)) if saves else None
     kernels.call("delta_rule_forward", *q.shape, q, k, v, rate, forget, state, out, checkpoints)
@@ -70,7 +70,7 @@ def _fake_backward(*tensors: Tensor) -> tuple[Tensor, ...]:
     _check(*inputs, grad_state)
     check("checkpoints", checkpoints, checkpoints_shape(*inputs[0].shape))
     check("grad_out", grad_out, inputs[0].shape)
-    return tuple(x.new_empty(x.shape) for x in (*inputs, grad_state))
+    return tuple(empty_like(x) for x in (*inputs, grad_state))
 
 
 def _run_backward(*tensors: Tensor) -> tuple[Tensor, ...]:
@@ -83,18 +83,19 @@ def _run_backward(*tensors: Tensor) -> tuple[Tensor, ...]:
 
 class _DeltaRule(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-        out, state, *saved = _forward(*inputs)
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
+        *inputs, forward = arguments
+        out, state, *saved = forward(*inputs)
         ctx.save_for_backward(*inputs[:4], *saved)
         return out, state
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, ...]:
-        return _backward(*ctx.saved_tensors, *grads)
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return *_backward(*ctx.saved_tensors, *grads), None
 
 
-_delta_rule, _forward = define_differentiable(
+_delta_rule = define_differentiable(
     "delta_rule(Tensor q, Tensor k, Tensor v, Tensor rate, Tensor log_forget, Tensor state)",
     _run_forward,
     _fake_forward,

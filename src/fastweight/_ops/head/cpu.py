@@ -10,7 +10,7 @@ from fastweight._ops import kernels
 from fastweight._ops.head.portable import ChunkedLoss, as_rows
 from fastweight._ops.kernels import ACTIVATION_TYPES
 from fastweight._ops.linear.cpu import multiply
-from fastweight._ops.operators import check, define, define_differentiable, sizes
+from fastweight._ops.operators import check, define, define_differentiable, empty_like, sizes
 
 _TARGET_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint16, torch.uint8)
 
@@ -53,7 +53,7 @@ def _run_losses(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
 
 def _fake_forward(hidden: Tensor, head: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
     _check(hidden, head, targets)
-    return head.new_empty(()), hidden.new_empty(hidden.shape), head.new_empty(head.shape)
+    return head.new_empty(()), empty_like(hidden), empty_like(head)
 
 
 def _run_forward(hidden: Tensor, head: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
@@ -63,20 +63,21 @@ def _run_forward(hidden: Tensor, head: Tensor, targets: Tensor) -> tuple[Tensor,
 
 class _HeadLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *inputs: Tensor) -> Tensor:
-        loss, *grads = _forward(*inputs)
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        *inputs, forward = arguments
+        loss, *grads = forward(*inputs)
         ctx.save_for_backward(*grads)
         return loss
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
         grad_hidden, grad_head = ctx.saved_tensors
-        return grad_hidden * grad, grad_head * grad, None
+        return grad_hidden * grad, grad_head * grad, None, None
 
 
 _ARGUMENTS = "(Tensor hidden, Tensor head, Tensor targets)"
-_head_loss, _forward = define_differentiable(
+_head_loss = define_differentiable(
     f"head_loss{_ARGUMENTS}", _run_forward, _fake_forward, _HeadLoss, outputs=1, saved=2
 )
 _token_losses = define(f"token_losses{_ARGUMENTS} -> Tensor", _run_losses, _fake_losses)

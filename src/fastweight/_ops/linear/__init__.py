@@ -1,5 +1,6 @@
 """Matrix products by whichever way is fastest on this processor."""
 
+import torch
 from torch import Tensor
 
 from fastweight._ops.forms import is_transformed
@@ -9,15 +10,21 @@ from fastweight._ops.linear.portable import compute_dtype, without_autocast
 __all__ = ["compute_dtype", "linear", "matmul", "without_autocast"]
 
 
+def _is_large(a: Tensor, columns: int) -> bool:
+    # A graph must serve every size, so there the operator looks at the size when it runs.
+    return torch.compiler.is_compiling() or cpu.is_large(a, columns)
+
+
 def _is_diverted(a: Tensor, b: Tensor) -> bool:
-    """oneDNN needs none of our kernels, so the usual rule of `Forms` does not apply."""
+    """oneDNN needs none of our kernels, so the rule of `Forms` does not apply."""
     return cpu.may_beat_torch(a, b) and compute_dtype(a) == a.dtype and not is_transformed()
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b` for two matrices."""
-    return (cpu if _is_diverted(a, b) else portable).matmul(a, b)
+    return (cpu if _is_large(a, b.shape[1]) and _is_diverted(a, b) else portable).matmul(a, b)
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
-    return (cpu if _is_diverted(x, weight.T) else portable).linear(x, weight)
+    is_diverted = _is_large(x, weight.shape[0]) and _is_diverted(x, weight.T)
+    return (cpu if is_diverted else portable).linear(x, weight)

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fastweight._ops import kernels
-from fastweight._ops.operators import check, define, define_autograd, sizes
+from fastweight._ops.operators import Operator, check, define_differentiable, sizes
 
 # Below this many multiplications, the cost of the call outweighs the gain.
 _SMALLEST_WORTH_DIVERTING = 1 << 22
@@ -34,8 +35,9 @@ def _faster_library() -> str | None:
     return "kernel" if _amd_instruction_set() == "AVX2" and kernels.is_loaded("avx2") else None
 
 
-def _is_large(a: Tensor, b: Tensor) -> bool:
-    return a.numel() * b.shape[1] >= _SMALLEST_WORTH_DIVERTING
+def is_large(a: Tensor, columns: int) -> bool:
+    """Whether the product of `a` and a matrix with so many columns is worth taking from torch."""
+    return a.numel() * columns >= _SMALLEST_WORTH_DIVERTING
 
 
 def may_beat_torch(a: Tensor, b: Tensor) -> bool:
@@ -43,8 +45,6 @@ def may_beat_torch(a: Tensor, b: Tensor) -> bool:
     return (
         a.is_cpu
         and b.is_cpu
-        # A graph must serve every size, so there the operator looks at the size when it runs.
-        and (torch.compiler.is_compiling() or _is_large(a, b))
         and a.dtype == b.dtype == torch.float32
         and a.layout == b.layout == torch.strided
         and a.shape[-1] == b.shape[0]
@@ -53,26 +53,41 @@ def may_beat_torch(a: Tensor, b: Tensor) -> bool:
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
-    rows = x.reshape(-1, x.shape[-1]).contiguous()
-    return matmul(rows, weight.T).view(*x.shape[:-1], weight.shape[0])
+    return matmul(as_matrix(x).contiguous(), weight.T).view(*x.shape[:-1], weight.shape[0])
 
 
 def multiply(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b` inside an operator that has checked them. The result may be transposed in memory."""
-    library = _faster_library() if a.dtype == torch.float32 and _is_large(a, b) else None
+    columns = b.shape[1]
+    library = _faster_library() if is_large(a, columns) and a.dtype == torch.float32 else None
     if library == "onednn":
         # oneDNN copies a left factor that is transposed, so give it the smaller one.
         if not a.is_contiguous() and b.numel() < a.numel():
             return torch.ops.mkldnn._linear_pointwise(b.T, a, None, "none", [], "").T
         return torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
-    rows = a.shape[0]
-    out = a.new_empty(rows, b.shape[1])
-    if library and a.is_contiguous() and rows >= _FEWEST_ROWS_PER_THREAD * torch.get_num_threads():
-        is_transposed = not b.is_contiguous()
+    if (
+        library
+        and a.is_contiguous()
+        and len(a) >= _FEWEST_ROWS_PER_THREAD * torch.get_num_threads()
+    ):
+        is_transposed, out = not b.is_contiguous(), a.new_empty(len(a), columns)
         stored = b.T.contiguous() if is_transposed else b
-        kernels.call("matmul", rows, *b.shape, is_transposed, a, stored, out)
+        kernels.call("matmul", len(a), *b.shape, is_transposed, a, stored, out)
         return out
-    return torch.mm(a, b, out=out)  # With `out`, autocast cannot change the result's type.
+    if torch.is_autocast_enabled("cpu"):  # With `out`, it cannot change the result's type.
+        return torch.mm(a, b, out=a.new_empty(len(a), columns))
+    return torch.mm(a, b)
+
+
+def multiply_rows(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight.T` for a contiguous `x` [..., d], as `multiply` computes it."""
+    if not (is_large(x, weight.shape[0]) or torch.is_autocast_enabled("cpu")):
+        return F.linear(x, weight)  # For one token, the views below cost more than the product.
+    return multiply(as_matrix(x), weight.T).view(*x.shape[:-1], weight.shape[0])
+
+
+def as_matrix(x: Tensor) -> Tensor:
+    return x.flatten(0, -2) if x.ndim > 1 else x[None]
 
 
 def _check(a: Tensor, b: Tensor) -> tuple[int, int]:
@@ -93,18 +108,17 @@ def _run(a: Tensor, b: Tensor) -> Tensor:
 
 class _Matmul(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
+    def forward(ctx: Any, a: Tensor, b: Tensor, forward: Operator) -> Tensor:
         ctx.save_for_backward(a, b)
-        return matmul(a, b)
+        return forward(a, b)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         a, b = ctx.saved_tensors
         grad_a = matmul(grad.contiguous(), b.T) if ctx.needs_input_grad[0] else None
         # `b` is usually a weight's transpose, and this gives the gradient the weight's layout.
         grad_b = matmul(grad.T, a).T if ctx.needs_input_grad[1] else None
-        return grad_a, grad_b
+        return grad_a, grad_b, None
 
 
-matmul = define("matmul(Tensor a, Tensor b) -> Tensor", _run, _fake)
-define_autograd(matmul, _Matmul)
+matmul = define_differentiable("matmul(Tensor a, Tensor b)", _run, _fake, _Matmul, outputs=1)

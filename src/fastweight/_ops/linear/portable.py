@@ -10,13 +10,19 @@ linear = F.linear
 matmul = torch.mm
 
 
+def _autocast_device(x: Tensor) -> str | None:
+    """The type of the device of `x`, if autocast is on there. Torch refuses to say for meta."""
+    device = "cpu" if x.is_cpu else x.device.type  # Making a `device` takes a microsecond.
+    return device if device != "meta" and torch.is_autocast_enabled(device) else None
+
+
 def compute_dtype(x: Tensor) -> torch.dtype:
     """The type in which a matrix product with `x` would run here."""
-    device = "cpu" if x.is_cpu else x.device.type  # Making a `device` takes a microsecond.
-    is_autocast = not x.is_meta and torch.is_autocast_enabled(device)
-    return torch.get_autocast_dtype(device) if is_autocast else x.dtype
+    device = _autocast_device(x)
+    return torch.get_autocast_dtype(device) if device else x.dtype
 
 
 def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[object]:
-    """Turn autocast off for the device of `x`. Torch's own switch refuses the meta device."""
-    return contextlib.nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
+    """Turn autocast off for the device of `x`, which may be the meta device."""
+    device = _autocast_device(x)
+    return torch.autocast(device, enabled=False) if device else contextlib.nullcontext()

@@ -1,5 +1,6 @@
 """The MLP as one operator, which lets the kernels of csrc/mlp work in place in both directions."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,24 +9,26 @@ from torch.autograd.function import once_differentiable
 
 from fastweight._ops import kernels
 from fastweight._ops.kernels import ACTIVATION_TYPES
-from fastweight._ops.linear.cpu import multiply
+from fastweight._ops.linear.cpu import as_matrix, multiply, multiply_rows
 from fastweight._ops.linear.portable import compute_dtype
-from fastweight._ops.operators import check, define, define_differentiable, sizes
+from fastweight._ops.operators import check, define, define_differentiable, empty_like, sizes
 
 
 def mlp(x: Tensor, up: Tensor, down: Tensor) -> Tensor:
     dtype = compute_dtype(x)
-    out = _mlp(x.flatten(0, -2).to(dtype).contiguous(), up.to(dtype), down.to(dtype))
-    return out.view(*x.shape[:-1], down.shape[0])
+    if not x.dtype == up.dtype == down.dtype == dtype:
+        x, up, down = x.to(dtype), up.to(dtype), down.to(dtype)
+    return _mlp(x.contiguous(), up, down)
 
 
-def _check(x: Tensor, up: Tensor, down: Tensor) -> tuple[tuple[int, int], tuple[int, int]]:
+def _check(x: Tensor, up: Tensor, down: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The shapes of the output and of the activations."""
-    (rows, inputs), (outputs, width) = sizes("x", x, 2), sizes("down", down, 2)
-    check("x", x, (rows, inputs), *ACTIVATION_TYPES)
+    (width, inputs), (outputs, _) = sizes("up", up, 2), sizes("down", down, 2)
+    leading = x.shape[:-1]
+    check("x", x, (*leading, inputs), *ACTIVATION_TYPES)
     check("up", up, (width, inputs), x.dtype)
     check("down", down, (outputs, width), x.dtype)
-    return (rows, outputs), (rows, width)
+    return (*leading, outputs), (*leading, width)
 
 
 def _fake_forward(x: Tensor, up: Tensor, down: Tensor) -> tuple[Tensor, ...]:
@@ -33,10 +36,11 @@ def _fake_forward(x: Tensor, up: Tensor, down: Tensor) -> tuple[Tensor, ...]:
 
 
 def _run_forward(x: Tensor, up: Tensor, down: Tensor) -> tuple[Tensor, ...]:
-    _, shape = _check(x, up, down)
-    hidden = multiply(x.contiguous(), up.T)
-    kernels.call("squared_relu_forward", x.dtype == torch.bfloat16, *shape, hidden)
-    return multiply(hidden, down.T), hidden
+    *leading, width = _check(x, up, down)[1]
+    hidden = multiply_rows(x.contiguous(), up)
+    is_bfloat16 = x.dtype == torch.bfloat16
+    kernels.call("squared_relu_forward", is_bfloat16, math.prod(leading), width, hidden)
+    return multiply_rows(hidden, down), hidden
 
 
 def _check_backward(x: Tensor, up: Tensor, down: Tensor, hidden: Tensor, grad: Tensor) -> None:
@@ -47,34 +51,35 @@ def _check_backward(x: Tensor, up: Tensor, down: Tensor, hidden: Tensor, grad: T
 
 def _fake_backward(*tensors: Tensor) -> tuple[Tensor, ...]:
     _check_backward(*tensors)
-    return tuple(x.new_empty(x.shape) for x in tensors[:3])
+    return tuple(empty_like(x) for x in tensors[:3])
 
 
 def _run_backward(
     x: Tensor, up: Tensor, down: Tensor, hidden: Tensor, grad: Tensor
 ) -> tuple[Tensor, ...]:
     _check_backward(x, up, down, hidden, grad)
-    hidden, grad_hidden = hidden.contiguous(), multiply(grad.contiguous(), down)
-    is_bfloat16 = x.dtype == torch.bfloat16
+    rows, hidden, grad = as_matrix(x), as_matrix(hidden).contiguous(), as_matrix(grad)
+    grad_hidden, is_bfloat16 = multiply(grad.contiguous(), down), x.dtype == torch.bfloat16
     kernels.call("squared_relu_backward", is_bfloat16, *hidden.shape, hidden, grad_hidden)
-    factors = ((grad_hidden, up), (grad_hidden.T, x), (grad.T, hidden))
-    return tuple(multiply(a, b).contiguous() for a, b in factors)
+    grad_x = multiply(grad_hidden, up).view(x.shape)
+    return grad_x, multiply(grad_hidden.T, rows).contiguous(), multiply(grad.T, hidden).contiguous()
 
 
 class _Mlp(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *inputs: Tensor) -> Tensor:
-        out, hidden = _forward(*inputs)
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        *inputs, forward = arguments
+        out, hidden = forward(*inputs)
         ctx.save_for_backward(*inputs, hidden)
         return out
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
-        return _backward(*ctx.saved_tensors, grad)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *_backward(*ctx.saved_tensors, grad), None
 
 
-_mlp, _forward = define_differentiable(
+_mlp = define_differentiable(
     "mlp(Tensor x, Tensor up, Tensor down)", _run_forward, _fake_forward, _Mlp, outputs=1, saved=1
 )
 _backward = define(

@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 
 from fastweight._ops import kernels
-from fastweight._ops.operators import check, define, sizes
+from fastweight._ops.operators import check, define, empty_like, sizes
 
 
 def _fake(matrices: list[Tensor]) -> list[Tensor]:
     for matrix in matrices:
         check("Each matrix", matrix, sizes("Each matrix", matrix, 2))
-    return [matrix.new_empty(matrix.shape) for matrix in matrices]
+    return [empty_like(matrix) for matrix in matrices]
 
 
 def _run(matrices: list[Tensor]) -> list[Tensor]:
