@@ -1,57 +1,74 @@
 """Registers the CPU forms as operators under `torch.ops.fastweight`.
 
-The dispatcher then keeps sparse, fake and meta tensors from the kernels, and makes ordinary tensors
-of zero tensors and negative views. `torch.library.custom_op` would do this too, but it imports
-dynamo on its first call and takes several times as long over each one.
+The dispatcher shows them to tracers, keeps sparse, fake and meta tensors from the kernels, and
+makes ordinary tensors of zero tensors and negative views. `torch.library.custom_op` would do the
+registering too, but it imports dynamo on its first call.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+from torch.overrides import has_torch_function
 
 from fastweight._errors import InputError
 
 Operator = Callable[..., Any]
 
 _LIBRARY = torch.library.Library("fastweight", "DEF")
-_CPU = torch._C.DispatchKey.CPU
+_NOT_TENSORS = frozenset({bool, int, float, type(None)})
+_raw = torch._C.DispatchKeySet.raw_repr
 
 
-def check(name: str, tensor: Tensor, shape: Sequence[int], *dtypes: torch.dtype) -> None:
-    """Refuse a tensor that a kernel would misread. The only type allowed is float32 by default."""
-    dtypes = dtypes or (torch.float32,)
-    if tensor.shape != shape or tensor.dtype not in dtypes:
-        raise InputError(
-            f"{name} must be {' or '.join(map(str, dtypes))} {tuple(shape)}, "
-            f"not {tensor.dtype} {tuple(tensor.shape)}."
-        )
+def _keys(*names: str) -> int:
+    mask = 0
+    for name in names:
+        mask |= _raw(torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)))
+    return mask
 
 
-def sizes(name: str, tensor: Tensor, dimensions: int) -> torch.Size:
-    """The shape of a tensor from which an operator learns its sizes."""
-    if tensor.ndim != dimensions:
-        raise InputError(f"{name} must have {dimensions} dimensions, not {tuple(tensor.shape)}.")
-    return tensor.shape
+# Any other dispatch key, on a tensor or on the thread, gives the dispatcher something to do.
+_SPECIAL_KEYS = ~_keys("CPU", "AutogradCPU", "AutocastCPU", "ADInplaceOrView", "BackendSelect")
 
 
-def empty_like(tensor: Tensor) -> Tensor:
-    """Room for a kernel's result, which is contiguous whatever the layout of `tensor`."""
-    return torch.empty_like(tensor, memory_format=torch.contiguous_format)
+def _is_plain(arguments: tuple[Any, ...]) -> bool:
+    """Whether the dispatcher would do nothing but call the kernel, and so can be skipped.
+
+    The detour through it adds a fifth to the time of a one-token forward pass.
+    """
+    if is_dynamo_compiling() or has_torch_function(arguments):
+        return False
+    keys = _raw(torch._C._dispatch_tls_local_include_set())
+    for argument in arguments:
+        if isinstance(argument, list):
+            return False
+        if type(argument) not in _NOT_TENSORS:
+            keys |= _raw(torch._C._dispatch_keys(argument))
+    return not keys & _SPECIAL_KEYS
 
 
-def define(schema: str, kernel: Operator, fake: Operator) -> Operator:
-    """An operator without a gradient. `fake` checks the arguments and gives empty results."""
+def _wants_derivative(arguments: tuple[Any, ...]) -> bool:
+    # Under forward-mode AD a rule raises, where a kernel would drop the tangent silently.
+    if forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled():
+        return True
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
+
+
+def _hidden_from_dynamo(function: Operator) -> Operator:
+    """Dynamo enters a kernel whose caller it has left uncompiled, and cannot follow ctypes."""
+
+    def hidden(*arguments: Any) -> Any:
+        chosen = torch.compiler.disable(function) if is_dynamo_compiling() else function
+        return chosen(*arguments)
+
+    return hidden
+
+
+def _register(schema: str, kernel: Operator, fake: Operator) -> Any:
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-
-    def on_cpu(*arguments: Any) -> Any:
-        # Dynamo enters a kernel whose caller it has left uncompiled, and cannot follow ctypes.
-        if is_dynamo_compiling():
-            return torch.compiler.disable(kernel)(*arguments)
-        return kernel(*arguments)
 
     def on_meta(*arguments: Any) -> Any:
         # One meta tensor among real ones comes here too, and would get uninitialised results.
@@ -60,10 +77,20 @@ def define(schema: str, kernel: Operator, fake: Operator) -> Operator:
             raise InputError(f"The tensors of {name} must all be on the same device.")
         return fake(*arguments)
 
-    _LIBRARY.impl(name, on_cpu, "CPU")
+    _LIBRARY.impl(name, _hidden_from_dynamo(kernel), "CPU")
     # Fake tensors use this too. `register_fake` would add a millisecond to the import each time.
     _LIBRARY.impl(name, on_meta, "Meta")
     return getattr(torch.ops.fastweight, name).default
+
+
+def define(schema: str, kernel: Operator, fake: Operator) -> Operator:
+    """An operator without a gradient. `fake` checks the arguments and gives empty results."""
+    operator = _register(schema, kernel, fake)
+
+    def call(*arguments: Any) -> Any:
+        return (kernel if _is_plain(arguments) else operator)(*arguments)
+
+    return call
 
 
 def define_differentiable(
@@ -82,36 +109,34 @@ def define_differentiable(
     A second operator, NAME_forward, returns them all, and `rule` gets it as its last argument.
     `inference` is a cheaper kernel that gives only the outputs.
     """
-    name, arguments = signature.split("(", 1)
     wanted = slice(outputs) if outputs > 1 else 0
 
     def only_outputs(function: Operator) -> Operator:
-        return (lambda *given: function(*given)[wanted]) if saved else function
+        return (lambda *arguments: function(*arguments)[wanted]) if saved else function
 
     def results(count: int) -> str:
         return f" -> ({', '.join(['Tensor'] * count)})"
 
-    inference = inference or only_outputs(kernel)
-    operator: Any = define(signature + results(outputs), inference, only_outputs(fake))
-    forward = operator
+    without_saving = inference or only_outputs(kernel)
+    operator = forward = _register(signature + results(outputs), without_saving, only_outputs(fake))
     if saved:
-        forward = define(f"{name}_forward({arguments}{results(outputs + saved)}", kernel, fake)
+        schema = signature.replace("(", "_forward(", 1) + results(outputs + saved)
+        forward = _register(schema, kernel, fake)
 
-    def on_autograd(keys: Any, *given: Any) -> Any:
-        if is_dynamo_compiling():
-            return torch.compiler.disable(on_autograd)(keys, *given)
-        keys = keys & torch._C._after_autograd_keyset
-        # With no tracer, mode or special tensor about, the dispatcher would come straight back.
-        is_plain = keys.highestPriorityTypeId() == _CPU
-        # Under forward-mode AD the rule raises, where the kernel would drop the tangent silently.
-        is_dual = forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled()
-        if is_dual or (torch.is_grad_enabled() and torch._C._any_requires_grad(*given)):
-            return rule.apply(*given, kernel if is_plain else forward)
-        if is_plain:
-            return inference(*given)
+    def on_autograd(keys: Any, *arguments: Any) -> Any:
+        if _wants_derivative(arguments):
+            return rule.apply(*arguments, forward)
         with torch._C._AutoDispatchBelowAutograd():
-            return operator.redispatch(keys, *given)
+            return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
 
-    # `torch.library.register_autograd` does the same, but rereads the schema on every call.
-    _LIBRARY.impl(name, on_autograd, "Autograd", with_keyset=True)
-    return operator
+    # `torch.library.register_autograd` cannot call a second operator, nor see forward-mode AD.
+    _LIBRARY.impl(operator, _hidden_from_dynamo(on_autograd), "Autograd", with_keyset=True)
+
+    def call(*arguments: Any) -> Any:
+        if not _is_plain(arguments):
+            return operator(*arguments)
+        if _wants_derivative(arguments):
+            return rule.apply(*arguments, kernel)
+        return without_saving(*arguments)
+
+    return call

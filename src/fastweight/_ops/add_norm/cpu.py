@@ -9,8 +9,9 @@ from torch.autograd.function import once_differentiable
 
 from fastweight._errors import InputError
 from fastweight._ops import kernels
+from fastweight._ops.checks import check, empty_like, sizes
 from fastweight._ops.kernels import ACTIVATION_TYPES
-from fastweight._ops.operators import check, define, define_differentiable, empty_like, sizes
+from fastweight._ops.operators import define, define_differentiable
 
 _BLOCK = 64  # kBlock in csrc/common/rows.h
 
@@ -37,7 +38,7 @@ def _check_shared(
 
 def _settings(rows: Tensor, dropout: float, seed: Tensor | None) -> tuple[float, ...]:
     is_bfloat16, (*leading, size) = rows.dtype == torch.bfloat16, rows.shape
-    return is_bfloat16, math.prod(leading), size, dropout, 0 if seed is None else int(seed)
+    return is_bfloat16, math.prod(leading), size, float(dropout), 0 if seed is None else int(seed)
 
 
 def _fake_forward(

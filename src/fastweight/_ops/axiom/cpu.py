@@ -12,7 +12,8 @@ from torch.autograd.function import once_differentiable
 from fastweight._errors import InputError
 from fastweight._ops import kernels
 from fastweight._ops.axiom.inner import Inner
-from fastweight._ops.operators import check, define, define_differentiable, sizes
+from fastweight._ops.checks import check, sizes
+from fastweight._ops.operators import define, define_differentiable
 
 _SAVED_ROWS = 4  # kSavedRows in csrc/axiom/token.h
 _ROW_MULTIPLE = 16  # `padded` in csrc/axiom/matrix.h
@@ -24,7 +25,7 @@ def axiom_rule(
     params = torch.cat([inner.gain, inner.bias, inner.sharpness[None], inner.threshold[None]])
     # Made contiguous out here, the copies serve the backward pass too.
     inputs = _contiguous(qkv, rate, keep, state, params, resets)
-    return _axiom_rule(*inputs, inner.eps, inner.stabilize, inner.cut_gradient)
+    return _axiom_rule(*inputs, float(inner.eps), inner.stabilize, inner.cut_gradient)
 
 
 def _contiguous(*tensors: Tensor | None) -> list[Tensor | None]:

@@ -8,10 +8,11 @@ from torch.autograd.function import once_differentiable
 
 from fastweight._errors import InputError
 from fastweight._ops import kernels
+from fastweight._ops.checks import check, empty_like, sizes
 from fastweight._ops.delta_mixer.portable import HEAD_SIZE, TAPS
 from fastweight._ops.delta_rule.cpu import checkpoints_shape
 from fastweight._ops.kernels import ACTIVATION_TYPES
-from fastweight._ops.operators import check, define, define_differentiable, empty_like, sizes
+from fastweight._ops.operators import define, define_differentiable
 
 
 def mix(

@@ -9,7 +9,8 @@ from torch.autograd.function import once_differentiable
 
 from fastweight._errors import InputError
 from fastweight._ops import kernels
-from fastweight._ops.operators import check, define, define_differentiable, empty_like, sizes
+from fastweight._ops.checks import check, empty_like, sizes
+from fastweight._ops.operators import define, define_differentiable
 
 HEAD_SIZES = (32, 64, 128)
 _CHUNK = 16  # kChunk in csrc/common/recurrence.h

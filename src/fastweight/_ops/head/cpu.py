@@ -7,10 +7,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fastweight._ops import kernels
+from fastweight._ops.checks import check, empty_like, sizes
 from fastweight._ops.head.portable import ChunkedLoss, as_rows
 from fastweight._ops.kernels import ACTIVATION_TYPES
 from fastweight._ops.linear.cpu import multiply
-from fastweight._ops.operators import check, define, define_differentiable, empty_like, sizes
+from fastweight._ops.operators import define, define_differentiable
 
 _TARGET_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint16, torch.uint8)
 

@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastweight._ops import kernels
-from fastweight._ops.operators import Operator, check, define_differentiable, sizes
+from fastweight._ops.checks import check, sizes
+from fastweight._ops.operators import Operator, define_differentiable
 
 # Below this many multiplications, the cost of the call outweighs the gain.
 _SMALLEST_WORTH_DIVERTING = 1 << 22

@@ -8,10 +8,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fastweight._ops import kernels
+from fastweight._ops.checks import check, empty_like, sizes
 from fastweight._ops.kernels import ACTIVATION_TYPES
 from fastweight._ops.linear.cpu import as_matrix, multiply, multiply_rows
 from fastweight._ops.linear.portable import compute_dtype
-from fastweight._ops.operators import check, define, define_differentiable, empty_like, sizes
+from fastweight._ops.operators import define, define_differentiable
 
 
 def mlp(x: Tensor, up: Tensor, down: Tensor) -> Tensor:

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from fastweight._ops import kernels
-from fastweight._ops.operators import check, define, empty_like, sizes
+from fastweight._ops.checks import check, empty_like, sizes
+from fastweight._ops.operators import define
 
 
 def _fake(matrices: list[Tensor]) -> list[Tensor]:
