@@ -41,11 +41,13 @@ def solve(inputs, backend, stabilize=True, cut=False, dtype=torch.float32):
 
 
 def assert_matches_reference(inputs, backend, stabilize, cut, tolerance=2e-4):
+    """Each token adds a few roundings of 2**-24, and layer norms enlarge those before it."""
     expected = solve(inputs, "reference", stabilize, cut, torch.float64)
     for name, actual in solve(inputs, backend, stabilize, cut).items():
         if expected[name] is None:
             assert actual is None, name
         else:
+            # A scalar's gradient is a sum that may cancel, and is then no measure of its terms.
             scale = max(expected[name].abs().max(), 0.1)
             assert (actual - expected[name]).abs().max() <= tolerance * scale, name
 
@@ -85,6 +87,7 @@ def test_gate_gradient_stays_accurate_over_a_long_window(form):
 def test_any_size_and_any_resets(sizes, flags, resets, form):
     with use_form(form) as backend:
         inputs = problem(*sizes, gate=flags[0], resets=resets)
+        # Four values may by chance have a tiny spread, by which their layer norm then divides.
         assert_matches_reference(inputs, backend, *flags[1:], tolerance=1e-3)
 
 

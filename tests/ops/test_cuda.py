@@ -44,6 +44,7 @@ def test_the_call_to_fla_fits_its_signature(monkeypatch):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 @pytest.mark.parametrize("compiling", [False, True])
+# A GPU may round float32 products to TF32, 2**-11. Under bfloat16, a dozen steps round by 2**-8.
 @pytest.mark.parametrize(("half", "tolerance"), [(False, 1e-3), (True, 5e-2)])
 def test_the_layer_on_cuda_matches_the_cpu(request, caplog, compiling, half, tolerance):
     request.addfinalizer(functools.partial(cuda.allow_compiling, False))

@@ -37,6 +37,7 @@ def check_against_float64(backend, inputs, resets):
         functools.partial(rule, backend="reference"), inputs, torch.double
     )
     found = results_and_gradients(functools.partial(rule, backend=backend), inputs)
+    # Unit keys never enlarge an error, so at worst 67 tokens add a few roundings of 2**-24 each.
     assert_all_close(found, exact, 2e-5)
 
 
@@ -75,10 +76,11 @@ def test_reference_agrees_with_transformers():
 
     inputs = problem(37, forget="mixed")
     ours = results_and_gradients(functools.partial(gated_delta_rule, backend="reference"), inputs)
+    # Both are float32 loops over 37 tokens, with a few roundings of 2**-24 to a token.
     assert_all_close(ours, results_and_gradients(theirs, inputs), 1e-5)
 
 
-def test_native_is_the_default_and_gives_the_same_bits_on_any_thread_count():
+def test_native_is_the_default_and_gives_the_same_bits_on_any_thread_count(with_kernels):
     inputs = problem(50)
     native = results_and_gradients(functools.partial(gated_delta_rule, backend="native"), inputs)
     for threads in (1, 2, 5):

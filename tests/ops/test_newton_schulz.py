@@ -24,10 +24,11 @@ def test_the_kernel_applies_the_quintic_to_each_singular_value(instruction_set):
         with using_kernels(instruction_set), using_threads(threads):
             results.append(cpu.orthogonalise([matrix.clone() for matrix in matrices]))
     assert all(map(torch.equal, *results))
+    # Five steps multiply a small singular value, and so a rounding of 2**-24, by 3.4445**5 = 485.
     torch.testing.assert_close(
-        results[0], list(map(by_singular_values, matrices)), atol=1e-3, rtol=0
+        results[0], list(map(by_singular_values, matrices)), atol=1e-4, rtol=0
     )
 
 
-def test_zero_stays_zero():
+def test_zero_stays_zero(with_kernels):
     assert not cpu.orthogonalise([torch.zeros(8, 20)])[0].any()
