@@ -139,7 +139,8 @@ def test_muon_works_through_its_matrices_in_bounded_buckets(monkeypatch):
         return orthogonalise(matrices)
 
     monkeypatch.setattr(muon, "BUCKET_ELEMENTS", 44)
-    take_steps(bucketed, Muon(bucketed, MATRICES, _orthogonalise=recording), [0])
+    monkeypatch.setattr(muon, "orthogonalise", recording)
+    take_steps(bucketed, Muon(bucketed, MATRICES), [0])
     assert sizes == [[5, 36], [45]]
     assert_identical(bucketed.state_dict(), plain.state_dict())
 

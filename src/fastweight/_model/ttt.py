@@ -9,8 +9,8 @@ from fastweight._model.mixers.registry import find_mixer
 from fastweight._model.network import LinearHeadNetwork, Role
 from fastweight._model.shape import TTTShape
 from fastweight._model.state import State
-from fastweight._ops import native
 from fastweight._ops.decode import LayerWeights, TokenStep
+from fastweight._ops.forms import runs_natively
 
 # Users' pickles look for `TTTLayer` and `LayerState` in this module.
 __all__ = ["LayerState", "TTTLayer", "TTTNetwork"]
@@ -38,7 +38,7 @@ class TTTNetwork(BlockStack, LinearHeadNetwork):
         if (
             set(self.shape.pattern) == {"delta"}
             and len(states) <= _LARGEST_NATIVE_BATCH
-            and native.handles(self.head, self.head)
+            and runs_natively(self.head, self.head)
         ):
             # By name, so that a parameter which the kernel does not know is an error.
             layers = [
