@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from fastweight._errors import InputError
 from fastweight._ops import kernels
-from fastweight._ops.checks import check, empty_like, sizes
+from fastweight._ops.argument_checks import check, empty_like, sizes
 from fastweight._ops.kernels import ACTIVATION_TYPES
 from fastweight._ops.operators import define, define_differentiable
 

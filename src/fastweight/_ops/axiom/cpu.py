@@ -11,8 +11,8 @@ from torch.autograd.function import once_differentiable
 
 from fastweight._errors import InputError
 from fastweight._ops import kernels
+from fastweight._ops.argument_checks import check, sizes
 from fastweight._ops.axiom.inner import Inner
-from fastweight._ops.checks import check, sizes
 from fastweight._ops.operators import define, define_differentiable
 
 _SAVED_ROWS = 4  # kSavedRows in csrc/axiom/token.h

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastweight._errors import InputError
 from fastweight._ops import kernels
-from fastweight._ops.checks import check, empty_like, sizes
+from fastweight._ops.argument_checks import check, empty_like, sizes
 from fastweight._ops.delta_mixer.portable import HEAD_SIZE, TAPS
 from fastweight._ops.operators import define
 

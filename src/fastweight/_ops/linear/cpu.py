@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastweight._ops import kernels
-from fastweight._ops.checks import check, sizes
+from fastweight._ops.argument_checks import check, sizes
 from fastweight._ops.operators import Operator, define_differentiable
 
 # Below this many multiplications, the cost of the call outweighs the gain.

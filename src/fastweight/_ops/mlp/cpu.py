@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fastweight._ops import kernels
-from fastweight._ops.checks import check, empty_like, sizes
+from fastweight._ops.argument_checks import check, empty_like, sizes
 from fastweight._ops.kernels import ACTIVATION_TYPES
 from fastweight._ops.linear.cpu import as_matrix, multiply, multiply_rows
 from fastweight._ops.linear.portable import compute_dtype

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fastweight._ops import kernels
-from fastweight._ops.checks import check, empty_like, sizes
+from fastweight._ops.argument_checks import check, empty_like, sizes
 from fastweight._ops.operators import define
 
 
