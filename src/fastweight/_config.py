@@ -103,7 +103,9 @@ PATHS = Kind("one or more paths", "PATH", _several(_path))
 GLOBS = Kind("one or more patterns", "GLOB", _several(_text))
 _PATH = Kind("a path", "PATH", _path)
 _NAME = Kind("a name", "NAME", _text)
-_MIXERS = Kind("names with commas between, such as delta,attention", "NAME[,NAME...]", _pattern)
+_MIXERS = Kind(
+    "registered names with commas between, such as delta,attention", "NAME[,NAME...]", _pattern
+)
 _POSITIVE = _number("a number above 0", lambda x: x > 0)
 _NOT_NEGATIVE = _number("a number of at least 0", lambda x: x >= 0)
 _SHARE = _number("a number from 0 to below 1", lambda x: 0 <= x < 1)

@@ -82,6 +82,16 @@ class Silent(Average):
         return 0 * x, state
 
 
+class AlwaysDropsOut(Average):
+    def forward(self, x, state, resets):
+        return super().forward(torch.nn.functional.dropout(x, 0.1), state, resets)
+
+
+class KeepsItsState(Average):
+    def forward(self, x, state, resets):
+        return super().forward(x, state, resets)[0]
+
+
 @pytest.mark.parametrize(
     ("factory", "law"),
     [
@@ -94,12 +104,19 @@ class Silent(Average):
         (JoinsBadly, "decoding"),
         (CountsStepsInPython, "exact resume"),
         (Silent, "its output"),
+        (AlwaysDropsOut, "its output: .* two outputs"),
     ],
 )
 def test_each_fault_is_named(factory, law):
     register_mixer(factory.__name__, factory)
     with pytest.raises(AssertionError, match=f"'{factory.__name__}' fails the check of {law}"):
         check_mixer(factory.__name__, d_model=16)
+
+
+def test_a_slip_in_the_interface_fails_the_check_too():
+    register_mixer("keeps-its-state", KeepsItsState)
+    with pytest.raises(AssertionError, match="must return a pair"):
+        check_mixer("keeps-its-state")
 
 
 def test_the_check_leaves_the_callers_random_numbers_alone():

@@ -1,10 +1,12 @@
 """Providing a mixer, and what happens without it."""
 
+import functools
 import json
 import os
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -130,9 +132,37 @@ def returning(result):
     return Layer
 
 
+def having(make):
+    def factory(d_model):
+        mixer = Average(d_model)
+        mixer.extra = make()
+        return mixer
+
+    return factory
+
+
+def frozen_from_numpy():
+    return torch.nn.Parameter(torch.tensor(np.random.default_rng().random(3)), requires_grad=False)
+
+
+class Cache(Average):
+    def __init__(self, d_model):
+        super().__init__(d_model)
+        self.register_buffer("positions", torch.arange(0))
+
+    def forward(self, x, state, resets):
+        self.positions = torch.arange(x.shape[1])
+        return super().forward(x, state, resets)
+
+
 @pytest.mark.parametrize(
     ("factory", "cause"),
     [
+        (functools.cache(lambda d_model: Average(d_model)), "the same module"),
+        (having(lambda: torch.nn.LazyLinear(4)), "lazy parameter, extra.weight"),
+        (having(lambda: torch.nn.Parameter(torch.ones(3) * 1j)), "complex parameter, extra"),
+        (having(frozen_from_numpy), "other values for extra"),
+        (Cache, "resizes positions"),
         (lambda d_model: None, "must return a torch.nn.Module"),
         (lambda: None, "could not be built at width 64 .TypeError"),
         (returning(lambda x, state: x), "must return a pair"),

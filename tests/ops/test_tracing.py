@@ -126,6 +126,16 @@ def test_a_layer_exported_for_inference_takes_any_size_and_still_trains(strict):
     assert_all_close(results(torch.export.load(file).module(), x), results(layer, x), REORDERED)
 
 
+def test_a_program_that_takes_and_returns_a_state_can_be_saved():
+    layer, x, file = TTTLayer(64), torch.randn(2, 9, 64), io.BytesIO()
+    with torch.no_grad():
+        _, state = layer(x)
+        torch.export.save(torch.export.export(layer, (x, state)), file)
+        file.seek(0)
+        _, found = torch.export.load(file).module()(x, state)
+        assert torch.equal(found.fast_weights, layer(x, state)[1].fast_weights)
+
+
 def test_axioms_network_exports():
     loss, (example, tokens) = Loss("axiom"), torch.randint(50, (2, 2, 21))
     assert_same_bits(torch.export.export(loss, (example,)).module()(tokens), loss(tokens))

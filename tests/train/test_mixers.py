@@ -7,9 +7,10 @@ from safetensors.torch import load_file
 import fastweight
 from fastweight._model.mixers import registry
 from fastweight._model.mixers.user_kind import UserKind
+from fastweight.nn import register_mixer
 from support.commands import fastweight as command
 from support.commands import fastweight_json, refusal
-from support.mixers import Mixed
+from support.mixers import Average, Mixed
 from support.runs import assert_same_run, metrics, write_corpus
 from support.tolerances import MEAN_LOSS_ROUNDING
 
@@ -80,10 +81,33 @@ def test_fine_tuning_keeps_the_network_under_another_seed_and_window(
     torch.testing.assert_close(dict(tuned.named_parameters()), dict(base.named_parameters()))
 
 
-def test_the_report_names_the_mixers(trained, tmp_path):
+def test_info_and_the_report_name_the_mixers(trained, tmp_path):
     run, flags = trained
+    label = f"ttt ({flags[flags.index('--mixer') + 1]})"
+    assert label in command("info", run).stdout
     assert command("report", run, "--out", tmp_path / "page.html").status == 0
-    assert f"ttt ({flags[flags.index('--mixer') + 1]})" in (tmp_path / "page.html").read_text()
+    assert label in (tmp_path / "page.html").read_text()
+
+
+class RandomFeatures(Average):
+    def __init__(self, d_model):
+        super().__init__(d_model)
+        self.register_buffer("basis", torch.randn(d_model, d_model), persistent=False)
+
+    def forward(self, x, state, resets):
+        return super().forward(x @ self.basis, state, resets)
+
+
+def test_buffers_that_are_not_stored_are_built_again_from_the_first_seed(corpus, val, tmp_path):
+    register_mixer("random-features", RandomFeatures)
+    base, tuned = tmp_path / "base", tmp_path / "tuned"
+    flags = (corpus, "--val", val, "--precision", "fp32")
+    loss = fastweight_json("train", *flags, "--out", base, *SMALL, "--mixer", "random-features")
+    tuning = ("--init-from", base, "--seed", 9, "--lr", 1e-9, "--steps", 1)
+    fastweight_json("train", *flags, "--out", tuned, *tuning)
+    for run in (base, tuned):
+        found = fastweight_json("eval", run, val)["loss"]
+        assert found == pytest.approx(loss["best_loss"], abs=MEAN_LOSS_ROUNDING)
 
 
 @pytest.fixture(scope="module")

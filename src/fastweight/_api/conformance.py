@@ -8,6 +8,7 @@ from fastweight._api.training import train
 from fastweight._config import Settings
 from fastweight._errors import InputError
 from fastweight._model.digest import weights_digest
+from fastweight._model.mixers.interface import MixerInterfaceError
 from fastweight._model.mixers.laws import check_laws
 from fastweight._storage.run_folder import RunFolder
 from fastweight._train.run_summary import latest_checkpoint
@@ -30,7 +31,10 @@ def check_mixer(
     settings = {"mixer": name, "d_model": d_model, "heads": heads}
     if "," in (Settings.parse(settings).mixer or ","):
         raise InputError(f"Give the name of one mixer to check, not {name!r}.")
-    check_laws(name, d_model, heads, tolerance)
+    try:
+        check_laws(name, d_model, heads, tolerance)
+    except MixerInterfaceError as fault:
+        raise AssertionError(str(fault)) from None
     with tempfile.TemporaryDirectory() as folder:
         _check_resume(Path(folder), settings)
 

@@ -25,8 +25,9 @@ def info(
 
 
 def _rows(facts: dict[str, Any]) -> dict[str, str]:
+    from fastweight._plan.plan import Plan
+
     plan, best = facts["settings"], facts["best_loss"]
-    shape = plan["shape"]
     length = f"{plan['steps']:,}" if plan["time"] is None else f"a run of {plan['time']:g} s"
     return {
         "step": f"{facts['step']:,} of {length}",
@@ -34,8 +35,8 @@ def _rows(facts: dict[str, Any]) -> dict[str, str]:
         "best loss": "none yet"
         if best is None
         else f"{best:.4f} nats per token, at step {facts['best_step']:,}",
-        "model": f"{plan['arch']}, width {shape['d_model']}, depth {shape['layers']}, "
-        f"vocabulary {shape['vocab_size']:,}",
+        "model": f"{Plan.from_json(plan).network_label}, "
+        f"vocabulary {plan['shape']['vocab_size']:,}",
         "parameters": f"{facts['parameters']:,}",
         "batch": f"{plan['batch_size']}×{plan['window']} tokens",
         "optimizer": f"{plan['optimizer']} at {plan['lr']:.2g}, {plan['schedule']} schedule",

@@ -21,12 +21,12 @@ from fastweight._model.network import Network
 
 
 class _EmptyPass(nn.Module):
-    def __init__(self, network: Network) -> None:
+    def __init__(self, weights: nn.Module) -> None:
         super().__init__()
-        self.network = network
+        self.weights = weights
 
     def forward(self, zero: Tensor) -> Tensor:
-        return zero * torch.stack([each.sum() for each in self.network.parameters()]).sum()
+        return zero * torch.stack([each.sum() for each in self.weights.parameters()]).sum()
 
 
 class Replica:
@@ -42,9 +42,9 @@ class Replica:
         if self._is_sharded:
             self._wrapper = _shard(network, group, device)
         elif group.world_size > 1:
-            self._wrapper = nn.parallel.DistributedDataParallel(
-                _EmptyPass(network), broadcast_buffers=False
-            )
+            # DDP is not shown the buffers, which are `share_buffers`' concern.
+            parameters = nn.ParameterList(network.parameters())
+            self._wrapper = nn.parallel.DistributedDataParallel(_EmptyPass(parameters))
             # DDP lays out its buckets anew after one pass, which changes how sums are rounded.
             # Getting that over with makes the first step after a resume like any other.
             self.average_gradients()

@@ -53,7 +53,7 @@ class Network(nn.Module, abc.ABC):
 
     shape: Shape
     seed: int = 0
-    """The seed that it was built from, and that gives its frozen weights."""
+    """The seed that it was built from, and that gives the tensors which it does not store."""
     frozen_digest: str | None = None
     """Of the frozen weights, if there are any. It shows that they were built the same again."""
 

@@ -53,6 +53,8 @@ class TTTArchitecture(Architecture[TTTShape]):
         return shape
 
     def label(self, shape: TTTShape) -> str:
+        if shape.heads:
+            return f"{self.name} ({shape.mixer}; heads {shape.heads})"
         return self.name if shape.mixer == TTTShape.mixer else f"{self.name} ({shape.mixer})"
 
     def count_parameters(self, shape: TTTShape) -> int:

@@ -41,7 +41,7 @@ class Plan:
     seed: int = 0
     init_from: str | None = None
     init_seed: int | None = None
-    """That of the model of `init_from`, if it has frozen weights, which have to be built again."""
+    """That of the model of `init_from`, which gives the tensors that it does not store."""
     dropout: float = 0.0
     last_token_only: bool = False
 

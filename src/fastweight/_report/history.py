@@ -1,4 +1,4 @@
-"""What a run's journals say. They are only read, so the run may be going on meanwhile."""
+"""What a run's logs say. They are only read, so the run may be going on meanwhile."""
 
 import array
 import dataclasses

@@ -50,9 +50,14 @@ def save_model(
     """Write a model, or update one of the same run. `settings` must include its `window`."""
     weights = network.stored_tensors() if weights is None else weights
     arch, shape = architecture_of(network.shape).name, dataclasses.asdict(network.shape)
-    config = {"arch": arch, "shape": shape, "tokenizer": tokenizer.digest, "settings": settings}
-    if network.frozen_digest is not None:
-        config["frozen"] = {"seed": network.seed, "sha256": network.frozen_digest}
+    config = {
+        "arch": arch,
+        "shape": shape,
+        "seed": network.seed,
+        "frozen": network.frozen_digest,
+        "tokenizer": tokenizer.digest,
+        "settings": settings,
+    }
     note = {"step": step, "val_loss": loss, "sha256": weights_digest(weights)}
 
     def write(target: Path) -> None:
@@ -78,9 +83,9 @@ def load_model(folder: Path) -> StoredModel:
             raise ValueError(f"{WEIGHTS} does not match its checksum")
         if config["tokenizer"] != tokenizer.digest:
             raise ValueError(f"{TOKENIZER} is not the one that it was trained with")
-        shape, frozen = read_shape(config["arch"], config["shape"]), config.get("frozen", {})
+        shape = read_shape(config["arch"], config["shape"])
         window, loss = int(config["settings"]["window"]), json.loads(note).get("val_loss")
-        network = build_network(shape, frozen.get("seed", 0))
+        network = build_network(shape, config.get("seed", 0))
     except InputError:
         raise
     except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
@@ -88,6 +93,6 @@ def load_model(folder: Path) -> StoredModel:
             f"The model in {folder} is damaged: {' '.join(str(error).split())}. Restore it from "
             "a copy or, if it belongs to a run, run `fastweight train` on that again."
         ) from error
-    network.check_fit(weights, frozen.get("sha256"), folder)
+    network.check_fit(weights, config.get("frozen"), folder)
     network.load_stored(weights)
     return StoredModel(network.eval(), tokenizer, window, digest, loss)

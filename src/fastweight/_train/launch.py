@@ -134,7 +134,7 @@ def _plan_new_run(request: Request, stored: RunFile, hardware: Hardware) -> RunF
             )
         network, tokenizer = model.network, model.tokenizer
         settings, base = sizing.adopt_shape(settings, network.shape), vars(network.shape)
-        init_seed = network.seed if network.frozen_digest else None
+        init_seed = network.seed
     recipe = Recipe(settings, hardware.device.type, None, base)
     recipe.check()  # Before the slow part.
     if settings.time is not None:

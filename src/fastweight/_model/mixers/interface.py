@@ -10,17 +10,69 @@ from fastweight._model.state import State, flatten_state, map_state
 _BATCH, _LENGTH = 3, 5
 
 
+class MixerInterfaceError(InputError):
+    """A mixer that the trainer could not call, train or store."""
+
+
 @torch.no_grad()
-def check_interface(name: str, mixer: nn.Module, d_model: int) -> None:
+def check_interface(name: str, mixer: nn.Module, twin: nn.Module, d_model: int) -> None:
+    """`twin` is the same mixer, built again from the same seed."""
     with torch.random.fork_rng(devices=[]):
-        fault = _find_fault(mixer.eval(), torch.randn(_BATCH, _LENGTH, d_model))
+        fault = (
+            _fault_of_tensors(mixer)
+            or _fault_of_rebuilding(mixer, twin)
+            or _fault_of_calling(mixer.eval(), torch.randn(_BATCH, _LENGTH, d_model))
+            or _fault_of_resizing(mixer, twin)
+        )
     if fault:
-        raise InputError(f"The mixer {name!r} {fault}.")
+        raise MixerInterfaceError(f"The mixer {name!r} {fault}.")
 
 
-def _find_fault(mixer: nn.Module, x: Tensor) -> str | None:
+def _fault_of_tensors(mixer: nn.Module) -> str | None:
     if not all(isinstance(each, Tensor) for each in mixer.state_dict().values()):
         return "has extra state, which cannot be stored. Keep it in buffers"
+    for name, parameter in mixer.named_parameters():
+        if nn.parameter.is_lazy(parameter):
+            return f"has a lazy parameter, {name}. Give the layer its sizes"
+        if parameter.requires_grad and parameter.is_complex():
+            return (
+                f"has a complex parameter, {name}, which the optimizers cannot train. Keep it as "
+                "real pairs, and call torch.view_as_complex in forward"
+            )
+    return None
+
+
+def _fault_of_rebuilding(mixer: nn.Module, twin: nn.Module) -> str | None:
+    if mixer is twin:
+        return "is the same module at each call of its factory. Build a new one for each layer"
+    first, second = _unstored(mixer), _unstored(twin)
+    for name, tensor in first.items():
+        if not _is_same(tensor, second[name]):
+            return (
+                f"builds other values for {name} each time. That tensor is not stored, so the "
+                "model could not be loaded. Draw it with torch, or make it a persistent buffer"
+            )
+    return None
+
+
+def _unstored(mixer: nn.Module) -> dict[str, Tensor]:
+    persistent = mixer.state_dict()
+    frozen = {name: each for name, each in mixer.named_parameters() if not each.requires_grad}
+    return frozen | {name: each for name, each in mixer.named_buffers() if name not in persistent}
+
+
+def _fault_of_resizing(called: nn.Module, fresh: nn.Module) -> str | None:
+    shapes = {name: each.shape for name, each in fresh.state_dict().items()}
+    for name, tensor in called.state_dict().items():
+        if tensor.shape != shapes.get(name):
+            return (
+                f"resizes {name} when it is called, so the model could not be loaded. Register a "
+                "cache with persistent=False"
+            )
+    return None
+
+
+def _fault_of_calling(mixer: nn.Module, x: Tensor) -> str | None:
     resets = torch.zeros(x.shape[:2], dtype=torch.bool)
     state = None
     for _ in range(2):
@@ -44,7 +96,7 @@ def _find_fault(mixer: nn.Module, x: Tensor) -> str | None:
         try:
             tensors = flatten_state(state)
         except TypeError:
-            return "must give a state that is a tensor or a tuple of tensors, and nothing else"
+            return "must give a state that holds only tensors, such as a tuple of tensors"
         for tensor in tensors.values():
             if tensor.shape[:1] != (_BATCH,):
                 return (

@@ -95,6 +95,8 @@ class _Trial:
         y, _ = self._run(self.x, _resets_at())
         if not (y.isfinite().all() and y.any()):
             raise self._fail("its output", "for a random input it is all zero, or not finite")
+        first, second = (self.mixer(self.x, None, _resets_at())[0] for _ in range(2))
+        self._expect(second, first, "its output", "in eval mode, one input gives two outputs")
 
     def is_causal(self) -> None:
         resets = _scattered_resets()

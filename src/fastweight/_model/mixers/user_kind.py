@@ -1,5 +1,6 @@
 """A mixer of which only the factory is known. The rest is found by looking at what it builds."""
 
+import functools
 import inspect
 
 import torch
@@ -10,7 +11,7 @@ from fastweight._model.costs import Execution, Work
 from fastweight._model.mixers.interface import check_interface
 from fastweight._model.mixers.kinds import Factory, MixerKind
 from fastweight._model.shape import TTTShape, default_heads
-from fastweight._model.specimen import specimen
+from fastweight._model.specimen import count_parameters, specimen
 from fastweight._order.windows import derive_seed
 
 # A thinner matrix is a set of gates or filter taps, which orthogonalising would only distort.
@@ -53,9 +54,10 @@ class UserKind(MixerKind):
         return mixer
 
     def _specimen(self, shape: TTTShape) -> nn.Module:
-        mixer = specimen(lambda: self.build(shape), shape.d_model)
+        build = functools.partial(specimen, lambda: self.build(shape), shape.d_model)
+        mixer = build()
         if not any(each.is_meta for each in (*mixer.parameters(), *mixer.buffers())):
-            check_interface(self.name, mixer, shape.d_model)
+            check_interface(self.name, mixer, build(), shape.d_model)
         return mixer
 
     def matrices(self, mixer: nn.Module) -> list[str]:
@@ -70,6 +72,9 @@ class UserKind(MixerKind):
         mixer = self._specimen(shape)
         weights = sum(mixer.get_parameter(name).numel() for name in self.matrices(mixer))
         return Work(weights, 4500 * shape.d_model)
+
+    def count_parameters(self, shape: TTTShape) -> int:
+        return count_parameters(self._specimen(shape))
 
     def kept_bytes(self, shape: TTTShape, execution: Execution) -> float:
         """As much as `delta` keeps in plain PyTorch."""
