@@ -12,3 +12,5 @@ __all__ = ["LayerState", "TTTLayer", "gated_delta_rule", "register_mixer"]
 # Without these, an exported program that takes or returns a state can be neither saved nor loaded.
 _pytree._register_namedtuple(LayerState, serialized_type_name="fastweight.nn.LayerState")
 torch.serialization.add_safe_globals([LayerState])
+# States that users have saved with `torch.save` may go by this name.
+torch.serialization.add_safe_globals([(LayerState, "fastweight._model.ttt.LayerState")])

@@ -77,7 +77,9 @@ def alone(corpus, tmp_path_factory):
 def test_two_then_three_then_one(corpus, alone, tmp_path):
     for size, step in ((2, 8), (3, 19)):
         command = ("train", corpus, "--out", tmp_path, *PLAIN, "--stop-after", step, "--json")
-        stdout, _ = finish(start_torchrun("--nproc-per-node", size, "-m", "fastweight", *command))
+        process = start_torchrun("--nproc-per-node", size, "-m", "fastweight", *command)
+        stdout, stderr = finish(process)
+        assert "Warning:" not in stderr
         assert json.loads(stdout)["step"] == step
     fastweight_json("train", "--out", tmp_path)
     assert_close_run(tmp_path, alone)
@@ -116,6 +118,7 @@ def rank_runs(corpus, tmp_path_factory):
         add("hybrid-straight", *hybrid)
         add("hybrid-paused", *hybrid, "--stop-after", 5)
         add("hybrid-paused")
+        add("cached", *SHAPE, "--steps", 4, "--eval-every", 2, "--mixer", "cached")
         add("idle", *SHAPE, "--batch-size", 2, "--steps", 5, "--dropout", 0)
         add("infinite", *PLAIN, "--stop-after", 5, fault="infinite_gradient")
         add("short", *PLAIN, fault="out_of_memory")
@@ -141,6 +144,9 @@ class TestThreeProcesses:
     def test_a_hybrid_with_buffers_and_frozen_weights_resumes_exactly(self, rank_runs, parallel):
         runs = (rank_runs[0] / f"hybrid-{name}-{parallel}" for name in ("paused", "straight"))
         assert_same_run(*runs)
+
+    def test_each_process_keeps_a_cache_of_its_own_size(self, rank_runs, parallel):
+        assert fastweight_json("info", rank_runs[0] / f"cached-{parallel}")["step"] == 4
 
     def test_more_processes_than_windows(self, rank_runs, parallel, corpus, tmp_path):
         flags = (*SHAPE, "--batch-size", 2, "--steps", 5, "--dropout", 0)
@@ -168,6 +174,17 @@ def test_a_killed_worker_costs_only_the_steps_since_the_checkpoint(corpus, alone
     stderr = on_ranks(2, [("killed_once", 0, flags)], "--max-restarts", 1)
     assert "Resuming from step 4" in stderr
     assert_close_run(tmp_path, alone)
+
+
+def test_one_program_trains_several_runs(corpus, tmp_path):
+    script = tmp_path / "sweep.py"
+    script.write_text(
+        "import sys, fastweight\n"
+        "for seed in range(6):\n"
+        "    fastweight.train(sys.argv[1], f'{sys.argv[2]}/{seed}', steps=1, seed=seed)\n"
+    )
+    finish(start_torchrun("--nproc-per-node", 2, script, corpus, tmp_path))
+    assert fastweight_json("info", tmp_path / "5")["step"] == 1
 
 
 def test_two_agents_as_two_machines(corpus, alone, tmp_path):

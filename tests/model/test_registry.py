@@ -155,9 +155,23 @@ class Cache(Average):
         return super().forward(x, state, resets)
 
 
+class RunningMean(Average):
+    def __init__(self, d_model):
+        super().__init__(d_model)
+        self.mean = torch.nn.Parameter(torch.zeros(d_model), requires_grad=False)
+
+    def forward(self, x, state, resets):
+        if self.training:
+            self.mean.data.lerp_(x.mean((0, 1)), 0.1)
+        return super().forward(x - self.mean, state, resets)
+
+
 @pytest.mark.parametrize(
     ("factory", "cause"),
     [
+        (RunningMean, "changes the frozen parameter mean"),
+        (having(lambda: torch.nn.Buffer(torch.ones(1).expand(3))), "expanded view as extra"),
+        (returning(lambda x, state: (x.double(), state)), "not torch.float64"),
         (functools.cache(lambda d_model: Average(d_model)), "the same module"),
         (having(lambda: torch.nn.LazyLinear(4)), "lazy parameter, extra.weight"),
         (having(lambda: torch.nn.Parameter(torch.ones(3) * 1j)), "complex parameter, extra"),
@@ -177,3 +191,9 @@ def test_a_slip_in_a_mixer_is_named_before_any_text_is_read(corpus, tmp_path, fa
     with pytest.raises(InputError, match=f"mixer 'slip' .*{cause}"):
         fastweight.train(corpus, tmp_path / "run", mixer="slip")
     assert not (tmp_path / "run").exists()
+
+
+def test_a_mixer_too_wide_for_a_specimen_is_tried_before_training(corpus, tmp_path):
+    register_mixer("wide", RunningMean)
+    with pytest.raises(InputError, match="changes the frozen parameter"):
+        fastweight.train(corpus, tmp_path, mixer="wide", d_model=800, layers=1, steps=1)

@@ -78,5 +78,18 @@ class Stateless(nn.Linear):
         return super().forward(x), None
 
 
-for each in (Average, Mixed, Hoarder, Stateless):
+class Cached(Stateless):
+    """Its table grows with the longest input so far, as one of rotary positions does."""
+
+    def __init__(self, d_model):
+        super().__init__(d_model)
+        self.register_buffer("table", torch.ones(0), persistent=False)
+
+    def forward(self, x, state, resets):
+        if len(self.table) < resets.numel():
+            self.table = torch.ones(resets.numel())
+        return super().forward(x * self.table[: x.shape[1], None], state, resets)
+
+
+for each in (Average, Mixed, Hoarder, Stateless, Cached):
     register_mixer(each.__name__.lower(), each)

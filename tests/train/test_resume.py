@@ -166,6 +166,17 @@ def test_with_no_checkpoint_left_it_does_not_start_over(corpus, run):
     assert "holds no checkpoint" in refusal("train", corpus, "--out", run)
 
 
+def test_a_lost_cache_is_rebuilt_with_the_vocabulary_that_the_run_chose(tmp_path):
+    # So much text that the recipe, told nothing of the model's size, would choose a larger one.
+    text, run = tmp_path / "numbers.txt", tmp_path / "run"
+    text.write_text("".join(f"{n} {n * n}\n" for n in range(70_000)))
+    flags = ("--d-model", 32, "--layers", 1, "--steps", 9, "--stop-after", 1)
+    fastweight_json("train", text, "--out", run, *flags)
+    shutil.rmtree(run / "data")
+    assert fastweight_json("train", text, "--out", run, "--stop-after", 2)["step"] == 2
+    assert fastweight_json("info", run)["settings"]["shape"]["vocab_size"] == 512
+
+
 def test_a_full_disk_is_one_message_and_loses_nothing(corpus, finished, tmp_path):
     resource = pytest.importorskip("resource")
     fastweight_json("train", corpus, "--out", tmp_path, *RECIPE, "--steps", 40, "--stop-after", 20)

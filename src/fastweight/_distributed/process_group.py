@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -16,6 +17,7 @@ Result = TypeVar("Result")
 
 # Preparing a large corpus takes hours. A process that dies is noticed by its closed connection.
 _LONG_WAIT = datetime.timedelta(days=7)
+_GROUPS_JOINED = itertools.count()
 
 
 class ProcessGroup:
@@ -84,11 +86,13 @@ def join_process_group() -> Iterator[ProcessGroup]:
         from torch.distributed.rendezvous import rendezvous
 
         store, rank, size = next(rendezvous("env://"))
-        # torchrun's store outlives its workers, and still has the addresses of the dead ones.
+        # torchrun's store outlives its workers, and still has the addresses of the dead ones, and
+        # those of this program's earlier groups.
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        prefix = f"fastweight/{attempt}/{next(_GROUPS_JOINED)}"
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo",
-            store=dist.PrefixStore(f"fastweight/{attempt}", store),  # type: ignore[attr-defined]
+            store=dist.PrefixStore(prefix, store),  # type: ignore[attr-defined]
             rank=rank,
             world_size=size,
         )

@@ -37,6 +37,8 @@ class Replica:
     ) -> None:
         self._zero = torch.zeros((), device=device)
         self._network = network
+        stored = network.stored_tensors()
+        self._buffer_names = [name for name, _ in network.named_buffers() if name in stored]
         self._wrapper: Any = None
         self._is_sharded = group.world_size > 1 and parallel == "fsdp"
         if self._is_sharded:
@@ -68,7 +70,7 @@ class Replica:
     def share_buffers(self) -> None:
         """A checkpoint holds those of rank 0, so only with them is a resume exact."""
         if self._wrapper is not None:
-            for buffer in self._network.buffers():
+            for buffer in map(self._network.get_buffer, self._buffer_names):
                 shared = buffer.contiguous()
                 dist.broadcast(shared, 0)
                 buffer.copy_(shared)

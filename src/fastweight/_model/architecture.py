@@ -65,6 +65,9 @@ class Architecture(abc.ABC, Generic[OwnShape]):
     def check(self, options: Options) -> None:
         """Refuse options that no size can have, or whose code is missing."""
 
+    def try_out(self, shape: OwnShape) -> None:
+        """Refuse users' code that could not be trained at this size, which must fit in memory."""
+
     def sizes(self, options: Options) -> list[Size]:
         """The candidates, from the smallest to the largest."""
         width, depth = options.get("d_model"), options.get("layers")

@@ -41,6 +41,10 @@ class TTTArchitecture(Architecture[TTTShape]):
                 "keyword. Drop it."
             )
 
+    def try_out(self, shape: TTTShape) -> None:
+        for kind, _ in _layers(shape):
+            kind.try_out(shape)
+
     def sizes(self, options: Options) -> list[Size]:
         least = len(_pattern(options))
         return list(dict.fromkeys((d, max(least, depth)) for d, depth in super().sizes(options)))

@@ -8,14 +8,13 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 from fastweight._config import Settings
 from fastweight._model.architecture import Architecture, Options, Size
 from fastweight._model.architectures import find_architecture, shape_settings
 from fastweight._model.costs import Work
 from fastweight._model.shape import Shape
-from fastweight._plan.plan import Plan
 
 _BYTES_PER_TOKEN = 2.8
 _MOST_WEIGHTS_PER_DISTINCT_TOKEN = 3.0
@@ -46,11 +45,6 @@ class Recipe:
     @property
     def options(self) -> Options:
         return {**self.base, **shape_settings(self.settings)}
-
-    def following(self, plan: Plan) -> Self:
-        """The recipe of a run that has begun, whose settings need not be given again."""
-        settings = dataclasses.replace(self.settings, arch=plan.arch)
-        return dataclasses.replace(self, settings=settings, base=plan.shape)
 
     def check(self) -> None:
         """Refuse a model that cannot be made."""

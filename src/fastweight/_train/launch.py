@@ -151,6 +151,7 @@ def _plan_new_run(request: Request, stored: RunFile, hardware: Hardware) -> RunF
         f"from a vocabulary of {cache.tokenizer.vocab_size:,}"
     )
     plan = dataclasses.replace(sizing.make_plan(recipe, cache, hardware), init_seed=init_seed)
+    recipe.architecture.try_out(plan.network_shape)
     return dataclasses.replace(stored, plan=plan)
 
 
@@ -159,7 +160,7 @@ def _plan_resume(
 ) -> RunFile:
     settings, before = request.settings, stored.plan
     assert before is not None
-    recipe = Recipe(settings, hardware.device.type, None).following(before)
+    recipe = Recipe(settings, hardware.device.type, None)
     cache, stored = open_corpus(
         request.run, stored, request.corpus, recipe, given_tokenizer(settings), request.progress
     )

@@ -8,6 +8,8 @@ from typing import Any
 
 from fastweight._config import Settings, flag
 from fastweight._errors import InputError
+from fastweight._model.architectures import find_architecture
+from fastweight._plan.plan import Plan
 from fastweight._plan.recipe import Recipe
 from fastweight._plan.run_file import RunFile, claim
 from fastweight._progress import Progress, log
@@ -31,10 +33,7 @@ def prepare_run(
 ) -> TokenCache:
     """Without a length to go by, the vocabulary is the one that suits a default run on a CPU."""
     with claim(run):
-        stored = RunFile.read(run)
-        recipe = Recipe(settings, "cpu", None)
-        if stored.plan is not None:
-            recipe = recipe.following(stored.plan)
+        stored, recipe = RunFile.read(run), Recipe(settings, "cpu", None)
         return open_corpus(run, stored, paths, recipe, given_tokenizer(settings), progress)[0]
 
 
@@ -77,7 +76,9 @@ def open_corpus(
         for name, value in data.items()
         if name in read
     }
-    special_tokens = list(recipe.architecture.special_tokens)
+    plan = stored.plan
+    architecture = recipe.architecture if plan is None else find_architecture(plan.arch)
+    special_tokens = list(architecture.special_tokens)
     with Preparation(
         paths,
         run.data,
@@ -86,9 +87,9 @@ def open_corpus(
         options=ReadOptions(**options, strict=bool(recipe.settings.strict)),
         progress=progress,
     ) as preparation:
-        cache = preparation.reuse(frozen=stored.plan is not None)
+        cache = preparation.reuse(frozen=plan is not None)
         if cache is None:
-            cache = preparation.build(recipe.vocab_size_for_text(preparation.training_bytes))
+            cache = preparation.build(_default_vocab_size(recipe, plan, preparation.training_bytes))
     if "max_tokens" not in data and limit is not None and len(cache.train) >= limit:
         data["max_tokens"] = limit
         log.info(
@@ -99,6 +100,14 @@ def open_corpus(
         stored = dataclasses.replace(stored, data=data)
         stored.write(run)
     return cache, stored
+
+
+def _default_vocab_size(recipe: Recipe, plan: Plan | None, training_bytes: int) -> int:
+    """A run that has lost its cache must ask for the size that it asked for at first."""
+    # The recipe asks for a power of two. Any other size means that the text ran out of merges.
+    if plan is not None and plan.network_shape.vocab_size.bit_count() == 1:
+        return plan.network_shape.vocab_size
+    return recipe.vocab_size_for_text(training_bytes)
 
 
 def _limit_by_time(recipe: Recipe) -> int | None:

@@ -42,7 +42,7 @@ class Scorer:
         self.network = self.evaluator.network if self.evaluator else network
         self.state: State = None
         self.pending: Ids = np.empty(0, np.int64)
-        """Scored, but not yet in `state`: the last token, or a evaluator's unfinished block."""
+        """Scored, but not yet in `state`: the last token, or an evaluator's unfinished block."""
         self.breaks: Tensor | None = None
         """The tokens that start with a line break. Without them, the break losses are 0."""
 

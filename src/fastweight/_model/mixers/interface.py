@@ -18,11 +18,13 @@ class MixerInterfaceError(InputError):
 def check_interface(name: str, mixer: nn.Module, twin: nn.Module, d_model: int) -> None:
     """`twin` is the same mixer, built again from the same seed."""
     with torch.random.fork_rng(devices=[]):
+        x = torch.randn(_BATCH, _LENGTH, d_model)
         fault = (
             _fault_of_tensors(mixer)
             or _fault_of_rebuilding(mixer, twin)
-            or _fault_of_calling(mixer.eval(), torch.randn(_BATCH, _LENGTH, d_model))
-            or _fault_of_resizing(mixer, twin)
+            or _fault_of_calling(mixer.eval(), x)
+            or _fault_of_calling(mixer.train(), x)
+            or _fault_of_changes(mixer, twin)
         )
     if fault:
         raise MixerInterfaceError(f"The mixer {name!r} {fault}.")
@@ -39,6 +41,9 @@ def _fault_of_tensors(mixer: nn.Module) -> str | None:
                 f"has a complex parameter, {name}, which the optimizers cannot train. Keep it as "
                 "real pairs, and call torch.view_as_complex in forward"
             )
+    for name, tensor in mixer.state_dict().items():
+        if any(size > 1 and not tensor.stride(axis) for axis, size in enumerate(tensor.shape)):
+            return f"has an expanded view as {name}, which cannot be loaded into. Clone it"
     return None
 
 
@@ -61,7 +66,10 @@ def _unstored(mixer: nn.Module) -> dict[str, Tensor]:
     return frozen | {name: each for name, each in mixer.named_buffers() if name not in persistent}
 
 
-def _fault_of_resizing(called: nn.Module, fresh: nn.Module) -> str | None:
+def _fault_of_changes(called: nn.Module, fresh: nn.Module) -> str | None:
+    for name, before in fresh.named_parameters():
+        if not (before.requires_grad or _is_same(before, called.get_parameter(name))):
+            return f"changes the frozen parameter {name}, which is not stored. Make it a buffer"
     shapes = {name: each.shape for name, each in fresh.state_dict().items()}
     for name, tensor in called.state_dict().items():
         if tensor.shape != shapes.get(name):
@@ -93,6 +101,8 @@ def _fault_of_calling(mixer: nn.Module, x: Tensor) -> str | None:
         if not isinstance(y, Tensor) or y.shape != x.shape:
             found = list(y.shape) if isinstance(y, Tensor) else type(y).__name__
             return f"must give an output with its input's shape, {list(x.shape)}, not {found}"
+        if y.dtype not in (x.dtype, torch.bfloat16, torch.float16):
+            return f"must give an output of its input's type, not {y.dtype}"
         try:
             tensors = flatten_state(state)
         except TypeError:

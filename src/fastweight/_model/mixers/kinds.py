@@ -12,6 +12,13 @@ if TYPE_CHECKING:
 
 Factory = Callable[..., "nn.Module"]
 
+# For each token and channel, as fitted to measurements of `delta`. They stand in for other mixers.
+FLOPS_BESIDE_MATRICES = 4500
+
+
+def bytes_kept_by_pytorch(execution: Execution) -> int:
+    return 166 + 2 * execution.element
+
 
 class MixerKind(abc.ABC):
     takes_heads = True
@@ -35,10 +42,16 @@ class MixerKind(abc.ABC):
     def kept_bytes(self, shape: TTTShape, execution: Execution) -> float:
         """For each token, until the backward pass."""
 
-    def count_parameters(self, shape: TTTShape) -> int:
-        from fastweight._model.specimen import count_parameters, specimen
+    def try_out(self, shape: TTTShape) -> None:  # noqa: B027 (the tests try the built-in ones)
+        """Refuse a mixer that could not be trained and stored. This takes a real layer's memory."""
 
-        return count_parameters(specimen(lambda: self.build(shape), shape.d_model))
+    def count_parameters(self, shape: TTTShape) -> int:
+        return sum(each.numel() for each in self._specimen(shape).parameters())
+
+    def _specimen(self, shape: TTTShape) -> "nn.Module":
+        from fastweight._model.specimen import specimen
+
+        return specimen(lambda: self.build(shape), shape.d_model)
 
 
 class _BuiltInKind(MixerKind):
@@ -55,12 +68,13 @@ class _BuiltInKind(MixerKind):
 
 class DeltaKind(_BuiltInKind):
     def work(self, shape: TTTShape) -> Work:
-        return Work(5 * shape.d_model * self._width(shape), 4500 * self._width(shape))
+        width = self._width(shape)
+        return Work(5 * shape.d_model * width, FLOPS_BESIDE_MATRICES * width)
 
     def kept_bytes(self, shape: TTTShape, execution: Execution) -> float:
-        element = execution.element
-        per_channel = 8 + 5 * element if execution.has_fused_blocks else 166 + 2 * element
-        return per_channel * self._width(shape)
+        if execution.has_fused_blocks:
+            return (8 + 5 * execution.element) * self._width(shape)
+        return bytes_kept_by_pytorch(execution) * self._width(shape)
 
     def _width(self, shape: TTTShape) -> int:
         return shape.heads * USUAL_HEAD_SIZE if shape.heads else shape.d_model
@@ -69,7 +83,8 @@ class DeltaKind(_BuiltInKind):
 class AttentionKind(_BuiltInKind):
     def work(self, shape: TTTShape) -> Work:
         width = self._width(shape)
-        return Work(5 * shape.d_model * width, (4500 + 12 * (shape.attention_window or 0)) * width)
+        per_channel = FLOPS_BESIDE_MATRICES + 12 * (shape.attention_window or 0)
+        return Work(5 * shape.d_model * width, per_channel * width)
 
     def kept_bytes(self, shape: TTTShape, execution: Execution) -> float:
         mask = execution.element * (shape.attention_window or 0)

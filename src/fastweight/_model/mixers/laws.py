@@ -33,7 +33,7 @@ def check_laws(name: str, d_model: int, heads: int | None, tolerance: float) -> 
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(0)
         kind = find_mixer(name)
-        kind.work(shape)  # This refuses a mixer that cannot even be called.
+        kind.try_out(shape)
         mixer = kind.build(shape).eval()
         _perturb(mixer)
         trial = _Trial(name, mixer, torch.randn(_BATCH, _LENGTH, d_model), tolerance)

@@ -1,6 +1,5 @@
 """A mixer of which only the factory is known. The rest is found by looking at what it builds."""
 
-import functools
 import inspect
 
 import torch
@@ -9,9 +8,13 @@ from torch import nn
 from fastweight._errors import InputError
 from fastweight._model.costs import Execution, Work
 from fastweight._model.mixers.interface import check_interface
-from fastweight._model.mixers.kinds import Factory, MixerKind
+from fastweight._model.mixers.kinds import (
+    FLOPS_BESIDE_MATRICES,
+    Factory,
+    MixerKind,
+    bytes_kept_by_pytorch,
+)
 from fastweight._model.shape import TTTShape, default_heads
-from fastweight._model.specimen import count_parameters, specimen
 from fastweight._order.windows import derive_seed
 
 # A thinner matrix is a set of gates or filter taps, which orthogonalising would only distort.
@@ -53,11 +56,13 @@ class UserKind(MixerKind):
             )
         return mixer
 
+    def try_out(self, shape: TTTShape) -> None:
+        check_interface(self.name, self.build(shape), self.build(shape), shape.d_model)
+
     def _specimen(self, shape: TTTShape) -> nn.Module:
-        build = functools.partial(specimen, lambda: self.build(shape), shape.d_model)
-        mixer = build()
+        mixer = super()._specimen(shape)
         if not any(each.is_meta for each in (*mixer.parameters(), *mixer.buffers())):
-            check_interface(self.name, mixer, build(), shape.d_model)
+            check_interface(self.name, mixer, self.build(shape), shape.d_model)
         return mixer
 
     def matrices(self, mixer: nn.Module) -> list[str]:
@@ -71,11 +76,7 @@ class UserKind(MixerKind):
     def work(self, shape: TTTShape) -> Work:
         mixer = self._specimen(shape)
         weights = sum(mixer.get_parameter(name).numel() for name in self.matrices(mixer))
-        return Work(weights, 4500 * shape.d_model)
-
-    def count_parameters(self, shape: TTTShape) -> int:
-        return count_parameters(self._specimen(shape))
+        return Work(weights, FLOPS_BESIDE_MATRICES * shape.d_model)
 
     def kept_bytes(self, shape: TTTShape, execution: Execution) -> float:
-        """As much as `delta` keeps in plain PyTorch."""
-        return (166 + 2 * execution.element) * shape.d_model
+        return bytes_kept_by_pytorch(execution) * shape.d_model
