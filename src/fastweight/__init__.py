@@ -5,9 +5,11 @@ The public API is what `__all__` lists here and in `fastweight.nn`, `.optim`, `.
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from fastweight._errors import FastweightError, InputError
+from fastweight._moved import MovedModules
 
 if TYPE_CHECKING:
     from fastweight._api.model import Model, load
@@ -27,6 +29,8 @@ __all__ = [
     "load",
     "train",
 ]
+
+sys.meta_path.append(MovedModules())
 
 # Imported on first use, because torch takes seconds to load and `--help` needs none of it.
 _HOMES = {
