@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from fastweight._ops import kernels
 from fastweight._ops.linear import linear
-from support.accuracy import check
+from support.accuracy import assert_all_close, check
 from support.forms import INSTRUCTION_SETS, using_kernels, using_threads
 
 
@@ -16,6 +16,20 @@ def test_linear(inputs, outputs):
     check(linear, F.linear, problem, torch.float32)
     with pytest.raises(RuntimeError, match="shapes"):
         linear(problem[0], torch.randn(outputs, inputs + 1))
+
+
+def test_a_large_linear_has_second_derivatives_and_may_be_changed_in_place():
+    def penalty_gradients(function, x, weight):
+        grads = torch.autograd.grad(
+            function(x, weight).tanh_().sum(), (x, weight), create_graph=True
+        )
+        return torch.autograd.grad(sum(grad.square().sum() for grad in grads), (x, weight))
+
+    torch.manual_seed(0)
+    problem = [x.requires_grad_() for x in (torch.randn(2, 200, 64), torch.randn(300, 64) / 8)]
+    expected = penalty_gradients(F.linear, *(x.double() for x in problem))
+    # Three float32 products in a row, each of up to 400 terms of 2**-24.
+    assert_all_close(penalty_gradients(linear, *problem), expected, 1e-4)
 
 
 @given(st.tuples(*[st.integers(1, 600)] * 3), st.booleans(), st.sampled_from(INSTRUCTION_SETS))

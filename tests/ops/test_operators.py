@@ -68,7 +68,7 @@ def other_type(x):
 def test_a_wrong_tensor_is_refused(name, change):
     # Any matrix can be orthogonalised, and these take any number of rows, or columns in the last.
     free = {"orthogonalise": 2, "matmul": 1} if change is one_longer else {}
-    if name in ("mlp", "mlp_forward") and change(torch.ones(1)).ndim == 2:
+    if name in ("mlp", "mlp_forward", "linear") and change(torch.ones(1)).ndim == 2:
         free = {name: 1}
     accepted = 0
     for arguments in with_each_tensor_changed(name, change):

@@ -89,10 +89,12 @@ _OTHERS = {
     "token_losses": _head,
     # Large enough to leave torch, in the layout for which oneDNN's result is transposed.
     "matmul": lambda _: [torch.randn(160, 200).T, torch.randn(160, 140)],
+    "linear": lambda _: _random((2, 140, 160), (100, 160)),
+    "linear_backward": lambda _: _random((2, 140, 160), (100, 160), (2, 140, 100)),
     "orthogonalise": lambda _: [_random((5, 7), (9, 4))],
     "decode_token": lambda _: _decode_token(),
 }
-DIFFERENTIABLE = [*_WITH_BACKWARD, "head_loss", "matmul"]
+DIFFERENTIABLE = [*_WITH_BACKWARD, "head_loss", "linear"]
 COVERED = [
     *(name + suffix for name in _WITH_BACKWARD for suffix in ("", "_forward", "_backward")),
     *_OTHERS,

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import os
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -98,17 +98,20 @@ def bind(name: str, *arguments: Argument) -> Callable[[], None]:
     return lambda: function(torch.get_num_threads(), *values)
 
 
-def call(name: str, *arguments: Argument) -> None:
-    """Run a kernel, which takes torch's thread count and then `arguments`.
+def call(name: str, *arguments: Argument, out: Sequence[Tensor | None] = ()) -> None:
+    """Run a kernel, which takes torch's thread count, `arguments` and then `out`.
 
     Tensors arrive as pointers, None as null, integers as int64 and floats as double. The kernel
-    checks nothing, so the caller answers for shapes and types.
+    checks nothing, so the caller answers for shapes and types. `out` is only for tensors that the
+    caller has just allocated, contiguous and beside an argument, whose storage needs no check.
     """
-    function, values = _prepare(name, arguments)
+    function, values = _prepare(name, arguments, out)
     function(torch.get_num_threads(), *values)
 
 
-def _prepare(name: str, arguments: tuple[Any, ...]) -> tuple[Any, list[Any]]:
+def _prepare(
+    name: str, arguments: tuple[Any, ...], out: Sequence[Tensor | None] = ()
+) -> tuple[Any, list[Any]]:
     loaded = library()
     if loaded is None:
         raise InputError(
@@ -117,7 +120,8 @@ def _prepare(name: str, arguments: tuple[Any, ...]) -> tuple[Any, list[Any]]:
         )
     function = getattr(loaded, name)
     if function.argtypes is None:
-        types = [_C_TYPES.get(type(x), ctypes.c_void_p) for x in arguments]
+        types = [_C_TYPES.get(type(x), ctypes.c_void_p) for x in (*arguments, *out)]
         function.restype, function.argtypes = None, [ctypes.c_int64, *types]
     # Asking whether something is a Tensor is slow when it is not one.
-    return function, [x if type(x) in _C_TYPES else address(x) for x in arguments]
+    values = [x if type(x) in _C_TYPES else address(x) for x in arguments]
+    return function, values + [x if x is None else x.data_ptr() for x in out]

@@ -21,6 +21,7 @@ Operator = Callable[..., Any]
 _LIBRARY = torch.library.Library("fastweight", "DEF")
 _NOT_TENSORS = frozenset({bool, int, float, type(None)})
 _raw = torch._C.DispatchKeySet.raw_repr
+_keys_of = torch._C._dispatch_keys
 
 
 def _keys(*names: str) -> int:
@@ -43,10 +44,12 @@ def _is_plain(arguments: tuple[Any, ...]) -> bool:
         return False
     keys = _raw(torch._C._dispatch_tls_local_include_set())
     for argument in arguments:
-        if isinstance(argument, list):
-            return False
-        if type(argument) not in _NOT_TENSORS:
-            keys |= _raw(torch._C._dispatch_keys(argument))
+        kind = type(argument)
+        if kind is list:
+            if not _is_plain(tuple(argument)):
+                return False
+        elif kind not in _NOT_TENSORS:
+            keys |= _raw(_keys_of(argument))
     return not keys & _SPECIAL_KEYS
 
 
@@ -131,12 +134,14 @@ def define_differentiable(
 
     # `torch.library.register_autograd` cannot call a second operator, nor see forward-mode AD.
     _LIBRARY.impl(operator, _hidden_from_dynamo(on_autograd), "Autograd", with_keyset=True)
+    # All that `Function.apply` adds to its base is for torch.func, whose tensors are not plain.
+    apply_plain = super(torch.autograd.Function, rule).apply  # type: ignore[misc]
 
     def call(*arguments: Any) -> Any:
         if not _is_plain(arguments):
             return operator(*arguments)
         if _wants_derivative(arguments):
-            return rule.apply(*arguments, kernel)
+            return apply_plain(*arguments, kernel)
         return without_saving(*arguments)
 
     return call

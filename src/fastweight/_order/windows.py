@@ -1,5 +1,6 @@
 """Cuts a token stream into training windows, in which each token is a target once per epoch."""
 
+import functools
 import hashlib
 from collections.abc import Sequence
 from typing import Protocol
@@ -30,17 +31,18 @@ class Windows:
     """
 
     def __init__(self, stream: Stream, size: int, seed: int) -> None:
-        self.stream, self.size, self._seed = stream, size, seed
+        self.stream, self.size, self._length = stream, size, len(stream)
+        self._first_cut = functools.lru_cache(2)(functools.partial(derive_seed, seed))
 
     def __len__(self) -> int:
-        return -(-len(self.stream) // self.size)
+        return -(-self._length // self.size)
 
     def target_count(self, index: int) -> int:
-        return min(self.size, len(self.stream) - index * self.size)
+        return min(self.size, self._length - index * self.size)
 
     def read(self, epoch: int, index: int) -> Ids:
         """One more token than the window has targets."""
-        start = (derive_seed(self._seed, epoch) + index * self.size) % len(self.stream)
+        start = (self._first_cut(epoch) + index * self.size) % self._length
         wanted = self.target_count(index) + 1
         ids = self.stream.read(start, start + wanted)
         if len(ids) == wanted:

@@ -57,7 +57,7 @@ def _run_forward(
 ) -> tuple[Tensor, ...]:
     results = _fake_forward(stream, branch, weight, dropout, seed)
     inputs = [x if x is None else x.contiguous() for x in (stream, branch, weight)]
-    kernels.call("add_norm_forward", *_settings(branch, dropout, seed), *inputs, *results)
+    kernels.call("add_norm_forward", *_settings(branch, dropout, seed), *inputs, out=results)
     return results
 
 
@@ -83,8 +83,8 @@ def _run_backward(*arguments: Any) -> tuple[Tensor, ...]:
     grad_stream, grad_branch, grad_weight = _fake_backward(*arguments)
     *tensors, dropout, seed = arguments
     inputs, settings = [x.contiguous() for x in tensors], _settings(grad_branch, dropout, seed)
-    blocks = grad_weight.new_zeros(math.ceil(settings[1] / _BLOCK), len(grad_weight))
-    kernels.call("add_norm_backward", *settings, *inputs, grad_stream, grad_branch, blocks)
+    blocks = grad_weight.new_zeros(math.ceil(settings[1] / _BLOCK), grad_weight.shape[0])
+    kernels.call("add_norm_backward", *settings, *inputs, out=(grad_stream, grad_branch, blocks))
     return grad_stream, grad_branch, torch.sum(blocks, 0, out=grad_weight)
 
 

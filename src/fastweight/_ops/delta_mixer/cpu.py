@@ -62,7 +62,7 @@ def _settings(projected: Tensor, state: Tensor) -> tuple[int, ...]:
 def _run_forward(*inputs: Tensor, saves: bool = True) -> tuple[Tensor, ...]:
     results = _fake_forward(*inputs, saves=saves)
     settings, dense = _settings(inputs[0], inputs[-1]), [x.contiguous() for x in inputs]
-    kernels.call("mixer_forward", *settings, *dense, *results[:3], results[3] if saves else None)
+    kernels.call("mixer_forward", *settings, *dense, out=results if saves else (*results, None))
     return results
 
 
@@ -81,10 +81,10 @@ def _run_backward(*tensors: Tensor) -> tuple[Tensor, ...]:
     history.copy_(tensors[-2])
     state.copy_(tensors[-1])
     # One row per sequence, so that the sums do not depend on which thread finished first.
-    taps_rows, bias_rows = (x.new_empty(len(projected), *x.shape) for x in (taps, gate_bias))
+    taps_rows, bias_rows = (x.new_empty(projected.shape[0], *x.shape) for x in (taps, gate_bias))
     inputs = [x.contiguous() for x in tensors[:-2]]
     outputs = (history, state, projected, taps_rows, bias_rows)
-    kernels.call("mixer_backward", *_settings(projected, state), *inputs, *outputs)
+    kernels.call("mixer_backward", *_settings(projected, state), *inputs, out=outputs)
     torch.sum(taps_rows, 0, out=taps)
     torch.sum(bias_rows, 0, out=gate_bias)
     return grads

@@ -26,9 +26,9 @@ def token_losses(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
 
 
 def _cross_entropy(logits: Tensor, targets: Tensor, with_gradient: bool) -> Tensor:
-    losses = logits.new_empty(len(logits), dtype=torch.float32)
+    losses = logits.new_empty(logits.shape[0], dtype=torch.float32)
     settings = (logits.dtype == torch.bfloat16, *logits.shape, with_gradient)
-    kernels.call("cross_entropy", *settings, targets.long().contiguous(), logits, losses)
+    kernels.call("cross_entropy", *settings, targets.long().contiguous(), logits, out=(losses,))
     return losses
 
 

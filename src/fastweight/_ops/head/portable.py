@@ -55,12 +55,17 @@ class ChunkedLoss(NamedTuple):
         self, hidden: Tensor, head: Tensor, targets: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The loss is a scalar, so its gradients can be formed at once and only scaled later."""
-        totals, grad_rows = [], []
-        grad_head = torch.zeros_like(head, memory_format=torch.contiguous_format)
+        totals, grad_rows, grad_head = [], [], None
         for rows, weights, losses, grad_logits in self.chunks(hidden, head, targets, True):
             totals.append(losses.sum())
             grad_rows.append(self.matmul(grad_logits, weights))
-            grad_head += self.matmul(grad_logits.T, rows)
+            share = self.matmul(grad_logits.T, rows)
+            grad_head = (
+                share.to(head.dtype).contiguous() if grad_head is None else grad_head.add_(share)
+            )
+        assert grad_head is not None  # Even no rows make one chunk.
+        if len(totals) == 1:  # A small model's whole batch, where copies would cost 1% of a step.
+            return totals[0], grad_rows[0], grad_head
         return torch.stack(totals).sum(), torch.cat(grad_rows), grad_head
 
 

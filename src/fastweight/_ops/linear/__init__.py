@@ -15,16 +15,17 @@ def _is_large(a: Tensor, columns: int) -> bool:
     return torch.compiler.is_compiling() or cpu.is_large(a, columns)
 
 
-def _is_diverted(a: Tensor, b: Tensor) -> bool:
+def _is_diverted(a: Tensor, b: Tensor, inner: int) -> bool:
     """oneDNN needs none of our kernels, so the rule of `Forms` does not apply."""
-    return cpu.may_beat_torch(a, b) and compute_dtype(a) == a.dtype and not is_transformed()
+    return cpu.may_beat_torch(a, b, inner) and compute_dtype(a) == a.dtype and not is_transformed()
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b` for two matrices."""
-    return (cpu if _is_large(a, b.shape[1]) and _is_diverted(a, b) else portable).matmul(a, b)
+    """`a @ b` for two matrices, where no gradient is wanted."""
+    is_diverted = _is_large(a, b.shape[1]) and _is_diverted(a, b, b.shape[0])
+    return (cpu if is_diverted else portable).matmul(a, b)
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
-    is_diverted = _is_large(x, weight.shape[0]) and _is_diverted(x, weight.T)
+    is_diverted = _is_large(x, weight.shape[0]) and _is_diverted(x, weight, weight.shape[1])
     return (cpu if is_diverted else portable).linear(x, weight)

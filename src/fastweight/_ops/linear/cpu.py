@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastweight._ops import kernels
-from fastweight._ops.argument_checks import check, sizes
-from fastweight._ops.operators import Operator, define_differentiable
+from fastweight._ops.argument_checks import check, empty_like, sizes
+from fastweight._ops.operators import Operator, define, define_differentiable
 
 # Below this many multiplications, the cost of the call outweighs the gain.
 _SMALLEST_WORTH_DIVERTING = 1 << 22
@@ -41,42 +41,34 @@ def is_large(a: Tensor, columns: int) -> bool:
     return a.numel() * columns >= _SMALLEST_WORTH_DIVERTING
 
 
-def may_beat_torch(a: Tensor, b: Tensor) -> bool:
-    """False leaves `a @ b` to torch, and with it the complaint if the two do not match."""
+def may_beat_torch(a: Tensor, b: Tensor, inner: int) -> bool:
+    """False leaves their product to torch, and with it the complaint if they do not match."""
     return (
         a.is_cpu
         and b.is_cpu
         and a.dtype == b.dtype == torch.float32
         and a.layout == b.layout == torch.strided
-        and a.shape[-1] == b.shape[0]
+        and a.shape[-1] == inner
         and _faster_library() is not None
     )
 
 
-def linear(x: Tensor, weight: Tensor) -> Tensor:
-    return matmul(as_matrix(x).contiguous(), weight.T).view(*x.shape[:-1], weight.shape[0])
-
-
 def multiply(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b` inside an operator that has checked them. The result may be transposed in memory."""
-    columns = b.shape[1]
+    (rows, inner), columns = a.shape, b.shape[1]
     library = _faster_library() if is_large(a, columns) and a.dtype == torch.float32 else None
     if library == "onednn":
         # oneDNN copies a left factor that is transposed, so give it the smaller one.
         if not a.is_contiguous() and b.numel() < a.numel():
             return torch.ops.mkldnn._linear_pointwise(b.T, a, None, "none", [], "").T
         return torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
-    if (
-        library
-        and a.is_contiguous()
-        and len(a) >= _FEWEST_ROWS_PER_THREAD * torch.get_num_threads()
-    ):
-        is_transposed, out = not b.is_contiguous(), a.new_empty(len(a), columns)
+    if library and a.is_contiguous() and rows >= _FEWEST_ROWS_PER_THREAD * torch.get_num_threads():
+        is_transposed, out = not b.is_contiguous(), a.new_empty(rows, columns)
         stored = b.T.contiguous() if is_transposed else b
-        kernels.call("matmul", len(a), *b.shape, is_transposed, a, stored, out)
+        kernels.call("matmul", rows, inner, columns, is_transposed, a, stored, out=(out,))
         return out
     if torch.is_autocast_enabled("cpu"):  # With `out`, it cannot change the result's type.
-        return torch.mm(a, b, out=a.new_empty(len(a), columns))
+        return torch.mm(a, b, out=a.new_empty(rows, columns))
     return torch.mm(a, b)
 
 
@@ -91,35 +83,72 @@ def as_matrix(x: Tensor) -> Tensor:
     return x.flatten(0, -2) if x.ndim > 1 else x[None]
 
 
-def _check(a: Tensor, b: Tensor) -> tuple[int, int]:
+def _check_matmul(a: Tensor, b: Tensor) -> tuple[int, int]:
     (rows, inner), (_, columns) = sizes("a", a, 2), sizes("b", b, 2)
     check("a", a, (rows, inner))
     check("b", b, (inner, columns))
     return rows, columns
 
 
-def _fake(a: Tensor, b: Tensor) -> Tensor:
-    return a.new_empty(_check(a, b))
+def _fake_matmul(a: Tensor, b: Tensor) -> Tensor:
+    return a.new_empty(_check_matmul(a, b))
 
 
-def _run(a: Tensor, b: Tensor) -> Tensor:
-    _check(a, b)
+def _run_matmul(a: Tensor, b: Tensor) -> Tensor:
+    _check_matmul(a, b)
     return multiply(a, b).contiguous()
 
 
-class _Matmul(torch.autograd.Function):
+def _check_linear(x: Tensor, weight: Tensor) -> tuple[int, ...]:
+    """The shape of the output."""
+    (outputs, inputs), leading = sizes("weight", weight, 2), x.shape[:-1]
+    check("x", x, (*leading, inputs))
+    check("weight", weight, (outputs, inputs))
+    return *leading, outputs
+
+
+def _fake_linear(x: Tensor, weight: Tensor) -> Tensor:
+    return x.new_empty(_check_linear(x, weight))
+
+
+def _run_linear(x: Tensor, weight: Tensor) -> Tensor:
+    shape = _check_linear(x, weight)
+    # Autograd would not let the caller change a view in place.
+    return multiply(as_matrix(x).contiguous(), weight.T).resize_(shape)
+
+
+def _fake_backward(x: Tensor, weight: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
+    check("grad", grad, _check_linear(x, weight))
+    return empty_like(x), empty_like(weight)
+
+
+def _run_backward(x: Tensor, weight: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
+    check("grad", grad, _check_linear(x, weight))
+    grad = as_matrix(grad)
+    grad_x = multiply(grad.contiguous(), weight).view(x.shape)
+    return grad_x, multiply(grad.T, as_matrix(x)).contiguous()
+
+
+class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor, forward: Operator) -> Tensor:
-        ctx.save_for_backward(a, b)
-        return forward(a, b)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, forward: Operator) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return forward(x, weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        a, b = ctx.saved_tensors
-        grad_a = matmul(grad.contiguous(), b.T) if ctx.needs_input_grad[0] else None
-        # `b` is usually a weight's transpose, and this gives the gradient the weight's layout.
-        grad_b = matmul(grad.T, a).T if ctx.needs_input_grad[1] else None
-        return grad_a, grad_b, None
+        x, weight = ctx.saved_tensors
+        if torch.is_grad_enabled():  # Second derivatives are wanted, as `F.linear` has them.
+            return grad @ weight, as_matrix(grad).T @ as_matrix(x), None
+        return *_backward(x, weight, grad), None
 
 
-matmul = define_differentiable("matmul(Tensor a, Tensor b)", _run, _fake, _Matmul, outputs=1)
+matmul = define("matmul(Tensor a, Tensor b) -> Tensor", _run_matmul, _fake_matmul)
+linear = define_differentiable(
+    "linear(Tensor x, Tensor weight)", _run_linear, _fake_linear, _Linear, outputs=1
+)
+_backward = define(
+    "linear_backward(Tensor x, Tensor weight, Tensor grad) -> (Tensor, Tensor)",
+    _run_backward,
+    _fake_backward,
+)
