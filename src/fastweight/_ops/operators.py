@@ -21,7 +21,6 @@ Operator = Callable[..., Any]
 _LIBRARY = torch.library.Library("fastweight", "DEF")
 _NOT_TENSORS = frozenset({bool, int, float, type(None)})
 _raw = torch._C.DispatchKeySet.raw_repr
-_keys_of = torch._C._dispatch_keys
 
 
 def _keys(*names: str) -> int:
@@ -44,12 +43,11 @@ def _is_plain(arguments: tuple[Any, ...]) -> bool:
         return False
     keys = _raw(torch._C._dispatch_tls_local_include_set())
     for argument in arguments:
-        kind = type(argument)
-        if kind is list:
+        if isinstance(argument, list):
             if not _is_plain(tuple(argument)):
                 return False
-        elif kind not in _NOT_TENSORS:
-            keys |= _raw(_keys_of(argument))
+        elif type(argument) not in _NOT_TENSORS:
+            keys |= _raw(torch._C._dispatch_keys(argument))
     return not keys & _SPECIAL_KEYS
 
 
