@@ -1,6 +1,8 @@
+import os
 import signal
 
 import pytest
+import torch
 from hypothesis import settings
 
 from support.runs import write_corpus
@@ -10,6 +12,10 @@ settings.load_profile("seeded")
 
 # A shell starts background jobs with SIGINT ignored, and the tests send real ones.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# Triton reads this when a kernel is defined.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastweight._model.mixers.attention import ROTARY_BASE, Attention
+from fastweight._model.mixers.attention import Attention
+from fastweight._ops.window_attention.portable import ROTARY_BASE
 from support.forms import assert_all_close, results_and_gradients
 
 

@@ -41,7 +41,8 @@ def results_and_gradients(function, inputs, dtype=None):
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
     generator = torch.Generator().manual_seed(1)
     total = sum((y * torch.randn(y.shape, generator=generator).to(y.device)).sum() for y in outputs)
-    gradients = torch.autograd.grad(total, [x for x in inputs if x.requires_grad])
+    leaves = [x for x in inputs if x.requires_grad]
+    gradients = torch.autograd.grad(total, leaves, materialize_grads=True)
     return [y.detach().cpu().double() for y in (*outputs, *gradients)]
 
 

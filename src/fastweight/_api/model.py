@@ -36,6 +36,7 @@ from fastweight._inference.scoring.spans import (
     reading_special_tokens,
     score_spans,
 )
+from fastweight._model.architectures import architecture_of
 from fastweight._ops.device import choose_device
 from fastweight._progress import SILENT, Progress, log
 from fastweight._storage.model_folder import StoredModel
@@ -77,7 +78,8 @@ class Model:
         self._stored, self._run, self._progress = stored, run, progress
         self._network, self._tokenizer = stored.network.eval(), stored.tokenizer
         if device is not None:
-            self._network.to(choose_device(device))
+            name = architecture_of(self._network.shape).device_name(str(device))
+            self._network.to(choose_device(name))
 
     def __repr__(self) -> str:
         count = sum(parameter.numel() for parameter in self._network.parameters())

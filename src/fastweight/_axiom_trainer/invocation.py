@@ -15,8 +15,10 @@ from fastweight._axiom_trainer.environment import Environment
 from fastweight._axiom_trainer.workspace import Workspace, open_workspace
 from fastweight._distributed.process_group import ProcessGroup
 from fastweight._errors import FastweightError, InputError
+from fastweight._model.architectures import find_architecture
 from fastweight._model.axiom import AxiomNetwork
 from fastweight._model.axiom_architecture import AxiomShape
+from fastweight._ops.device import choose_device
 from fastweight._optim.optimizer_state import restore_optimizer
 from fastweight._optim.precision import Precision
 from fastweight._plan.plan import Plan
@@ -60,13 +62,13 @@ def invoke(
 
 
 def _set_up(environment: Environment, workspace: Workspace) -> tuple[Trainer, BestFiles]:
-    device = ProcessGroup().device("auto")
+    device = ProcessGroup().device(find_architecture("axiom").device_name("auto"))
     stored = None
     if workspace.record.files["weights"] is None:
         tokenizer_path = environment.tokenizer or DEFAULT_TOKENIZER
         workspace.check_for_clashes(tokenizer_path)
         corpus = load_corpus(environment, tokenizer_path)
-        shape = _new_shape(environment, workspace, corpus, device)
+        shape = _new_shape(environment, workspace, corpus)
     else:
         tokenizer_path = _own_tokenizer(environment, workspace)
         stored, _, sidecar = read_axiom(workspace.weights, tokenizer_path)
@@ -103,9 +105,8 @@ def _log_step(every: int, record: dict[str, Any]) -> None:
         log.info("step {step}  loss {loss:.4f}  lr {lr:.3g}".format(**record))
 
 
-def _new_shape(
-    environment: Environment, workspace: Workspace, corpus: AxiomCorpus, device: torch.device
-) -> AxiomShape:
+def _new_shape(environment: Environment, workspace: Workspace, corpus: AxiomCorpus) -> AxiomShape:
+    device = choose_device()  # Axiom's rule goes by the GPU, wherever the model then trains.
     vocab_size, budget = corpus.tokenizer.vocab_size, recipe.memory_budget(environment, device)
     begun = workspace.record.unfinished
     if begun and environment.budget_mib is None and device.type == "cuda":

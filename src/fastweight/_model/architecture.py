@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 from fastweight._model.costs import Execution, Work
 from fastweight._model.shape import Shape
+from fastweight._progress import log
 from fastweight._tokens.tokenizer import DEFAULT_SPECIAL_TOKENS
 
 if TYPE_CHECKING:
@@ -43,6 +44,7 @@ class Architecture(abc.ABC, Generic[OwnShape]):
     """The learning rate of its vectors, up to width 128."""
     window: ClassVar[int | None] = None
     """The training window, if it needs a particular one."""
+    has_gpu_kernels: ClassVar[bool] = True
 
     @abc.abstractmethod
     def build(self, shape: OwnShape, dropout: float) -> "Network":
@@ -61,6 +63,22 @@ class Architecture(abc.ABC, Generic[OwnShape]):
     @abc.abstractmethod
     def transformers_module(self, shape: OwnShape) -> str:
         """The module that presents the network to transformers. An InputError if none can."""
+
+    def device_name(self, name: str) -> str:
+        """The device to use where the user asked for `name`, which may be "auto"."""
+        from fastweight._ops import kernels
+        from fastweight._ops.device import choose_device
+
+        if name != "auto" or self.has_gpu_kernels or not kernels.is_loaded():
+            return name
+        if (fastest := choose_device().type) != "cpu":
+            log.info(
+                "Using the CPU, since the %s architecture has no GPU kernel and is usually slower "
+                "there. --device %s overrides that.",
+                self.name,
+                fastest,
+            )
+        return "cpu"
 
     def check(self, options: Options) -> None:
         """Refuse options that no size can have, or whose code is missing."""

@@ -47,6 +47,7 @@ class AxiomArchitecture(Architecture[AxiomShape]):
     tokens_per_weight = 20.0  # Its layer has no MLP, and gains far less from more weights.
     adamw_lr = 0.02
     window = AXIOM_RATE_POSITIONS  # It must see each position to learn its rate.
+    has_gpu_kernels = False
 
     def build(self, shape: AxiomShape, dropout: float) -> "Network":
         from fastweight._model.axiom import AxiomNetwork

@@ -23,7 +23,13 @@ class Execution(NamedTuple):
     has_kernels: bool
     """Whether the native CPU kernels are in use."""
     is_float16: bool
+    has_triton: bool = False
+
+    @property
+    def fragmentation(self) -> float:
+        is_native = self.has_kernels and not self.is_float16
+        return NATIVE_FRAGMENTATION if is_native else FRAGMENTATION
 
     @property
     def has_fused_blocks(self) -> bool:
-        return self.has_kernels and not self.is_float16
+        return self.has_triton or (self.has_kernels and not self.is_float16)

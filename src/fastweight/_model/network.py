@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fastweight._errors import InputError
-from fastweight._model.decoder import Decoder, TorchDecoder
+from fastweight._model.decoder import CapturedDecoder, Decoder, TorchDecoder
 from fastweight._model.shape import Shape
 from fastweight._model.state import State, flatten_state, unflatten_state
 from fastweight._ops.head import IGNORED, head_loss, token_losses
@@ -121,9 +121,14 @@ class Network(nn.Module, abc.ABC):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
+    @property
+    def is_capturable(self) -> bool:
+        """Whether it is on a GPU, and its passes may be replayed there as CUDA graphs."""
+        return False
+
     def decoder(self, states: Sequence[State]) -> Decoder:
         """The fastest way to go on from `states`, which have one row each."""
-        return TorchDecoder(self, states)
+        return (CapturedDecoder if self.is_capturable else TorchDecoder)(self, states)
 
     def fork_state(self, state: State) -> State:
         """A state that can go on apart from `state`. It is free while states are immutable."""

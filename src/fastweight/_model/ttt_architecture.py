@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from fastweight._errors import InputError
 from fastweight._model.architecture import Architecture, Options, Size
-from fastweight._model.costs import FRAGMENTATION, NATIVE_FRAGMENTATION, Execution, Work
+from fastweight._model.costs import Execution, Work
 from fastweight._model.mixers.kinds import MixerKind
 from fastweight._model.mixers.registry import find_mixer
 from fastweight._model.shape import TTTShape
@@ -76,11 +76,13 @@ class TTTArchitecture(Architecture[TTTShape]):
     def activation_bytes(self, shape: TTTShape, execution: Execution) -> float:
         element = execution.element
         if execution.has_fused_blocks:
-            slack, block, backward = NATIVE_FRAGMENTATION, 8 + 6 * element, 16 + 6 * element
+            block, backward = 8 + 6 * element, 16 + 6 * element
         else:
-            slack, block, backward = FRAGMENTATION, 24 + 10 * element, 120
+            block, backward = 24 + 10 * element, 120
         mixers = sum(n * kind.kept_bytes(shape, execution) for kind, n in _layers(shape))
-        return slack * (shape.d_model * (shape.layers * block + backward) + mixers)
+        return execution.fragmentation * (
+            shape.d_model * (shape.layers * block + backward) + mixers
+        )
 
     def transformers_module(self, shape: TTTShape) -> str:
         for name in shape.pattern:

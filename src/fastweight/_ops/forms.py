@@ -8,9 +8,11 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from fastweight._errors import InputError
-from fastweight._ops import kernels
+from fastweight._ops import kernels, triton_support
 
 Form = TypeVar("Form")
+
+_TRACING_MODES = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY)
 
 
 def is_transformed() -> bool:
@@ -29,6 +31,19 @@ def runs_natively(activations: Tensor, *float32: Tensor | None) -> bool:
     if torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.float16:
         return False
     return activations.dtype in kernels.ACTIVATION_TYPES and not is_transformed()
+
+
+def runs_on_triton(activations: Tensor, *float32: Tensor | None) -> bool:
+    """Whether the Triton kernels take these activations, and tensors that they read as float32."""
+    if not activations.is_cuda or activations.dtype not in triton_support.ACTIVATION_TYPES:
+        return False
+    if any(tensor is not None and tensor.dtype != torch.float32 for tensor in float32):
+        return False
+    # Only `torch.compile` can see into a launch. Other tracers would record its empty results.
+    is_traced = torch.compiler.is_exporting() or torch.jit.is_tracing()
+    if not torch.compiler.is_dynamo_compiling():
+        is_traced = is_traced or any(map(torch._C._get_dispatch_mode, _TRACING_MODES))
+    return not (is_traced or is_transformed()) and triton_support.has_triton(activations.device)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,4 +77,6 @@ class Forms(Generic[Form]):
                 f"{self.cpu_limits}. It supports neither torch.func nor forward-mode AD. "
                 "Use backend='portable'."
             )
-        return self.cuda if self.cuda is not None and activations.is_cuda else self.portable
+        if self.cuda is not None and runs_on_triton(activations, *float32):
+            return self.cuda
+        return self.portable

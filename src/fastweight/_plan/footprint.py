@@ -12,6 +12,7 @@ from fastweight._model.architectures import architecture_of
 from fastweight._model.costs import Execution
 from fastweight._ops import kernels
 from fastweight._ops.head import logit_rows
+from fastweight._ops.triton_support import has_triton
 from fastweight._optim.muon import BUCKET_ELEMENTS
 from fastweight._optim.precision import Precision
 from fastweight._plan.hardware import Hardware
@@ -94,6 +95,9 @@ def estimate_footprint(plan: Plan, hardware: Hardware) -> Footprint:
     head = shape.vocab_size * (8 * shape.d_model + logits)
     held = _FIRST_STEP_BYTES[device.type] + (0 if device.type == "cuda" else _resident())
     has_kernels = device.type == "cpu" and kernels.library() is not None
-    execution = Execution(element, has_kernels, hardware.precision is Precision.FP16)
+    is_float16 = hardware.precision is Precision.FP16
+    execution = Execution(
+        element, has_kernels, is_float16, device.type == "cuda" and has_triton(device)
+    )
     per_token = architecture_of(shape).activation_bytes(shape, execution)
     return Footprint(held + parameters * per_parameter + optimizer + head, plan.window * per_token)

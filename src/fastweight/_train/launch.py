@@ -9,9 +9,9 @@ from pathlib import Path
 from fastweight._config import Settings
 from fastweight._distributed.process_group import ProcessGroup, join_process_group
 from fastweight._errors import FastweightError, InputError
+from fastweight._model.architectures import architecture_of, find_architecture
 from fastweight._model.building import build_network
 from fastweight._model.network import Network
-from fastweight._ops.delta_rule import cuda
 from fastweight._optim.precision import Precision, choose_precision
 from fastweight._order.windows import Windows
 from fastweight._plan import resuming, sizing
@@ -35,9 +35,6 @@ from fastweight._train.run_tokens import given_tokenizer, open_corpus
 from fastweight._train.training_state import read_counters
 from fastweight._train.validation import Validation, document_spans
 
-# Compiling takes about a minute, and should be a small part of the run.
-_SECONDS_TO_REPAY_COMPILING, _STEPS_TO_REPAY_COMPILING = 900, 10_000
-
 
 @dataclasses.dataclass(frozen=True)
 class Request:
@@ -57,22 +54,21 @@ def launch(request: Request) -> TrainResult:
         stored = group.on_rank_zero(lambda: RunFile.read(run))
         checkpoint = group.on_rank_zero(lambda: latest_checkpoint(run))
         requested = settings if stored.plan is None else resuming.revise(stored.plan, settings)
-        hardware = group.on_all_ranks(lambda: _find_hardware(requested, group))
+        init_from = requested.init_from if checkpoint is None else None
+        base = group.on_all_ranks(lambda: _open_base(init_from, settings) if init_from else None)
+        hardware = group.on_all_ranks(lambda: _find_hardware(requested, base, group))
         planned = group.on_rank_zero(
             lambda: (
-                _plan_new_run(request, stored, hardware)
+                _plan_new_run(request, stored, base, hardware)
                 if stored.plan is None
                 else _plan_resume(request, stored, checkpoint, hardware)
             )
         )
         plan = planned.plan
         assert plan is not None
-        job, network = group.on_all_ranks(lambda: _build(request, plan, group, checkpoint is None))
+        job, network = group.on_all_ranks(lambda: _build(request, plan, base, group))
+        base = None  # Its weights have been copied, and would only take up memory.
         keep_freed_memory()
-        cuda.allow_compiling(
-            (plan.time or 0) >= _SECONDS_TO_REPAY_COMPILING
-            or (plan.steps or 0) >= _STEPS_TO_REPAY_COMPILING
-        )
         trainer = Trainer(job, network, group, hardware.device, hardware.precision)
         if checkpoint is not None:
             trainer.resume(checkpoint)
@@ -107,10 +103,15 @@ def _cure(hardware: Hardware) -> str:
     return "Go on with --precision fp32, or start a new run with a lower --lr."
 
 
-def _find_hardware(requested: Plan | Settings, group: ProcessGroup) -> Hardware:
+def _find_hardware(
+    requested: Plan | Settings, base: StoredModel | None, group: ProcessGroup
+) -> Hardware:
     if requested.tensorboard:
         require_tensorboard()
-    device = group.device(requested.device or "auto")
+    architecture = (
+        architecture_of(base.network.shape) if base else find_architecture(requested.arch)
+    )
+    device = group.device(architecture.device_name(requested.device or "auto"))
     return Hardware(
         device, choose_precision(requested.precision or "auto", device), group.world_size
     )
@@ -120,11 +121,12 @@ def _open_base(path: str, settings: Settings) -> StoredModel:
     return open_model(path, settings.tokenizer if is_axiom_file(Path(path)) else None)
 
 
-def _plan_new_run(request: Request, stored: RunFile, hardware: Hardware) -> RunFile:
+def _plan_new_run(
+    request: Request, stored: RunFile, model: StoredModel | None, hardware: Hardware
+) -> RunFile:
     settings, tokenizer = request.settings, given_tokenizer(request.settings)
     base, init_seed = {}, None
-    if settings.init_from is not None:
-        model = _open_base(settings.init_from, settings)
+    if model is not None:
         if tokenizer is not None and tokenizer.digest != model.tokenizer.digest:
             raise InputError("The model of --init-from has another tokenizer. Drop --tokenizer.")
         if model.tokenizer.start_token is None:
@@ -176,12 +178,14 @@ def _plan_resume(
     return dataclasses.replace(stored, plan=plan)
 
 
-def _build(request: Request, plan: Plan, group: ProcessGroup, is_new: bool) -> tuple[Job, Network]:
+def _build(
+    request: Request, plan: Plan, model: StoredModel | None, group: ProcessGroup
+) -> tuple[Job, Network]:
     run, cache = request.run, TokenCache.open(request.run.data)
     seed = plan.seed if plan.init_seed is None else plan.init_seed
     network = build_network(plan.network_shape, seed, plan.dropout)
-    if is_new and plan.init_from is not None:
-        base = _open_base(plan.init_from, request.settings).network
+    if model is not None and plan.init_from is not None:
+        base = model.network
         network.check_fit(base.stored_tensors(), base.frozen_digest, Path(plan.init_from))
         network.load_stored(base.stored_tensors())
     spans = document_spans(cache.val, network)

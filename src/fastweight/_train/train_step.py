@@ -1,6 +1,7 @@
 """One update: draw a batch, gather its gradient over all processes, and apply it if it is sound."""
 
 import dataclasses
+import functools
 import math
 import zlib
 from typing import Any
@@ -14,9 +15,10 @@ from fastweight._errors import FastweightError
 from fastweight._optim.named import scale_rates
 from fastweight._optim.precision import Precision
 from fastweight._optim.step import accumulate_gradients, guarded_step
-from fastweight._order.windows import Windows, derive_seed
+from fastweight._order.windows import Ids, Windows, derive_seed
 from fastweight._plan.plan import Plan
 from fastweight._progress import log
+from fastweight._train.captured_pass import Batch, CapturedPass
 from fastweight._train.training_state import TrainingState
 
 Sample = tuple[int, int]
@@ -100,16 +102,16 @@ class TrainStep:
 
     def _gather_gradient(self, samples: list[Sample], divisor: float) -> Tensor:
         counters = self.state.counters
-        inputs, targets = (
-            torch.from_numpy(ids).to(self.device) for ids in self.windows.batch(samples)
-        )
+        inputs, targets = (self._on_device(ids) for ids in self.windows.batch(samples))
         while True:
             size = min(counters.micro_batch, max(1, len(samples)))
             parts = [
                 (inputs[i : i + size], targets[i : i + size]) for i in range(0, len(inputs), size)
             ]
-            self._seed_dropout()
             try:
+                if size == self.plan.batch_size and self._is_captured:
+                    return self._replay(parts[0], divisor)
+                self._seed_dropout()
                 return accumulate_gradients(self._summed_loss, parts, divisor, self.state.scaler)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
@@ -121,8 +123,30 @@ class TrainStep:
                     ) from error
             # Out here the exception is gone, and with it the tensors that its frames held.
             self.state.network.zero_grad()
+            self._captured_pass.release()
             counters.micro_batch = size // 2
             log.warning("Out of memory. Repeating the batch, %d windows at a time.", size // 2)
+
+    def _on_device(self, ids: Ids) -> Tensor:
+        tensor = torch.from_numpy(ids)
+        if self.device.type != "cuda":
+            return tensor.to(self.device)
+        # From pinned memory, the copy need not wait for the last update to finish.
+        return tensor.pin_memory().to(self.device, non_blocking=True)
+
+    @functools.cached_property
+    def _captured_pass(self) -> CapturedPass:
+        return CapturedPass(self.state.network, self._summed_loss)
+
+    @functools.cached_property
+    def _is_captured(self) -> bool:
+        tokens = self.plan.batch_size * self.plan.window
+        return self.group.world_size == 1 and self._captured_pass.pays_for(tokens)
+
+    def _replay(self, batch: Batch, divisor: float) -> Tensor:
+        self._captured_pass.capture(batch)
+        self._seed_dropout()
+        return self._captured_pass(batch, self.state.scaler.factor / divisor) / divisor
 
     def _seed_dropout(self) -> None:
         seed = derive_seed("dropout", self.plan.seed, self.state.counters.step, self.group.rank)
@@ -130,7 +154,7 @@ class TrainStep:
         if self.device.type != "cpu":
             torch.get_device_module(self.device).manual_seed(seed)
 
-    def _summed_loss(self, batch: tuple[Tensor, Tensor]) -> Tensor:
+    def _summed_loss(self, batch: Batch) -> Tensor:
         inputs, targets = batch
         last_only = self.plan.last_token_only
         with self.precision.autocast(self.device):

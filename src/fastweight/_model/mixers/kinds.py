@@ -24,6 +24,8 @@ class MixerKind(abc.ABC):
     takes_heads = True
     is_exportable = False
     """Whether an exported model can carry its code."""
+    is_capturable = False
+    """Whether it is known to do the same work for any values, and never to wait for a GPU."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -55,7 +57,7 @@ class MixerKind(abc.ABC):
 
 
 class _BuiltInKind(MixerKind):
-    is_exportable = True
+    is_exportable = is_capturable = True
 
     def build(self, shape: TTTShape, layer: int = 0) -> "nn.Module":
         from fastweight._model.mixers.built_in import BUILT_IN
@@ -72,6 +74,8 @@ class DeltaKind(_BuiltInKind):
         return Work(5 * shape.d_model * width, FLOPS_BESIDE_MATRICES * width)
 
     def kept_bytes(self, shape: TTTShape, execution: Execution) -> float:
+        if execution.has_triton:
+            return (2 + 11 * execution.element) * self._width(shape)
         if execution.has_fused_blocks:
             return (8 + 5 * execution.element) * self._width(shape)
         return bytes_kept_by_pytorch(execution) * self._width(shape)
@@ -87,6 +91,8 @@ class AttentionKind(_BuiltInKind):
         return Work(5 * shape.d_model * width, per_channel * width)
 
     def kept_bytes(self, shape: TTTShape, execution: Execution) -> float:
+        if execution.has_triton:
+            return (12 + 8 * execution.element) * self._width(shape)
         mask = execution.element * (shape.attention_window or 0)
         return (24 + 9 * execution.element) * self._width(shape) + mask
 

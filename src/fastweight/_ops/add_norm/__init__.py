@@ -5,7 +5,16 @@ from torch import Tensor
 from fastweight._ops.add_norm import cpu, portable
 from fastweight._ops.forms import Forms
 
-_FORMS = Forms(portable.add_norm, cpu.add_norm)
+
+def _on_cuda(
+    stream: Tensor | None, branch: Tensor, weight: Tensor, dropout: float
+) -> tuple[Tensor, Tensor]:
+    from fastweight._ops.add_norm import cuda
+
+    return cuda.add_norm(stream, branch, weight, dropout)
+
+
+_FORMS = Forms(portable.add_norm, cpu.add_norm, _on_cuda)
 
 
 def add_norm(

@@ -26,7 +26,9 @@ def mix(
     return _mix(projected, taps, gate_bias.float(), resets, history, state)
 
 
-def _check(*inputs: Tensor) -> tuple[int, int, int]:
+def check_inputs(
+    *inputs: Tensor, types: tuple[torch.dtype, ...] = ACTIVATION_TYPES
+) -> tuple[int, int, int]:
     """The batch size, the length and the number of heads."""
     projected, taps, gate_bias, resets, history, state = inputs
     batch, length, _ = sizes("projected", projected, 3)
@@ -35,7 +37,7 @@ def _check(*inputs: Tensor) -> tuple[int, int, int]:
     if length == 0:
         raise InputError("The input must have at least one token.")
     check("gate_bias", gate_bias, (2 * heads,))
-    check("projected", projected, (batch, length, 4 * width + 2 * heads), *ACTIVATION_TYPES)
+    check("projected", projected, (batch, length, 4 * width + 2 * heads), *types)
     check("taps", taps, (TAPS, 3 * width))
     check("resets", resets, (batch, length), torch.bool)
     check("the history", history, (batch, TAPS - 1, 3 * width))
@@ -45,7 +47,7 @@ def _check(*inputs: Tensor) -> tuple[int, int, int]:
 
 def _fake_forward(*inputs: Tensor, saves: bool = True) -> tuple[Tensor, ...]:
     """The output, the last history and the last state, then the checkpoints."""
-    batch, length, heads = _check(*inputs)
+    batch, length, heads = check_inputs(*inputs)
     projected, *_, history, state = inputs
     out = projected.new_empty(batch, length, heads * HEAD_SIZE)
     results = (out, empty_like(history), empty_like(state))
@@ -69,7 +71,7 @@ def _run_forward(*inputs: Tensor, saves: bool = True) -> tuple[Tensor, ...]:
 def _fake_backward(*tensors: Tensor) -> tuple[Tensor, ...]:
     """The gradients of all the inputs but `resets`."""
     *inputs, checkpoints, grad_out, grad_history, grad_state = tensors
-    batch, length, heads = _check(*inputs, grad_state)
+    batch, length, heads = check_inputs(*inputs, grad_state)
     check("checkpoints", checkpoints, checkpoints_shape(batch, length, heads, HEAD_SIZE))
     check("grad_out", grad_out, (batch, length, heads * HEAD_SIZE), inputs[0].dtype)
     check("grad_history", grad_history, inputs[-1].shape)

@@ -14,8 +14,19 @@ __all__ = ["IGNORED", "head_loss", "logit_rows", "token_losses"]
 
 _Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
 
-_SUM = Forms[_Loss](functools.partial(portable.head_loss, matmul=matmul), cpu.head_loss)
-_EACH = Forms[_Loss](functools.partial(portable.token_losses, matmul=matmul), cpu.token_losses)
+
+def _forms(chunked: Callable[..., Tensor], on_cpu: _Loss) -> Forms[_Loss]:
+    def on_cuda(*inputs: Tensor) -> Tensor:
+        from fastweight._ops.head import cuda
+
+        return chunked(*inputs, cuda.LOSS)
+
+    plain = portable.ChunkedLoss(matmul, portable.cross_entropy)
+    return Forms(functools.partial(chunked, form=plain), on_cpu, on_cuda)
+
+
+_SUM = _forms(portable.head_loss, cpu.head_loss)
+_EACH = _forms(portable.token_losses, cpu.token_losses)
 
 
 def head_loss(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:

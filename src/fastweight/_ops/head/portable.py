@@ -71,29 +71,31 @@ class ChunkedLoss(NamedTuple):
 
 class _HeadLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, matmul: Product) -> Tensor:
-        loss, *grads = ChunkedLoss(matmul, cross_entropy).sum_and_gradients(hidden, head, targets)
+    def forward(ctx: Any, form: ChunkedLoss, *inputs: Tensor) -> Tensor:
+        loss, *grads = form.sum_and_gradients(*inputs)
         ctx.save_for_backward(*grads)
         return loss
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, Tensor, None]:
         grad_hidden, grad_head = ctx.saved_tensors
-        return grad_hidden * grad, grad_head * grad, None, None
+        return None, grad_hidden * grad, grad_head * grad, None
 
 
 def as_rows(hidden: Tensor) -> Tensor:
     return hidden.flatten(0, -2).to(compute_dtype(hidden))
 
 
-def head_loss(hidden: Tensor, head: Tensor, targets: Tensor, matmul: Product = torch.mm) -> Tensor:
-    return _HeadLoss.apply(as_rows(hidden), head, targets.flatten(), matmul)
+_PLAIN = ChunkedLoss(torch.mm, cross_entropy)
+
+
+def head_loss(hidden: Tensor, head: Tensor, targets: Tensor, form: ChunkedLoss = _PLAIN) -> Tensor:
+    return _HeadLoss.apply(form, as_rows(hidden), head, targets.flatten())
 
 
 @torch.no_grad()
 def token_losses(
-    hidden: Tensor, head: Tensor, targets: Tensor, matmul: Product = torch.mm
+    hidden: Tensor, head: Tensor, targets: Tensor, form: ChunkedLoss = _PLAIN
 ) -> Tensor:
-    losses = ChunkedLoss(matmul, cross_entropy).losses(as_rows(hidden), head, targets.flatten())
-    return losses.view(targets.shape)
+    return form.losses(as_rows(hidden), head, targets.flatten()).view(targets.shape)

@@ -1,0 +1,129 @@
+"""The residual add and the norm, by Triton kernels that hold whole rows."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from fastweight._ops.add_norm import portable
+from fastweight._ops.triton_support import on_device_of
+
+NORM_EPSILON = tl.constexpr(portable.NORM_EPSILON)
+_TILE = 2048
+_TILES_PER_BACKWARD_PROGRAM = 16
+
+
+@triton.jit
+def _dropped(x, position, seed, DROPOUT: tl.constexpr):
+    """The mask is the same hash of the seed and the position as in csrc/add_norm."""
+    if DROPOUT > 0:
+        bits = position.to(tl.uint32) * 0x9E3779B1 + tl.load(seed).to(tl.uint32)
+        bits = (bits ^ bits >> 16) * 0x85EBCA6B
+        bits = (bits ^ bits >> 13) * 0xC2B2AE35
+        x = tl.where(bits >= int(DROPOUT * 2**32), x / (1 - DROPOUT), 0.0)
+    return x
+
+
+@triton.jit
+def _tile(index, count, SIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    rows = index.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.arange(0, COLUMNS)[None, :]
+    return rows * SIZE + columns, (rows < count) & (columns < SIZE)
+
+
+@triton.jit
+def _inverse_rms(x, SIZE: tl.constexpr):
+    return tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / SIZE + NORM_EPSILON)
+
+
+@triton.jit(do_not_specialize=["count"])
+def add_norm_forward(
+    stream, branch, weight, seed, total, normed, count,
+    DROPOUT: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    at, exists = _tile(tl.program_id(0), count, SIZE, ROWS, COLUMNS)
+    columns = tl.arange(0, COLUMNS)
+    x = _dropped(tl.load(branch + at, exists, 0.0).to(tl.float32), at, seed, DROPOUT)
+    if stream is not None:
+        x += tl.load(stream + at, exists, 0.0)
+    tl.store(total + at, x, exists)
+    gain = tl.load(weight + columns, columns < SIZE, 0.0)
+    tl.store(normed + at, x * _inverse_rms(x, SIZE) * gain, exists)
+
+
+@triton.jit(do_not_specialize=["count"])
+def add_norm_backward(
+    total, weight, seed, grad_total, grad_normed, grad_stream, grad_branch, grad_weight_by_program,
+    count, TILES: tl.constexpr,
+    DROPOUT: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    columns = tl.arange(0, COLUMNS)
+    gain = tl.load(weight + columns, columns < SIZE, 0.0)
+    grad_gain = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for tile in range(TILES):
+        at, exists = _tile(tl.program_id(0) * TILES + tile, count, SIZE, ROWS, COLUMNS)
+        x = tl.load(total + at, exists, 0.0)
+        grad = tl.load(grad_normed + at, exists, 0.0).to(tl.float32)
+        later = tl.load(grad_total + at, exists, 0.0) if grad_total is not None else 0.0
+        scale = _inverse_rms(x, SIZE)
+        x *= scale
+        grad_gain += grad * x
+        grad *= gain
+        grad = later + scale * (grad - x * (tl.sum(grad * x, 1, keep_dims=True) / SIZE))
+        if grad_stream is not None:
+            tl.store(grad_stream + at, grad, exists)
+        tl.store(grad_branch + at, _dropped(grad, at, seed, DROPOUT), exists)
+    to_weight = grad_weight_by_program + tl.program_id(0).to(tl.int64) * SIZE + columns
+    tl.store(to_weight, tl.sum(grad_gain, 0), columns < SIZE)
+
+
+def add_norm(
+    stream: Tensor | None, branch: Tensor, weight: Tensor, dropout: float
+) -> tuple[Tensor, Tensor]:
+    seed = torch.randint(1 << 32, (), device=branch.device) if dropout else None
+    stream = None if stream is None else stream.contiguous()
+    return _AddNorm.apply(stream, branch.contiguous(), weight.contiguous(), dropout, seed)
+
+
+def _settings(size: int, dropout: float) -> dict[str, Any]:
+    columns = triton.next_power_of_2(size)
+    rows, warps = max(1, _TILE // columns), 4 if columns <= _TILE else 16
+    return {"DROPOUT": dropout, "SIZE": size, "ROWS": rows, "COLUMNS": columns, "num_warps": warps}
+
+
+class _AddNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+        stream, branch, weight, dropout, seed = inputs
+        total, normed = torch.empty_like(branch, dtype=weight.dtype), torch.empty_like(branch)
+        count, ctx.settings = branch.numel() // len(weight), _settings(len(weight), dropout)
+        with on_device_of(branch):
+            add_norm_forward[(triton.cdiv(count, ctx.settings["ROWS"]),)](
+                stream, branch, weight, seed, total, normed, count, **ctx.settings
+            )
+        ctx.set_materialize_grads(False)  # The last norm's sum goes nowhere.
+        ctx.save_for_backward(total, weight, seed)
+        ctx.dtype = branch.dtype
+        return total, normed
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_total: Any, grad_normed: Any) -> tuple[Tensor | None, ...]:
+        total, weight, seed = ctx.saved_tensors
+        grad_branch = torch.empty_like(total, dtype=ctx.dtype)
+        grad_stream = torch.empty_like(total) if ctx.needs_input_grad[0] else None
+        grad_total = None if grad_total is None else grad_total.contiguous()
+        grad_normed = grad_branch.zero_() if grad_normed is None else grad_normed.contiguous()
+        count, tiles = total.numel() // len(weight), _TILES_PER_BACKWARD_PROGRAM
+        grad_weight = weight.new_empty(
+            triton.cdiv(count, tiles * ctx.settings["ROWS"]), len(weight)
+        )
+        add_norm_backward[(len(grad_weight),)](
+            *(total, weight, seed, grad_total, grad_normed, grad_stream, grad_branch, grad_weight),
+            *(count, tiles),
+            **ctx.settings,
+        )
+        return grad_stream, grad_branch, grad_weight.sum(0), None, None

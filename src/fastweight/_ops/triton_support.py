@@ -1,0 +1,114 @@
+"""Whether the Triton kernels may be used, and what all their forms share. It imports no Triton."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastweight._ops import kernels
+from fastweight._progress import log
+
+ACTIVATION_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+# A dozen steps may each round to bfloat16, which has 8 bits. A fault is far larger.
+_TOLERANCE = 0.05
+
+Form = Callable[..., Any]
+
+
+@kernels.constant_when_compiled
+def has_triton(device: torch.device) -> bool:
+    return _has_triton(device)
+
+
+@functools.cache
+def _has_triton(device: torch.device) -> bool:
+    if os.environ.get(kernels.CHOICE_VARIABLE) == "off":
+        return False
+    if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+        problem = "they need an NVIDIA card of the Ampere generation or later"
+    else:
+        try:
+            from triton.runtime import driver
+
+            driver.active.get_current_target()  # This needs a C compiler, and Python's headers.
+            return True
+        except Exception as failure:  # Triton has no type of its own for these.
+            problem = f"Triton does not start: {failure}"
+    log.warning(
+        "fastweight uses its slower PyTorch path in place of its GPU kernels (%s).", problem
+    )
+    return False
+
+
+def on_device_of(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
+    """Triton launches on the current device. Autograd sets that itself for a backward pass."""
+    return torch.cuda.device(tensor.device) if tensor.is_cuda else contextlib.nullcontext()
+
+
+def differentiable_gradients(
+    portable: Form, inputs: Sequence[Any], grads: Sequence[Tensor]
+) -> tuple[Tensor | None, ...]:
+    """The backward pass for `create_graph`, since the kernels have no second derivatives."""
+    wanted = [isinstance(x, Tensor) and x.requires_grad for x in inputs]
+    # Through views, or an input that was computed from another would count twice for that one.
+    inputs = [x.view_as(x) if wants else x for x, wants in zip(inputs, wanted, strict=True)]
+    pairs = zip(_as_tuple(portable(*inputs)), grads, strict=True)
+    outputs, grads = zip(*(pair for pair in pairs if pair[0].requires_grad), strict=True)
+    leaves = [x for x, wants in zip(inputs, wanted, strict=True) if wants]
+    found = iter(torch.autograd.grad(outputs, leaves, grads, create_graph=True, allow_unused=True))
+    return tuple(next(found) if wants else None for wants in wanted)
+
+
+def agrees(
+    name: str,
+    fast: Form,
+    portable: Form,
+    example: Callable[[torch.Generator], list[Tensor]],
+    device: torch.device,
+    with_gradients: bool,
+) -> bool:
+    """Whether a kernel on this card gives what the portable form gives on the CPU.
+
+    Some releases of Triton have compiled kernels with matrix products wrongly for some cards.
+    """
+    with (
+        torch.inference_mode(False),
+        torch.set_grad_enabled(with_gradients),
+        torch.autocast("cpu", enabled=False),
+        # Activation checkpointing would take the check's tensors for the caller's.
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x),
+    ):
+        inputs = example(torch.Generator().manual_seed(0))
+        expected = _results(portable, [x.float() if x.is_floating_point() else x for x in inputs])
+        try:
+            found = _results(fast, [x.to(device) for x in inputs])
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as failure:  # Triton and its compilers raise types of their own.
+            problem = f"failed ({type(failure).__name__}: {failure})"
+        else:
+            errors = [(x - y).norm() / y.norm() for x, y in zip(found, expected, strict=True)]
+            if (error := float(torch.stack(errors).max())) <= _TOLERANCE:
+                return True
+            problem = f"is off by {error:.1%}"
+    log.warning("%s's GPU kernel %s, so the slower PyTorch path is used.", name, problem)
+    return False
+
+
+def _results(form: Form, inputs: list[Tensor]) -> list[Tensor]:
+    """The outputs and, if they are enabled, the gradients of a fixed random mix of them."""
+    inputs = [x.detach().requires_grad_(x.is_floating_point()) for x in inputs]
+    results = _as_tuple(form(*inputs))
+    if torch.is_grad_enabled():
+        generator = torch.Generator().manual_seed(1)
+        grads = [torch.randn(y.shape, generator=generator, device="cpu").to(y) for y in results]
+        results += torch.autograd.grad(results, [x for x in inputs if x.requires_grad], grads)
+    return [x.detach().float().cpu() for x in results]
+
+
+def _as_tuple(results: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return results if isinstance(results, tuple) else (results,)

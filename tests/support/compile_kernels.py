@@ -1,0 +1,54 @@
+"""Compiles every Triton kernel for a card that need not be there, and prints its shared memory.
+
+python compile_kernels.py 90 bfloat16
+"""
+
+import json
+import sys
+
+import torch
+from triton.backends.compiler import GPUTarget
+from triton.runtime import JITFunction, driver
+
+
+class AbsentCard:
+    def __init__(self, capability):
+        self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
+        self.get_current_device = self.get_current_stream = lambda *_: 0
+
+
+def compile_all(capability, dtype, heads=2):
+    driver.set_active(AbsentCard(capability))
+    compiled, launch = {}, JITFunction.run
+
+    def only_compile(kernel, *arguments, warmup, **keywords):
+        compiled[kernel.__name__] = launch(kernel, *arguments, warmup=True, **keywords)
+
+    JITFunction.run = only_compile
+    from fastweight._ops.add_norm.cuda import add_norm
+    from fastweight._ops.delta_mixer.cuda import mix
+    from fastweight._ops.head.cuda import LOSS
+    from fastweight._ops.mlp.cuda import mlp
+    from fastweight._ops.window_attention.cuda import attend
+
+    def zeros(*shape, dtype=torch.float32):
+        return torch.zeros(shape, dtype=dtype, requires_grad=True)
+
+    width, resets = 32 * heads, torch.zeros(1, 16, dtype=torch.bool)
+    x, matrix = zeros(1, 16, width, dtype=dtype), zeros(width, width)
+    projected = zeros(1, 16, 4 * width + 2 * heads, dtype=dtype)
+    state = zeros(1, 3, 3 * width), zeros(1, heads, 32, 32)
+    for out in (
+        mix(projected, zeros(4, 3 * width), zeros(2 * heads), resets, *state)[0],
+        attend(zeros(1, 16, 4, heads, 32, dtype=dtype), zeros(heads, 32), resets, 16)[0],
+        add_norm(zeros(1, 16, width), x, zeros(width), 0.1)[1],
+        mlp(x, matrix, matrix),
+    ):
+        out.sum().backward()
+    LOSS.cross_entropy(torch.zeros(16, 9001, dtype=dtype), torch.zeros(16).long(), True)
+    return compiled
+
+
+if __name__ == "__main__":
+    kernels = compile_all(int(sys.argv[1]), getattr(torch, sys.argv[2]))
+    print(json.dumps({name: kernel.metadata.shared for name, kernel in kernels.items()}))
