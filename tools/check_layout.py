@@ -24,6 +24,7 @@ PROTOCOLS = {
     "decoder",
     "digest",
     "network",
+    "recall",
     "state",
 }
 COMMON_NAMES = {"fastweight._model.shape.Shape"}

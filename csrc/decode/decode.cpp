@@ -57,11 +57,13 @@ void multiply(Index threads, Index batch, Index rows, Index columns, const float
 
 }  // namespace
 
-// `width` is that of the mixer's output, and `hidden` that of the MLP's middle.
+// `width` is that of the mixer's output, and `hidden` that of the MLP's middle. Recall adds
+// `blended` times its matrix to the input, unless that is null.
 EXPORT void decode_token(Index threads, Index batch, Index layer_count, Index d, Index heads,
                          Index width, Index projected, Index hidden, Index vocab,
                          double embedding_scale, const Layer* layers, const float* embedding,
-                         const float* norm, const Index* tokens, float* logits) {
+                         const float* norm, const Index* tokens, float* logits,
+                         Index blended_size, const float* blended, const float* blend_matrix) {
   std::vector<float> stream(batch * d), total(batch * d), branch(batch * d), x(batch * d);
   std::vector<float> wide(batch * std::max(projected, hidden)), mixed(batch * width), rms(batch);
   const auto no_resets = std::make_unique<bool[]>(batch);
@@ -71,9 +73,10 @@ EXPORT void decode_token(Index threads, Index batch, Index layer_count, Index d,
     stream.swap(total);
   };
 
+  if (blended) multiply(threads, batch, d, blended_size, blend_matrix, blended, branch.data());
   for (Index b = 0; b < batch; ++b)
     for (Index j = 0; j < d; ++j)
-      branch[b * d + j] = embedding[tokens[b] * d + j] * float(embedding_scale);
+      branch[b * d + j] += embedding[tokens[b] * d + j] * float(embedding_scale);
   for (const Layer* layer = layers; layer < layers + layer_count; ++layer) {
     add_norm(layer->mixer_norm);
     multiply(threads, batch, projected, d, layer->project, x.data(), wide.data());

@@ -127,10 +127,11 @@ def test_axiom_takes_the_cpu_unless_it_is_told_otherwise(corpus, tmp_path):
     assert losses(gpu) == pytest.approx(losses(tmp_path / "auto"), abs=GENTLE_ROUNDING)
 
 
-@pytest.fixture(params=["delta", "delta,attention"])
+@pytest.fixture(params=[("delta", "off"), ("delta,attention", "document")], ids=str)
 def folder(request, tmp_path):
     vocabulary = tokenizer().vocab_size, 64, 2, tokenizer().start_token
-    network = random_network(*vocabulary, mixer=request.param, attention_window=24)
+    mixer, recall = request.param
+    network = random_network(*vocabulary, mixer=mixer, recall=recall, attention_window=24)
     return save(api.Model(stored(network)), tmp_path / "model")
 
 

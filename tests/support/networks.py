@@ -1,7 +1,7 @@
 import torch
 
+from fastweight._model.architectures import architecture_of
 from fastweight._model.shape import TTTShape
-from fastweight._model.ttt import TTTNetwork
 
 START = 0
 
@@ -12,7 +12,7 @@ def random_network(vocab_size=50, d_model=64, layers=2, start_token=START, seed=
     shape = TTTShape(
         vocab_size=vocab_size, d_model=d_model, layers=layers, start_token=start_token, **options
     )
-    network = TTTNetwork(shape)
+    network = architecture_of(shape).build(shape, 0.0)
     with torch.no_grad():
         for parameter in network.parameters():
             parameter += 0.05 * torch.randn_like(parameter)

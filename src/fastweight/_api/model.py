@@ -13,7 +13,13 @@ from fastweight._api.sources import Paths, Reading, Sources, Texts, as_tuple, ch
 from fastweight._errors import InputError
 from fastweight._files import expand_home
 from fastweight._inference.generation.continuation import generate
-from fastweight._inference.generation.memory import Memory, identity, load_memory, read_more
+from fastweight._inference.generation.memory import (
+    Memory,
+    for_model,
+    identity,
+    load_memory,
+    read_more,
+)
 from fastweight._inference.generation.sampling import Sampling
 from fastweight._inference.generation.token_healing import TokenHealer
 from fastweight._inference.scoring.adapt_rate import DEFAULT_RATE, TRIAL_TOKENS, choose_rate
@@ -27,6 +33,7 @@ from fastweight._inference.scoring.lines import (
     percentile_of,
     split_lines,
 )
+from fastweight._inference.scoring.near_copies import noting_near_copies
 from fastweight._inference.scoring.scorer import Scorer
 from fastweight._inference.scoring.spans import (
     Scored,
@@ -39,6 +46,7 @@ from fastweight._inference.scoring.spans import (
 from fastweight._model.architectures import architecture_of
 from fastweight._ops.device import choose_device
 from fastweight._progress import SILENT, Progress, log
+from fastweight._storage.model_corpus import with_recall
 from fastweight._storage.model_folder import StoredModel
 from fastweight._storage.model_paths import StrPath, find_run, open_model
 from fastweight._storage.run_folder import RunFolder
@@ -84,6 +92,11 @@ class Model:
     def __repr__(self) -> str:
         count = sum(parameter.numel() for parameter in self._network.parameters())
         return f"<fastweight.Model of {count:,} parameters on {self._network.device}>"
+
+    @property
+    def recall(self) -> str:
+        """What it recalls: "corpus" (and the document), "document" or "off"."""
+        return self._stored.recall
 
     @overload
     def generate(self, prompt: str = "", **settings: Unpack[Generating]) -> str: ...
@@ -212,7 +225,7 @@ class Model:
                 f"The memory was made {made}, and goes on in the same way. Leave out --adapt and "
                 "--adapt-rate, or read the text again."
             )
-        return memory
+        return for_model(memory, self._stored)
 
     def _evaluate(self, sources: Sources, adapt: bool | float) -> Evaluation:
         return add_up(self._scored(sources, self._scorer(adapt)), self._scoring_tokenizer)
@@ -221,8 +234,9 @@ class Model:
         return split_lines(self._scored(sources, self._line_scorer(adapt)), self._scoring_tokenizer)
 
     def _scored(self, sources: Sources, scorer: Scorer) -> Iterator[Scored]:
-        batches = encode_documents(sources.documents(), self._scoring_tokenizer, sources.live)
-        return watched(score_spans(batches, scorer), self._progress)
+        tokenizer, corpus = self._scoring_tokenizer, scorer.corpus
+        batches = encode_documents(sources.documents(), tokenizer, sources.live, corpus)
+        return noting_near_copies(watched(score_spans(batches, scorer), self._progress))
 
     def _line_scorer(self, adapt: bool | float) -> Scorer:
         scorer = self._scorer(adapt)
@@ -232,7 +246,8 @@ class Model:
 
     def _scorer(self, adapt: bool | float) -> Scorer:
         adapt = _checked(adapt)
-        return Scorer(self._network, self._chosen_rate if adapt is True else float(adapt))
+        rate = self._chosen_rate if adapt is True else float(adapt)
+        return Scorer(self._network, rate, corpus=self._stored.corpus)
 
     @functools.cached_property
     def _chosen_rate(self) -> float:
@@ -241,7 +256,7 @@ class Model:
         except InputError as error:
             log.info("%s Adapting at the rate %g; --adapt-rate sets another.", error, DEFAULT_RATE)
             return DEFAULT_RATE
-        rate = choose_rate(self._network, validation, self._progress)
+        rate = choose_rate(self._network, self._stored.corpus, validation, self._progress)
         log.info("Adapting at the rate %g, chosen on the run's validation text.", rate)
         return rate
 
@@ -268,13 +283,19 @@ def _checked(adapt: object) -> bool | float:
 
 
 def load(
-    path: StrPath, *, device: str | torch.device | None = None, tokenizer: StrPath | None = None
+    path: StrPath,
+    *,
+    device: str | torch.device | None = None,
+    tokenizer: StrPath | None = None,
+    recall: str | None = None,
 ) -> Model:
     """Load a run's best model, a model folder or an Axiom `.bin` file.
 
     Args:
         device: Such as "cpu" or "cuda:1". The default is the fastest there is.
         tokenizer: For a `.bin` file, a tokenizer.json to use in place of the one its sidecar names.
+        recall: "document" leaves the corpus out, and "corpus" insists on it.
     """
     path, tokenizer = expand_home(path), tokenizer and expand_home(tokenizer)
-    return Model(open_model(path, tokenizer), device or "auto", run=find_run(path))
+    stored = with_recall(open_model(path, tokenizer), path, recall)
+    return Model(stored, device or "auto", run=find_run(path))

@@ -14,6 +14,7 @@ from fastweight._report.history import read_history
 from fastweight._report.html_file import check_destination
 from fastweight._report.loss_by_position import loss_by_position
 from fastweight._report.page import render
+from fastweight._storage.model_corpus import with_recall
 from fastweight._storage.model_folder import StoredModel, load_model
 from fastweight._storage.run_folder import RunFolder
 from fastweight._tokens.token_cache import TokenCache
@@ -57,6 +58,7 @@ def _gather(run: RunFolder, name: str, run_file: RunFile) -> RunFacts:
         model = load_model(run.best)
         if model.tokenizer.digest != cache.tokenizer.digest:
             raise InputError(f"The tokens in {run.data} are not the best model's.")
+        model = with_recall(model, run.best, None)
         facts.by_position = loss_by_position(model, cache)
         facts.samples = _draw_samples(model, cache)
     except FastweightError as error:

@@ -10,6 +10,7 @@ from fastweight._optim.optimizer_state import optimizer_tensors
 from fastweight._progress import log
 from fastweight._storage.axiom.axiom_files import write_axiom, write_optimizer
 from fastweight._train.training_state import TrainingState
+from fastweight._train.validation import ValidationLoss
 
 
 @dataclasses.dataclass
@@ -26,7 +27,8 @@ class BestFiles:
     def next_window(self, state: TrainingState) -> int:
         return -state.sampler.remaining % self.windows
 
-    def offer(self, state: TrainingState, loss: float, *, is_pause: bool) -> None:
+    def offer(self, state: TrainingState, measured: ValidationLoss, *, is_pause: bool) -> None:
+        loss = measured.loss
         state.stopping.update(loss)
         # After a kill the files can be ahead of the steps being repeated, so it is their loss
         # that has to be beaten, and not the best in the state.

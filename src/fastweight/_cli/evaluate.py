@@ -37,7 +37,14 @@ def evaluate(
     total = loaded._evaluate(sources, using.adaptation)
     if json:
         skipped = [dataclasses.asdict(each) for each in sources.skipped]
-        show_json({"documents": total.documents, **figures(total), "skipped": skipped})
+        show_json(
+            {
+                "documents": total.documents,
+                **figures(total),
+                "recall": loaded.recall,
+                "skipped": skipped,
+            }
+        )
     else:
         show_result(
             f"{total.bits_per_byte:.4f} bits per byte, {total.nats_per_byte:.4f} nats per byte, "

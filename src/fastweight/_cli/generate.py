@@ -51,7 +51,8 @@ def generate(
         stop: End just before this text. May be repeated.
         context: Files and folders to read before the prompt, or - for standard input.
         memory: Start from what --save-memory stored.
-        save_memory: Store what was read, up to but not including the prompt, in this file.
+        save_memory: Store what was read, up to but not including the prompt, in this file. With
+            recall, the file holds that text.
     """
     from fastweight._inference.generation.memory import check_destination
     from fastweight._inference.generation.sampling import Sampling
@@ -80,10 +81,11 @@ def generate(
         known = loaded._starting_point(known, using.adaptation)
     if save_memory:
         known.save(save_memory)
-        log.info("Saved the memory in %s.", save_memory)
+        warning = "" if loaded.recall == "off" else " It holds the text that was read."
+        log.info("Saved the memory in %s.%s", save_memory, warning)
     pieces = loaded.stream(prompt, memory=known, **vars(settings))
     if json:
-        show_json({"text": "".join(pieces)})
+        show_json({"text": "".join(pieces), "recall": loaded.recall})
     elif sys.stdout.isatty():
         _show(prompt, pieces)
     else:

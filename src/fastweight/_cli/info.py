@@ -37,6 +37,7 @@ def _rows(facts: dict[str, Any]) -> dict[str, str]:
         else f"{best:.4f} nats per token, at step {facts['best_step']:,}",
         "model": f"{Plan.from_json(plan).network_label}, "
         f"vocabulary {plan['shape']['vocab_size']:,}",
+        "recall": facts["recall"],
         "parameters": f"{facts['parameters']:,}",
         "batch": f"{plan['batch_size']}×{plan['window']} tokens",
         "optimizer": f"{plan['optimizer']} at {plan['lr']:.2g}, {plan['schedule']} schedule",

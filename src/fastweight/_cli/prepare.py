@@ -9,11 +9,11 @@ from fastweight._cli.terminal import JsonFlag, say, show_json, terminal_progress
 from fastweight._config import Settings
 
 
-@with_settings(["Data"], also=["arch"])
+@with_settings(["Data"], also=["arch", "recall"])
 def prepare(
     *corpus: Corpus, out: Out, config: Config = None, json: JsonFlag = False, **settings: Any
 ) -> None:
-    """Only train the tokenizer and fill the token cache."""
+    """Only train the tokenizer, fill the token cache and index it for recall."""
     from fastweight._storage.run_folder import RunFolder
     from fastweight._text.skip_log import counted
     from fastweight._train.run_tokens import prepare_run

@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import CycloptsError, Parameter
 
@@ -59,6 +59,8 @@ class ModelFlags:
     """Learn from the text already read, in a copy of the model."""
     adapt_rate: float | None = None
     """Adapt at this rate, rather than at one chosen on the run's validation text."""
+    recall: Literal["corpus", "document"] | None = None
+    """document leaves the corpus out, and corpus insists on it. The default is all there is."""
     device: str = "auto"
     """Such as cpu or cuda:1."""
     tokenizer: Path | None = None
@@ -70,9 +72,11 @@ class ModelFlags:
 
     def load(self, path: Path, progress: Progress | None = None) -> "Model":
         from fastweight._api.model import Model
+        from fastweight._storage.model_corpus import with_recall
         from fastweight._storage.model_paths import find_run, open_model
 
-        stored, progress = open_model(path, self.tokenizer), progress or terminal_progress()
+        stored = with_recall(open_model(path, self.tokenizer), path, self.recall)
+        progress = progress or terminal_progress()
         return Model(stored, self.device, run=find_run(path), progress=progress)
 
 

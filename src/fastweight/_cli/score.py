@@ -99,7 +99,8 @@ def score(
     if json:
         skipped = [dataclasses.asdict(each) for each in sources.skipped]
         show_json(
-            _as_json(ranking, every_line if in_order else ranking.lines()) | {"skipped": skipped}
+            _as_json(ranking, every_line if in_order else ranking.lines())
+            | {"recall": loaded.recall, "skipped": skipped}
         )
     elif as_read:
         say(ranking.summary())

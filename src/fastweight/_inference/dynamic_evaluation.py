@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from fastweight._inference.scoring.token_rows import Ids, as_batch
-from fastweight._model.network import Network, Role
+from fastweight._model.network import Features, Network, Role
 from fastweight._model.state import State, map_state
+from fastweight._ops.recall_lookup import Evidence
 from fastweight._optim.adamw import AdamW
 
 BLOCK = 32
@@ -42,12 +43,16 @@ class DynamicEvaluator:
     @torch.inference_mode(False)
     @torch.enable_grad()
     def score_then_learn(
-        self, block: Ids, state: State, measure: Callable[[Tensor, Tensor], Tensor]
+        self,
+        block: Ids,
+        state: State,
+        evidence: Evidence | None,
+        measure: Callable[[Features, Tensor], Tensor],
     ) -> tuple[Tensor, State]:
         """The costs of `block[1:]` before the step, and the state after `block[:-1]`."""
         network = self.network
         inputs, resets, targets = as_batch(block[None], network.device)
-        features, state = network(inputs, state, resets)
+        features, state = network(inputs, state, resets, evidence=evidence)
         costs = measure(features[0], targets[0])
         (network.summed_loss(features, targets) / BLOCK).backward()
         self.optimizer.step()

@@ -97,6 +97,10 @@ class Architecture(abc.ABC, Generic[OwnShape]):
         """The shape of a network that will be trained on windows of this length."""
         return self.shape_type(**fields)
 
+    def recall_mode(self, options: Options) -> str:
+        """That of a new network with these options: corpus, document or off."""
+        return "off"
+
     def label(self, shape: OwnShape) -> str:
         """What to call the network, in front of its size."""
         return self.name

@@ -6,10 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from fastweight._model.initialisation import random_matrix
+from fastweight._model.recall.recall_layer import RecallLayer
 from fastweight._model.shape import TTTShape
 from fastweight._model.state import State
 from fastweight._ops.add_norm import add_norm
 from fastweight._ops.mlp import mlp
+from fastweight._ops.recall_lookup import Evidence
 
 
 class Block(nn.Module):
@@ -55,10 +57,15 @@ class BlockStack(nn.Module):
             Block(shape, build_mixer(layer), dropout) for layer in range(shape.layers)
         )
         self.norm = nn.Parameter(torch.ones(shape.d_model))
+        self.recall = None if shape.recall == "off" else RecallLayer(shape)
 
-    def features(self, tokens: Tensor, state: State, resets: Tensor) -> tuple[Tensor, State]:
+    def features(
+        self, tokens: Tensor, state: State, resets: Tensor, evidence: Evidence | None = None
+    ) -> tuple[Tensor, State]:
         stream = None
         branch = nn.functional.embedding(tokens, self.embedding) * self.shape.d_model**0.5
+        if self.recall is not None and evidence is not None:
+            branch = branch + self.recall(self.embedding, evidence)
         new_state = []
         for block, before in zip(self.blocks, state or [None] * len(self.blocks), strict=True):
             stream, branch, after = block(stream, branch, before, resets)

@@ -1,5 +1,6 @@
 """Advancing a batch of states by one token each."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from fastweight._model.state import State, flatten_state, map_state
 from fastweight._ops.cuda_graph import CapturedCall
+from fastweight._ops.recall_lookup import Evidence
 
 if TYPE_CHECKING:
     from fastweight._model.network import Network
@@ -26,8 +28,10 @@ def join_states(states: Sequence[State]) -> State:
 class TorchDecoder:
     """Decodes through `forward`, so it serves any network."""
 
-    def __init__(self, network: "Network", states: Sequence[State]) -> None:
-        self._network, self._device = network, network.device
+    def __init__(
+        self, network: "Network", states: Sequence[State], evidence: Evidence | None = None
+    ) -> None:
+        self._network, self._device, self._evidence = network, network.device, evidence
         # States that grow with the text differ in size, and cannot share a batch.
         sizes = [{name: x.shape for name, x in flatten_state(each).items()} for each in states]
         are_alike = all(size == sizes[0] for size in sizes)
@@ -39,7 +43,9 @@ class TorchDecoder:
         logits = []
         for index, batch in enumerate(batches):
             resets = torch.zeros_like(batch, dtype=torch.bool)
-            features, self._states[index] = self._network(batch, self._states[index], resets)
+            rows = operator.itemgetter(slice(index * len(batch), (index + 1) * len(batch)))
+            evidence, state = self._evidence and self._evidence.map(rows), self._states[index]
+            features, self._states[index] = self._network(batch, state, resets, evidence=evidence)
             logits.append(self._network.logits(features[:, 0]))
         return torch.cat(logits).float().cpu().numpy()
 
@@ -48,20 +54,24 @@ class CapturedDecoder:
     """Replays one token's pass as a CUDA graph. The states must not grow with the text."""
 
     @torch.no_grad()
-    def __init__(self, network: "Network", states: Sequence[State]) -> None:
+    def __init__(
+        self, network: "Network", states: Sequence[State], evidence: Evidence | None = None
+    ) -> None:
         # The graph knows the weights and the state only by their addresses, so keep them alive.
         self._network, start = network, join_states(states)
         self._state = state = map_state(torch.clone, start)
 
-        def advance(tokens: Tensor) -> list[Tensor]:
-            features, after = network(tokens, state, torch.zeros_like(tokens, dtype=torch.bool))
+        def advance(tokens: Tensor, *found: Tensor) -> list[Tensor]:
+            resets = torch.zeros_like(tokens, dtype=torch.bool)
+            features, after = network(tokens, state, resets, evidence=evidence and Evidence(*found))
             map_state(Tensor.copy_, state, after)
             return [network.logits(features[:, 0]).float()]
 
         example = torch.zeros(len(states), 1, dtype=torch.int64)
-        self._advance = CapturedCall(advance, [example], network.device)
+        self._evidence = evidence or ()
+        self._advance = CapturedCall(advance, [example, *self._evidence], network.device)
         map_state(Tensor.copy_, state, start)  # The example has moved it on.
 
     @torch.inference_mode()  # Its tensors may have been made in this mode.
     def __call__(self, tokens: Sequence[int]) -> Logits:
-        return self._advance(torch.tensor(tokens)[:, None])[0].cpu().numpy()
+        return self._advance(torch.tensor(tokens)[:, None], *self._evidence)[0].cpu().numpy()

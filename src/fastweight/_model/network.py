@@ -5,6 +5,7 @@ import dataclasses
 import enum
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +15,11 @@ from fastweight._model.decoder import CapturedDecoder, Decoder, TorchDecoder
 from fastweight._model.shape import Shape
 from fastweight._model.state import State, flatten_state, unflatten_state
 from fastweight._ops.head import IGNORED, head_loss, token_losses
+from fastweight._ops.recall_lookup import Evidence
 from fastweight._optim.sharding import copy_whole_into
+
+Features = Any
+"""A tensor, or something else that can be indexed by batch and position as one can."""
 
 
 class Role(enum.Enum):
@@ -62,7 +67,7 @@ class Network(nn.Module, abc.ABC):
         """The features after each token, and the state after the last."""
 
     @abc.abstractmethod
-    def logits(self, features: Tensor) -> Tensor:
+    def logits(self, features: Features) -> Tensor:
         """The next token's log-probabilities [..., vocab], up to a constant at each position."""
 
     @abc.abstractmethod
@@ -77,16 +82,18 @@ class Network(nn.Module, abc.ABC):
         *,
         targets: Tensor | None = None,
         last_target_only: bool = False,
-    ) -> tuple[Tensor, State]:
+        evidence: Evidence | None = None,
+    ) -> tuple[Features, State]:
         """Read `tokens` [B, T] after `state`, giving the features and the new state.
 
         Everything is forgotten just before each token where `resets` [B, T] is true, which by
         default is at every start token. With `targets` [B, T], the summed loss takes the place of
-        the features, so that wrappers and hooks see a whole training pass.
+        the features, so that wrappers and hooks see a whole training pass. `evidence` is what
+        recall found for these tokens, if the network has recall.
         """
         if resets is None:
             resets = tokens == self.shape.start_token
-        features, state = self.features(tokens, state, resets)
+        features, state = self.features_given(evidence, tokens, state, resets)
         if targets is None:
             return features, state
         if last_target_only:
@@ -95,20 +102,32 @@ class Network(nn.Module, abc.ABC):
             features, targets = features[rows, last], targets[rows, last]
         return self.summed_loss(features, targets), state
 
-    def log_probs(self, features: Tensor) -> Tensor:
+    def features_given(
+        self, evidence: Evidence | None, tokens: Tensor, state: State, resets: Tensor
+    ) -> tuple[Features, State]:
+        return self.features(tokens, state, resets)
+
+    @property
+    def recall_mode(self) -> str:
+        """The most that it can recall: corpus, document or off."""
+        return "off"
+
+    def log_probs(self, features: Features) -> Tensor:
         logits = self.logits(features)
         return logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
 
-    def summed_loss(self, features: Tensor, targets: Tensor) -> Tensor:
+    def summed_loss(self, features: Features, targets: Tensor) -> Tensor:
         return _losses_of(self.log_probs(features), targets).sum()
 
     @torch.no_grad()
-    def token_losses(self, features: Tensor, targets: Tensor) -> Tensor:
+    def token_losses(self, features: Features, targets: Tensor) -> Tensor:
         """Each target's loss in nats, and 0 where it is `IGNORED`."""
         return _losses_of(self.log_probs(features), targets)
 
     @torch.no_grad()
-    def token_and_subset_losses(self, features: Tensor, targets: Tensor, subset: Tensor) -> Tensor:
+    def token_and_subset_losses(
+        self, features: Features, targets: Tensor, subset: Tensor
+    ) -> Tensor:
         """[2, ...]: `token_losses`, and the loss of learning only that a token of `subset` came."""
         log_probs = self.log_probs(features)
         return torch.stack([_losses_of(log_probs, targets), -log_probs[..., subset].logsumexp(-1)])
@@ -126,9 +145,12 @@ class Network(nn.Module, abc.ABC):
         """Whether it is on a GPU, and its passes may be replayed there as CUDA graphs."""
         return False
 
-    def decoder(self, states: Sequence[State]) -> Decoder:
-        """The fastest way to go on from `states`, which have one row each."""
-        return (CapturedDecoder if self.is_capturable else TorchDecoder)(self, states)
+    def decoder(self, states: Sequence[State], evidence: Evidence | None = None) -> Decoder:
+        """The fastest way to go on from `states`, which have one row each.
+
+        With recall, the caller fills `evidence` [B, 1, ...] in place before each call.
+        """
+        return (CapturedDecoder if self.is_capturable else TorchDecoder)(self, states, evidence)
 
     def fork_state(self, state: State) -> State:
         """A state that can go on apart from `state`. It is free while states are immutable."""
@@ -174,6 +196,14 @@ class Network(nn.Module, abc.ABC):
                 "back to the code and the PyTorch release that trained it. A mixer that keeps "
                 "such values in buffers has them stored."
             )
+
+    def start_from(self, base: "Network", source: Path) -> None:
+        """Take the weights of a network that is like this one, except perhaps for its recall."""
+        own, given = self.stored_tensors(), base.stored_tensors()
+        if (self.recall_mode == "off") != (base.recall_mode == "off"):
+            given = {name: given.get(name, own[name]) for name in own}
+        self.check_fit(given, base.frozen_digest, source)
+        self.load_stored(given)
 
     def load_stored(self, tensors: Mapping[str, Tensor]) -> None:
         for name, tensor in self.stored_tensors().items():

@@ -29,6 +29,8 @@ class TTTShape(Shape):
     """None leaves the number to each mixer."""
     attention_window: int | None = None
     """How many tokens an attention layer sees, counting the current one."""
+    recall: str = "off"
+    """What it was trained to recall: corpus, document or off."""
 
     @property
     def pattern(self) -> list[str]:

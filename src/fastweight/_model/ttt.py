@@ -11,6 +11,7 @@ from fastweight._model.shape import TTTShape
 from fastweight._model.state import State
 from fastweight._ops.decode import LayerWeights, TokenStep
 from fastweight._ops.forms import runs_natively
+from fastweight._ops.recall_lookup import Evidence
 
 # Users' pickles look for `TTTLayer` and `LayerState` in this module.
 __all__ = ["LayerState", "TTTLayer", "TTTNetwork"]
@@ -40,16 +41,21 @@ class TTTNetwork(BlockStack, LinearHeadNetwork):
             find_mixer(name).is_capturable for name in self.shape.pattern
         )
 
-    def decoder(self, states: Sequence[State]) -> Decoder:
+    def decoder(self, states: Sequence[State], evidence: Evidence | None = None) -> Decoder:
+        if (layers := self._native_layers(len(states))) is None:
+            return super().decoder(states)
+        return TokenStep(self.embedding, self.norm, layers, join_states(states))
+
+    def _native_layers(self, rows: int) -> list[LayerWeights] | None:
+        """None unless the native kernel is the way to decode this many rows."""
         if (
-            set(self.shape.pattern) == {"delta"}
-            and len(states) <= _LARGEST_NATIVE_BATCH
-            and runs_natively(self.head, self.head)
+            set(self.shape.pattern) != {"delta"}
+            or rows > _LARGEST_NATIVE_BATCH
+            or not runs_natively(self.head, self.head)
         ):
-            # By name, so that a parameter which the kernel does not know is an error.
-            layers = [
-                LayerWeights(**{name.removeprefix("mixer."): x for name, x in weights})
-                for weights in (block.named_parameters() for block in self.blocks)
-            ]
-            return TokenStep(self.embedding, self.norm, layers, join_states(states))
-        return super().decoder(states)
+            return None
+        # By name, so that a parameter which the kernel does not know is an error.
+        return [
+            LayerWeights(**{name.removeprefix("mixer."): x for name, x in weights})
+            for weights in (block.named_parameters() for block in self.blocks)
+        ]

@@ -14,18 +14,23 @@ from fastweight._model.shape import TTTShape
 if TYPE_CHECKING:
     from fastweight._model.network import Network
 
+# For each token: the lookup and the gate, counted by the time that they take, and what they keep.
+_RECALL_FLOPS, _EVIDENCE_BYTES = 4e5, 2100
+
 
 class TTTArchitecture(Architecture[TTTShape]):
     name = "ttt"
     shape_type = TTTShape
-    settings = ("d_model", "layers", "mixer", "heads")
+    settings = ("d_model", "layers", "mixer", "heads", "recall")
+    training_settings = ("recall",)
     tokens_per_weight = 5.0
     adamw_lr = 0.01
 
     def build(self, shape: TTTShape, dropout: float) -> "Network":
+        from fastweight._model.recall.recalling_network import RecallingNetwork
         from fastweight._model.ttt import TTTNetwork
 
-        return TTTNetwork(shape, dropout)
+        return (TTTNetwork if shape.recall == "off" else RecallingNetwork)(shape, dropout)
 
     def check(self, options: Options) -> None:
         pattern = _pattern(options)
@@ -50,11 +55,14 @@ class TTTArchitecture(Architecture[TTTShape]):
         return list(dict.fromkeys((d, max(least, depth)) for d, depth in super().sizes(options)))
 
     def make_shape(self, fields: Options, window: int) -> TTTShape:
-        shape = TTTShape(**fields)
+        shape = TTTShape(**{**fields, "recall": self.recall_mode(fields)})
         if "attention" in shape.pattern and shape.attention_window is None:
             # It has learned nothing about greater distances than those within a training window.
             return dataclasses.replace(shape, attention_window=window)
         return shape
+
+    def recall_mode(self, options: Options) -> str:
+        return options.get("recall") or "corpus"
 
     def label(self, shape: TTTShape) -> str:
         if shape.heads:
@@ -64,13 +72,16 @@ class TTTArchitecture(Architecture[TTTShape]):
     def count_parameters(self, shape: TTTShape) -> int:
         d = shape.d_model
         mixers = sum(n * kind.count_parameters(shape) for kind, n in _layers(shape))
-        return (shape.vocab_size + 1) * d + shape.layers * (2 * d + _mlp_weights(shape)) + mixers
+        recall = 0 if shape.recall == "off" else _recall_parameters(shape)
+        blocks = shape.layers * (2 * d + _mlp_weights(shape)) + mixers
+        return (shape.vocab_size + 1) * d + blocks + recall
 
     def work(self, shape: TTTShape) -> Work:
         mixers = [(n, kind.work(shape)) for kind, n in _layers(shape)]
+        recall = 0 if shape.recall == "off" else _RECALL_FLOPS + 6 * shape.d_model**2
         return Work(
             sum(n * (_mlp_weights(shape) + work.matrix_weights) for n, work in mixers),
-            sum(n * (1500 * shape.d_model + work.other_flops) for n, work in mixers),
+            sum(n * (1500 * shape.d_model + work.other_flops) for n, work in mixers) + recall,
         )
 
     def activation_bytes(self, shape: TTTShape, execution: Execution) -> float:
@@ -80,9 +91,9 @@ class TTTArchitecture(Architecture[TTTShape]):
         else:
             block, backward = 24 + 10 * element, 120
         mixers = sum(n * kind.kept_bytes(shape, execution) for kind, n in _layers(shape))
-        return execution.fragmentation * (
-            shape.d_model * (shape.layers * block + backward) + mixers
-        )
+        recall = 0 if shape.recall == "off" else _EVIDENCE_BYTES + 3 * element * shape.d_model
+        blocks = shape.d_model * (shape.layers * block + backward) + mixers
+        return execution.fragmentation * (blocks + recall)
 
     def transformers_module(self, shape: TTTShape) -> str:
         for name in shape.pattern:
@@ -105,6 +116,13 @@ def _layers(shape: TTTShape) -> list[tuple[MixerKind, int]]:
     for first, name in enumerate(shape.pattern):
         counts[name] += len(range(first, shape.layers, len(shape.pattern)))
     return [(find_mixer(name), count) for name, count in counts.items()]
+
+
+def _recall_parameters(shape: TTTShape) -> int:
+    from fastweight._model.recall.recall_layer import RecallLayer
+    from fastweight._model.specimen import count_parameters, specimen
+
+    return count_parameters(specimen(lambda: RecallLayer(shape), shape.d_model))
 
 
 def _mlp_weights(shape: TTTShape) -> int:

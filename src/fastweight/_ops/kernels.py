@@ -17,6 +17,7 @@ from fastweight._progress import log
 INSTRUCTION_SETS = ("generic", "avx2", "avx512")
 CHOICE_VARIABLE = "FASTWEIGHT_KERNELS"
 ACTIVATION_TYPES = (torch.float32, torch.bfloat16)
+ROWS_IN_A_BLOCK = 64  # kBlock in csrc/common/rows.h
 
 Argument = Tensor | int | float | None
 Function = TypeVar("Function", bound=Callable[..., object])
@@ -92,10 +93,13 @@ def address(tensor: Tensor) -> int:
     return pointer
 
 
-def bind(name: str, *arguments: Argument) -> Callable[[], None]:
-    """Prepare `call(name, *arguments)` to be made many times. The caller keeps the tensors."""
+def bind(name: str, *arguments: Argument, keep: object = None) -> Callable[[], None]:
+    """Prepare `call(name, *arguments)` to be made many times.
+
+    The result keeps the arguments alive, and `keep`, which is for whatever they point at.
+    """
     function, values = _prepare(name, arguments)
-    return lambda: function(torch.get_num_threads(), *values)
+    return lambda alive=(arguments, keep): function(torch.get_num_threads(), *values)  # type: ignore[misc]
 
 
 def call(name: str, *arguments: Argument, out: Sequence[Tensor | None] = ()) -> None:

@@ -40,9 +40,13 @@ class Windows:
     def target_count(self, index: int) -> int:
         return min(self.size, self._length - index * self.size)
 
+    def start(self, epoch: int, index: int) -> int:
+        """The place of a window's first input in the stream."""
+        return (self._first_cut(epoch) + index * self.size) % self._length
+
     def read(self, epoch: int, index: int) -> Ids:
         """One more token than the window has targets."""
-        start = (self._first_cut(epoch) + index * self.size) % self._length
+        start = self.start(epoch, index)
         wanted = self.target_count(index) + 1
         ids = self.stream.read(start, start + wanted)
         if len(ids) == wanted:

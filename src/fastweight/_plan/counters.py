@@ -24,6 +24,9 @@ class Counters:
     best_loss: float | None = None
     pause_loss: float | None = None
     """If the extra evaluation at a pause beat the best. It is forgotten when the run goes on."""
+    best_without_corpus: float | None = None
+    pause_without_corpus: float | None = None
+    """The same two losses when only the document is recalled."""
     metrics_bytes: int = 0
     last_record: dict[str, Any] | None = None
     """The line that follows `metrics_bytes`, as it would be had there been no pause."""
@@ -34,6 +37,9 @@ class Counters:
         if self.pause_loss is None:
             return self.best_step, self.best_loss
         return self.step, self.pause_loss
+
+    def best_loss_without_corpus(self) -> float | None:
+        return self.best_without_corpus if self.pause_loss is None else self.pause_without_corpus
 
     def tokens_per_second(self) -> float:
         return self.tokens / self.training_seconds if self.training_seconds else 0.0

@@ -17,6 +17,7 @@ from fastweight._optim.muon import BUCKET_ELEMENTS
 from fastweight._optim.precision import Precision
 from fastweight._plan.hardware import Hardware
 from fastweight._plan.plan import Plan
+from fastweight._tokens.corpus_index import BYTES_PER_TOKEN
 
 MIB = 1 << 20
 HEADROOM = 1.1
@@ -24,6 +25,7 @@ HEADROOM = 1.1
 _SHARE_OF_FREE_GPU = 0.7
 # Code and buffers that torch's libraries load at the first step, and a GPU's context.
 _FIRST_STEP_BYTES = {"cpu": 40 * MIB, "cuda": 768 * MIB, "mps": 256 * MIB}
+_PORTABLE_GATE_BYTES = 36  # For each logit: nine float32 copies at its peak.
 
 
 def format_bytes(count: float) -> str:
@@ -92,8 +94,12 @@ def estimate_footprint(plan: Plan, hardware: Hardware) -> Footprint:
     else:
         optimizer = 4 * parameters
     logits = 2 * element * logit_rows(shape.vocab_size, device)
+    if plan.recall != "off" and (device.type != "cpu" or not kernels.is_loaded()):
+        logits += _PORTABLE_GATE_BYTES * logit_rows(shape.vocab_size, device)
     head = shape.vocab_size * (8 * shape.d_model + logits)
     held = _FIRST_STEP_BYTES[device.type] + (0 if device.type == "cuda" else _resident())
+    if device.type == "cpu":  # Mapped pages count, for a budget is about the resident size.
+        held += plan.indexed_tokens * BYTES_PER_TOKEN
     has_kernels = device.type == "cpu" and kernels.library() is not None
     is_float16 = hardware.precision is Precision.FP16
     execution = Execution(

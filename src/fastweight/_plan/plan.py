@@ -25,6 +25,8 @@ class Plan:
     parameters: int
     data: str
     """Identifies the token streams."""
+    indexed_tokens: int = 0
+    """The most that its corpus index holds."""
 
     stages: tuple[Stage, ...]
     steps: int | None = None
@@ -76,6 +78,10 @@ class Plan:
     @property
     def network_shape(self) -> Shape:
         return read_shape(self.arch, self.shape)
+
+    @property
+    def recall(self) -> str:
+        return self.shape.get("recall", "off")
 
     @property
     def network_label(self) -> str:

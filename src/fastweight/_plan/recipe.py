@@ -46,6 +46,10 @@ class Recipe:
     def options(self) -> Options:
         return {**self.base, **shape_settings(self.settings)}
 
+    @property
+    def recall(self) -> str:
+        return self.architecture.recall_mode(self.options)
+
     def check(self) -> None:
         """Refuse a model that cannot be made."""
         self.architecture.check(self.options)

@@ -13,6 +13,7 @@ from fastweight._plan.hardware import Hardware
 from fastweight._plan.plan import Plan, Stage
 from fastweight._plan.recipe import Recipe
 from fastweight._progress import log
+from fastweight._tokens.corpus_index import MOST_TOKENS
 from fastweight._tokens.token_cache import TokenCache
 
 # Larger passes fall out of a CPU's cache and get slower, however much memory there is.
@@ -32,6 +33,8 @@ def adopt_shape(settings: Settings, shape: Shape) -> Settings:
                 f"{flag(name)} is {given}, but the model of --init-from {has}. "
                 f"Leave out {flag(name)}."
             )
+    if inherited.get("recall") == "off":  # As with any new run, only the flag turns it off.
+        inherited["recall"] = "corpus"
     return dataclasses.replace(settings, **(inherited | settings.given()))
 
 
@@ -125,12 +128,14 @@ def _plan_for(recipe: Recipe, cache: TokenCache, size: Size) -> Plan:
     if weight_decay is None:
         weight_decay = recipe.weight_decay(steps, lr)
     # An evaluation costs a third as much per token as training, and should take about 3% of it.
-    affordable_every = math.ceil(10 * len(cache.val) / (batch_size * window))
+    passes = 2 if recipe.recall == "corpus" else 1  # With the corpus, and without.
+    affordable_every = math.ceil(10 * passes * len(cache.val) / (batch_size * window))
     chosen = Plan(
         arch=recipe.architecture.name,
         shape=dataclasses.asdict(shape),
         parameters=recipe.architecture.count_parameters(shape),
         data=cache.digest,
+        indexed_tokens=0 if recipe.recall == "off" else min(distinct, MOST_TOKENS),
         stages=(Stage(0.0, float(steps)),),
         steps=None if settings.time else steps,
         samples=samples,
@@ -160,6 +165,9 @@ def _explain(plan: Plan, cache: TokenCache, hardware: Hardware, reason: str, mem
     )
     processes = hardware.processes
     log.info(f"Model:  {plan.network_label}, {plan.parameters:,} parameters ({reason})")
+    if plan.recall != "off":
+        reach = "the document and the corpus" if plan.recall == "corpus" else "the document"
+        log.info(f"Recall: {reach}")
     log.info(
         f"Plan:   {length} of {plan.batch_size}×{plan.window} tokens, {epochs:.3g} epochs; "
         f"{plan.optimizer} at {plan.lr:.2g}, dropout {plan.dropout:g}"

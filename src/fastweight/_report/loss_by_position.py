@@ -30,7 +30,8 @@ def loss_by_position(model: StoredModel, cache: TokenCache) -> tuple[Values, Val
     ]
     ends = np.minimum(2 ** np.arange(2, max(2, math.ceil(math.log2(length))) + 1), length)
     nats, sizes, counts = np.zeros((3, len(ends)))
-    for span, losses, *_ in score_spans([passages] if passages else [], Scorer(network)):
+    scorer = Scorer(network, corpus=model.corpus)
+    for span, losses, *_ in score_spans([passages] if passages else [], scorer):
         places = np.arange(len(span.ids) - len(losses), len(span.ids))
         bins = np.searchsorted(ends, places, side="right")
         np.add.at(nats, bins, losses)

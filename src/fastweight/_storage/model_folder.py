@@ -19,9 +19,10 @@ from fastweight._model.building import build_network
 from fastweight._model.digest import weights_digest
 from fastweight._model.network import Network
 from fastweight._storage.tensor_files import read_noted_tensors, write_tensors
+from fastweight._tokens.corpus_index import CorpusIndex
 from fastweight._tokens.tokenizer import Tokenizer
 
-FORMAT, VERSION = "fastweight-model", 2
+FORMAT, VERSION = "fastweight-model", 3
 WEIGHTS, CONFIG, TOKENIZER = "model.safetensors", "config.json", "tokenizer.json"
 
 
@@ -35,6 +36,17 @@ class StoredModel:
     """Identifies the weights."""
     val_loss: float | None = None
     """As its trainer measured it, in nats per token."""
+    corpus_digest: str | None = None
+    """Identifies the tokens that it was trained on."""
+    corpus: CorpusIndex | None = None
+    """The index of those tokens, once `with_recall` has found it."""
+
+    @property
+    def recall(self) -> str:
+        """What it recalls as it stands: corpus, document or off."""
+        if self.network.recall_mode == "off":
+            return "off"
+        return "document" if self.corpus is None else "corpus"
 
 
 def save_model(
@@ -46,6 +58,7 @@ def save_model(
     weights: Mapping[str, Tensor] | None = None,
     step: int = 0,
     loss: float | None = None,
+    loss_without_corpus: float | None = None,
 ) -> None:
     """Write a model, or update one of the same run. `settings` must include its `window`."""
     weights = network.stored_tensors() if weights is None else weights
@@ -59,6 +72,8 @@ def save_model(
         "settings": settings,
     }
     note = {"step": step, "val_loss": loss, "sha256": weights_digest(weights)}
+    if loss_without_corpus is not None:
+        note["val_loss_without_corpus"] = loss_without_corpus
 
     def write(target: Path) -> None:
         tokenizer.save(target / TOKENIZER)
@@ -95,4 +110,6 @@ def load_model(folder: Path) -> StoredModel:
         ) from error
     network.check_fit(weights, config.get("frozen"), folder)
     network.load_stored(weights)
-    return StoredModel(network.eval(), tokenizer, window, digest, loss)
+    return StoredModel(
+        network.eval(), tokenizer, window, digest, loss, config["settings"].get("data")
+    )

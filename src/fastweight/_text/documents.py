@@ -39,6 +39,7 @@ class Document:
 
     name: str
     _read: Callable[[], Iterable[str]]
+    is_pipe: bool = False
 
     def pieces(self) -> Iterator[str]:
         """The text, in pieces. That of a pipe can be read only once, and comes as it arrives."""
@@ -136,7 +137,7 @@ class _SourceReader:
         self._skip_log.kept.add(max(self._source.size, len(head)))
         if self._is_pipe:
             rest = self._until_failure(itertools.chain([head], pieces))
-            yield Document(self._name, lambda: rest)
+            yield Document(self._name, lambda: rest, is_pipe=True)
         elif len(head) < 2 * CHUNK_BYTES:
             yield Document(self._name, lambda: [head])
         else:
@@ -150,7 +151,8 @@ class _SourceReader:
                 self._kept += len(piece)
                 yield piece
         except _READ_ERRORS as error:
-            self._skip_log.kept.size -= max(self._source.size - self._kept, 0)
+            if "failure" not in self._reported:  # A document may be read twice.
+                self._skip_log.kept.size -= max(self._source.size - self._kept, 0)
             self.give_up(error)
 
     def _may_hold_records(self) -> bool:

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import re
+from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,14 +11,14 @@ from pathlib import Path
 import numpy as np
 
 from fastweight._errors import InputError
-from fastweight._files import hash_json
+from fastweight._files import hash_json, write_atomic
 from fastweight._progress import Progress, log
 from fastweight._text.documents import Skipped
 from fastweight._text.skip_log import counted
 from fastweight._tokens.shards import cut_into_segments, write_shards
 from fastweight._tokens.split import split
 from fastweight._tokens.spool import Spans, Spool, Texts, total_bytes
-from fastweight._tokens.token_cache import TOKENIZER, VERSION, Manifest
+from fastweight._tokens.token_cache import SOURCES, TOKENIZER, VERSION, Manifest
 from fastweight._tokens.tokenizer import Tokenizer, train_tokenizer
 
 MIN_CORPUS_BYTES = 100
@@ -112,10 +113,15 @@ def build(
             done += size
             update(min(done, total), f"{done / 1e6:,.1f} MB")
 
-        segments = cut_into_segments(spool, spans, tokenizer)
+        opened = array("q")
+        segments = cut_into_segments(spool, spans, tokenizer, opened)
         train_shards = write_shards(files, "train", segments, tokenizer, limit, advance)
         segments = cut_into_segments(spool, map(np.ndarray.tolist, val), tokenizer)
         val_shards = write_shards(files, "val", segments, tokenizer, None, advance)
+
+    del opened[sum(shard.documents for shard in train_shards) :]
+    sources = corpus.texts.keys[corpus.texts.spans[:, 0].searchsorted(opened, side="right") - 1]
+    write_atomic(files / SOURCES, sources.astype("<u8").tobytes())
 
     read = [corpus.texts, corpus.val] if corpus.val else [corpus.texts]
     return Manifest(

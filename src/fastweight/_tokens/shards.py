@@ -2,7 +2,7 @@
 
 import hashlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, MutableSequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
@@ -36,14 +36,20 @@ class _Encoded(NamedTuple):
 
 
 def cut_into_segments(
-    spool: Spool, spans: Iterable[Iterable[int]], tokenizer: Tokenizer
+    spool: Spool,
+    spans: Iterable[Iterable[int]],
+    tokenizer: Tokenizer,
+    opened: MutableSequence[int] | None = None,
 ) -> Iterator[Segment]:
+    """`opened` gets the place in the spool of each document, as it is opened."""
     for start, stop in spans:
         if stop - start <= SEGMENT_CHARS:
             texts: Iterable[str] = tokenizer.split(spool.text(start, stop))
         else:
             texts = tokenizer.segments(spool.pieces(start, stop))
         for number, text in enumerate(texts):
+            if number == 0 and opened is not None:
+                opened.append(start)
             yield number == 0, text
 
 
@@ -61,9 +67,10 @@ def write_shards(
     if shards:
         log.info("Going on from %d finished shards of %s tokens.", len(shards), stream)
         advance(sum(shard.bytes for shard in shards))
-    rest = itertools.islice(segments, sum(shard.segments for shard in shards), None)
+    for _ in itertools.islice(segments, sum(shard.segments for shard in shards)):
+        pass
     pending: list[_Encoded] = []
-    for batch in _encode(_batches(rest), tokenizer, room):
+    for batch in _encode(_batches(segments), tokenizer, room):
         pending.append(batch)
         if sum(len(part.ids) for part in pending) >= SHARD_TOKENS:
             shards.append(_write_shard(folder, _shard_name(stream, len(shards)), pending))

@@ -29,6 +29,18 @@ class Texts:
     """A hash of them all that ignores their order, since that follows from their file names."""
 
 
+def content_key(pieces: Iterable[str]) -> int:
+    """The key that a document with this text has in a spool."""
+    hasher = hashlib.sha256()
+    for piece in pieces:
+        hasher.update(piece.encode(errors="replace"))  # The tokenizer refuses such text, clearly.
+    return _key_of(hasher.digest())
+
+
+def _key_of(digest: bytes) -> int:
+    return int.from_bytes(digest[:8])
+
+
 def span_sizes(spans: Spans) -> npt.NDArray[np.int64]:
     return spans[:, 1] - spans[:, 0]
 
@@ -51,9 +63,8 @@ class Spool:
                 data = piece.encode()
                 hasher.update(data)
                 self._size += self._file.write(data)
-            number = int.from_bytes(hasher.digest())
-            hash_sum += number
-            keys.append(number >> 192)
+            hash_sum += int.from_bytes(hasher.digest())
+            keys.append(_key_of(hasher.digest()))
             edges.append(self._size)
         self._file.flush()
         spans = np.lib.stride_tricks.sliding_window_view(np.append(edges, self._size), 2)[:-1]

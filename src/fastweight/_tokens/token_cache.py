@@ -18,6 +18,7 @@ from fastweight._tokens.tokenizer import Tokenizer
 
 MANIFEST = "cache.json"
 TOKENIZER = "tokenizer.json"
+SOURCES = "train-sources.bin"
 FORMAT = "fastweight token cache"
 VERSION = 1
 MAX_MAPPED_SHARDS = 64  # Each map holds a file descriptor, and macOS allows 256.
@@ -113,7 +114,7 @@ class TokenStream:
 
 class TokenCache:
     def __init__(self, folder: Path, manifest: Manifest) -> None:
-        files = folder / manifest.folder
+        self.folder = files = folder / manifest.folder
         self.tokenizer = _read_tokenizer(folder, manifest)
         self.train = TokenStream(files, manifest.train, id_dtype(self.tokenizer))
         self.val = TokenStream(files, manifest.val, id_dtype(self.tokenizer))
@@ -127,6 +128,18 @@ class TokenCache:
         streams = [[shard.sha256 for shard in shards] for shards in (manifest.train, manifest.val)]
         self.digest = hash_json([manifest.tokenizer_digest, streams])
         """Identifies the exact streams of ids."""
+
+    def training_sources(self) -> npt.NDArray[np.uint64]:
+        """For each document of `train`, the `content_key` of the file or record that it is from."""
+        path, count = self.folder / SOURCES, self.train.documents
+        if not path.is_file():  # An earlier release made the cache. Each is then its own source.
+            return np.arange(count, dtype=np.uint64)
+        if (size := path.stat().st_size) != 8 * count:
+            raise InputError(
+                f"{path} has {size:,} bytes instead of {8 * count:,}. Delete {self.folder}, and "
+                "give the corpus again."
+            )
+        return np.fromfile(path, "<u8")
 
     @classmethod
     def open(cls, folder: str | Path) -> Self:

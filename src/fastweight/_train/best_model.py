@@ -11,13 +11,14 @@ from fastweight._storage.model_folder import load_model, save_model
 from fastweight._storage.run_folder import RunFolder
 from fastweight._tokens.tokenizer import Tokenizer
 from fastweight._train.training_state import TrainingState
+from fastweight._train.validation import ValidationLoss
 
 
 class BestModel(Protocol):
     wants_pauses: bool
     """Whether the model is also evaluated, and offered, when a run pauses between evaluations."""
 
-    def offer(self, state: TrainingState, loss: float, *, is_pause: bool) -> None:
+    def offer(self, state: TrainingState, measured: ValidationLoss, *, is_pause: bool) -> None:
         """Take note of a validation loss. One from a pause must not change how the run ends."""
 
     def repair(self, state: TrainingState) -> None:
@@ -35,17 +36,18 @@ class BestFolder:
         self._folder, self._plan, self._tokenizer, self._group = run.best, plan, tokenizer, group
         self._published_step: int | None = None
 
-    def offer(self, state: TrainingState, loss: float, *, is_pause: bool) -> None:
-        plan, counters = self._plan, state.counters
+    def offer(self, state: TrainingState, measured: ValidationLoss, *, is_pause: bool) -> None:
+        plan, counters, loss = self._plan, state.counters, measured.loss
         if not is_pause:
             state.stopping.update(
                 loss, plan.patience > 0 and may_stop_early(plan, counters.position)
             )
         if loss < counters.loss_to_beat():
             if is_pause:
-                counters.pause_loss = loss
+                counters.pause_loss, counters.pause_without_corpus = loss, measured.without_corpus
             else:
                 counters.best_step, counters.best_loss = counters.step, loss
+                counters.best_without_corpus = measured.without_corpus
                 state.best_weights = state.gather_weights(self._group)
         self._publish(state)
 
@@ -76,6 +78,7 @@ class BestFolder:
                 weights=weights,
                 step=step,
                 loss=loss,
+                loss_without_corpus=state.counters.best_loss_without_corpus(),
             )
         )
         self._published_step = step

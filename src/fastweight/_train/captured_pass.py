@@ -1,6 +1,6 @@
 """A small model's forward and backward pass as one CUDA graph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -8,7 +8,8 @@ from torch import Tensor
 from fastweight._model.network import Network
 from fastweight._ops.cuda_graph import CapturedCall
 
-Batch = tuple[Tensor, Tensor]
+Batch = Sequence[Tensor]
+"""The inputs, the targets, and the tensors of any evidence."""
 
 # Parameters times tokens. Above this, a pass keeps even an H100 busy for longer than Python needs
 # to launch it, and a graph would only hold on to the pass's memory.
@@ -28,7 +29,7 @@ class CapturedPass:
     def capture(self, batch: Batch) -> None:
         """The first call draws random numbers, so seed the pass after it."""
         if self._call is None:
-            self._call = CapturedCall(self._pass, [*batch, torch.ones(())], self._network.device)
+            self._call = CapturedCall(self._pass, [torch.ones(()), *batch], self._network.device)
 
     def release(self) -> None:
         self._call = None
@@ -36,12 +37,12 @@ class CapturedPass:
     def __call__(self, batch: Batch, weight: float) -> Tensor:
         """Set the gradients to those of `weight` times the summed loss, and return that sum."""
         assert self._call is not None
-        loss, *gradients = self._call(*batch, torch.full((), weight, device=batch[0].device))
+        loss, *gradients = self._call(torch.full((), weight, device=batch[0].device), *batch)
         for parameter, gradient in zip(self._parameters, gradients, strict=True):
             parameter.grad = gradient
         return loss
 
-    def _pass(self, inputs: Tensor, targets: Tensor, weight: Tensor) -> list[Tensor]:
-        loss = self._summed_loss((inputs, targets))
+    def _pass(self, weight: Tensor, *batch: Tensor) -> list[Tensor]:
+        loss = self._summed_loss(batch)
         gradients = torch.autograd.grad(loss, self._parameters, weight)
         return [loss.detach(), *(each.contiguous() for each in gradients)]

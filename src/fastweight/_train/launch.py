@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,6 +26,7 @@ from fastweight._storage.checkpoint_folder import Checkpoint
 from fastweight._storage.model_folder import StoredModel
 from fastweight._storage.model_paths import is_axiom_file, open_model
 from fastweight._storage.run_folder import RunFolder
+from fastweight._tokens.corpus_index import CorpusIndex, ensure_index
 from fastweight._tokens.token_cache import TokenCache
 from fastweight._train.best_model import BestFolder
 from fastweight._train.loop import MOST_SKIPS_IN_A_ROW, Callback, Job, Trainer, final_reason
@@ -34,6 +36,7 @@ from fastweight._train.run_summary import TrainResult, latest_checkpoint
 from fastweight._train.run_tokens import given_tokenizer, open_corpus
 from fastweight._train.training_state import read_counters
 from fastweight._train.validation import Validation, document_spans
+from fastweight._train.window_recall import WindowRecall
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +69,8 @@ def launch(request: Request) -> TrainResult:
         )
         plan = planned.plan
         assert plan is not None
-        job, network = group.on_all_ranks(lambda: _build(request, plan, base, group))
+        index = None if plan.recall == "off" else _open_index(request, group)
+        job, network = group.on_all_ranks(lambda: _build(request, plan, base, index, group))
         base = None  # Its weights have been copied, and would only take up memory.
         keep_freed_memory()
         trainer = Trainer(job, network, group, hardware.device, hardware.precision)
@@ -94,6 +98,7 @@ def launch(request: Request) -> TrainResult:
         *counters.best(),
         reason,
         counters.tokens_per_second(),
+        plan.recall,
     )
 
 
@@ -179,17 +184,31 @@ def _plan_resume(
 
 
 def _build(
-    request: Request, plan: Plan, model: StoredModel | None, group: ProcessGroup
+    request: Request,
+    plan: Plan,
+    model: StoredModel | None,
+    index: CorpusIndex | None,
+    group: ProcessGroup,
 ) -> tuple[Job, Network]:
     run, cache = request.run, TokenCache.open(request.run.data)
     seed = plan.seed if plan.init_seed is None else plan.init_seed
     network = build_network(plan.network_shape, seed, plan.dropout)
     if model is not None and plan.init_from is not None:
-        base = model.network
-        network.check_fit(base.stored_tensors(), base.frozen_digest, Path(plan.init_from))
-        network.load_stored(base.stored_tensors())
+        network.start_from(model.network, Path(plan.init_from))
     spans = document_spans(cache.val, network)
-    validation = Validation(cache.val, spans, cache.tokenizer.byte_lengths)
     windows = Windows(cache.train, plan.window, plan.seed)
+    recall = None if index is None else WindowRecall(windows, index, plan)
+    corpus = index if plan.recall == "corpus" else None
+    validation = Validation(cache.val, spans, cache.tokenizer.byte_lengths, corpus)
     best = BestFolder(run, plan, cache.tokenizer, group)
-    return Job(run, plan, cache.tokenizer, windows, validation, best, request.callbacks), network
+    job = Job(run, plan, cache.tokenizer, windows, validation, best, request.callbacks, recall)
+    return job, network
+
+
+def _open_index(request: Request, group: ProcessGroup) -> CorpusIndex:
+    """Rank 0 builds it if need be, while the others wait."""
+    open_once = functools.cache(
+        lambda: ensure_index(TokenCache.open(request.run.data), request.progress)
+    )
+    group.on_all_ranks(open_once if group.is_rank_zero else lambda: None)
+    return group.on_all_ranks(open_once)

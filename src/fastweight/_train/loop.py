@@ -30,6 +30,7 @@ from fastweight._train.status_line import Status
 from fastweight._train.train_step import TrainStep, finite_or_none
 from fastweight._train.training_state import TrainingState
 from fastweight._train.validation import Validation
+from fastweight._train.window_recall import WindowRecall
 
 # Enough for a dynamic loss scale to fall from its highest to its lowest.
 MOST_SKIPS_IN_A_ROW = 25
@@ -47,6 +48,7 @@ class Job:
     validation: Validation
     best: BestModel
     callbacks: Sequence[Callback] = ()
+    recall: WindowRecall | None = None
 
 
 def final_reason(plan: Plan, counters: Counters, stale_evaluations: int) -> str | None:
@@ -78,7 +80,7 @@ class Trainer:
         self._replica = Replica(network.to(device).train(), group, plan.parallel, device)
         self.state = TrainingState(network, plan, self._precision, len(job.windows), group)
         self._take_step = TrainStep(
-            plan, self.state, job.windows, self._replica, group, device, self._precision
+            plan, self.state, job.windows, self._replica, group, device, self._precision, job.recall
         )
         self._rate_share = rate_share(plan)
         self._store = CheckpointStore(job.run.checkpoints, plan.keep_checkpoints)
@@ -114,7 +116,7 @@ class Trainer:
 
     def _begin(self, stack: contextlib.ExitStack) -> None:
         plan, counters = self._plan, self.state.counters
-        counters.stop_reason = counters.pause_loss = None
+        counters.stop_reason = counters.pause_loss = counters.pause_without_corpus = None
         if counters.stages < len(plan.stages):
             counters.stages, self.state.stopping.stale = len(plan.stages), 0
         if self._is_resumed:
@@ -182,7 +184,7 @@ class Trainer:
         """Settle what each process sees differently, so that all of them make the same choices."""
         plan, counters, clock = self._plan, self.state.counters, self._clock
         evaluation_in_steps = (
-            len(self._job.validation.stream) / 3 / (counters.tokens / counters.step)
+            self._job.validation.tokens_read / 3 / (counters.tokens / counters.step)
         )
         signal_number, is_save_due, seconds, closing, micro_batch = self._group.all_max(
             interruption.number,
@@ -214,14 +216,17 @@ class Trainer:
         at_once = 4 * self.state.counters.micro_batch * self._plan.window
         with self._clock.timing("evaluation"):
             with self._replica.whole(), self._precision.autocast(self._device):
-                loss, per_byte = self._job.validation.measure(
+                measured = self._job.validation.measure_both(
                     self.state.network, self._group, at_once
                 )
-            self._job.best.offer(self.state, loss, is_pause=is_pause)
-        return {
-            "val_loss": finite_or_none(loss),
-            "val_bits_per_byte": finite_or_none(per_byte / math.log(2)),
+            self._job.best.offer(self.state, measured, is_pause=is_pause)
+        record = {
+            "val_loss": finite_or_none(measured.loss),
+            "val_bits_per_byte": finite_or_none(measured.per_byte / math.log(2)),
         }
+        if measured.without_corpus is not None:
+            record["val_loss_without_corpus"] = finite_or_none(measured.without_corpus)
+        return record
 
     def _save(self) -> None:
         with self._clock.timing("save"):

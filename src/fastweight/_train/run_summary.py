@@ -28,6 +28,8 @@ class TrainResult:
     """steps, epochs, time, patience, stop_after, or the name of a signal."""
     tokens_per_second: float
     """Over the run's training steps, leaving out evaluation and saving."""
+    recall: str = "off"
+    """What the model recalls, as it did for `best_loss`: corpus, document or off."""
 
 
 def latest_checkpoint(run: RunFolder) -> Checkpoint | None:
@@ -51,8 +53,10 @@ def describe_run(run: RunFolder) -> dict[str, Any]:
     return {
         "step": counters.step,
         "parameters": plan and plan.parameters,
+        "recall": plan and plan.recall,
         "best_step": best_step,
         "best_loss": best_loss,
+        "best_loss_without_corpus": counters.best_loss_without_corpus(),
         "stop_reason": counters.stop_reason,
         "tokens": counters.tokens,
         "seconds": counters.seconds,

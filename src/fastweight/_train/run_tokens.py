@@ -16,6 +16,7 @@ from fastweight._progress import Progress, log
 from fastweight._storage.run_folder import RunFolder
 from fastweight._text.read_options import ReadOptions
 from fastweight._tokens.cache_builder import TokenSettings
+from fastweight._tokens.corpus_index import ensure_index
 from fastweight._tokens.preparation import Preparation
 from fastweight._tokens.token_cache import MANIFEST, TokenCache, stored_given_tokenizer
 from fastweight._tokens.tokenizer import Tokenizer
@@ -34,7 +35,10 @@ def prepare_run(
     """Without a length to go by, the vocabulary is the one that suits a default run on a CPU."""
     with claim(run):
         stored, recipe = RunFile.read(run), Recipe(settings, "cpu", None)
-        return open_corpus(run, stored, paths, recipe, given_tokenizer(settings), progress)[0]
+        cache, _ = open_corpus(run, stored, paths, recipe, given_tokenizer(settings), progress)
+        if (stored.plan or recipe).recall != "off":
+            ensure_index(cache, progress)
+        return cache
 
 
 def open_corpus(

@@ -12,14 +12,16 @@ from torch import Tensor
 from fastweight._distributed.process_group import ProcessGroup
 from fastweight._distributed.replica import Replica
 from fastweight._errors import FastweightError
+from fastweight._ops.recall_lookup import Evidence
 from fastweight._optim.named import scale_rates
 from fastweight._optim.precision import Precision
 from fastweight._optim.step import accumulate_gradients, guarded_step
-from fastweight._order.windows import Ids, Windows, derive_seed
+from fastweight._order.windows import Windows, derive_seed
 from fastweight._plan.plan import Plan
 from fastweight._progress import log
 from fastweight._train.captured_pass import Batch, CapturedPass
 from fastweight._train.training_state import TrainingState
+from fastweight._train.window_recall import WindowRecall
 
 Sample = tuple[int, int]
 """An epoch, and the index of a window in it."""
@@ -46,6 +48,7 @@ class TrainStep:
     group: ProcessGroup
     device: torch.device
     precision: Precision
+    recall: WindowRecall | None = None
 
     def __call__(self, rate_share: float) -> dict[str, Any]:
         """Take the next step and return its line of metrics."""
@@ -102,15 +105,12 @@ class TrainStep:
 
     def _gather_gradient(self, samples: list[Sample], divisor: float) -> Tensor:
         counters = self.state.counters
-        inputs, targets = (self._on_device(ids) for ids in self.windows.batch(samples))
         while True:
             size = min(counters.micro_batch, max(1, len(samples)))
-            parts = [
-                (inputs[i : i + size], targets[i : i + size]) for i in range(0, len(inputs), size)
-            ]
+            parts = (self._batch(samples[i : i + size]) for i in range(0, len(samples), size))
             try:
                 if size == self.plan.batch_size and self._is_captured:
-                    return self._replay(parts[0], divisor)
+                    return self._replay(next(parts), divisor)
                 self._seed_dropout()
                 return accumulate_gradients(self._summed_loss, parts, divisor, self.state.scaler)
             except (RuntimeError, MemoryError) as error:
@@ -127,8 +127,12 @@ class TrainStep:
             counters.micro_batch = size // 2
             log.warning("Out of memory. Repeating the batch, %d windows at a time.", size // 2)
 
-    def _on_device(self, ids: Ids) -> Tensor:
-        tensor = torch.from_numpy(ids)
+    def _batch(self, samples: list[Sample]) -> Batch:
+        ids = map(torch.from_numpy, self.windows.batch(samples))
+        evidence = () if self.recall is None else self.recall.evidence(samples)
+        return [self._on_device(each) for each in (*ids, *evidence)]
+
+    def _on_device(self, tensor: Tensor) -> Tensor:
         if self.device.type != "cuda":
             return tensor.to(self.device)
         # From pinned memory, the copy need not wait for the last update to finish.
@@ -155,10 +159,13 @@ class TrainStep:
             torch.get_device_module(self.device).manual_seed(seed)
 
     def _summed_loss(self, batch: Batch) -> Tensor:
-        inputs, targets = batch
+        inputs, targets, *found = batch
+        evidence = Evidence(*found) if found else None
         last_only = self.plan.last_token_only
         with self.precision.autocast(self.device):
-            return self.state.network(inputs, targets=targets, last_target_only=last_only)[0]
+            return self.state.network(
+                inputs, targets=targets, last_target_only=last_only, evidence=evidence
+            )[0]
 
 
 def update_counts(successful: int, overflowed: int) -> dict[str, float]:

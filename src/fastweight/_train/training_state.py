@@ -23,12 +23,12 @@ from fastweight._storage.checkpoint_folder import Checkpoint
 from fastweight._storage.checkpoint_store import CheckpointStore
 from fastweight._storage.tensor_files import write_tensors
 
-VERSION = 1
+VERSION = 2
 
 
 def read_counters(checkpoint: Checkpoint) -> Counters:
     state = checkpoint.state
-    if not isinstance(state, dict) or state.get("version") != VERSION:
+    if not isinstance(state, dict) or state.get("version") not in range(1, VERSION + 1):
         raise InputError(f"{checkpoint.path} is not from this release's trainer. Upgrade it.")
     return Counters(**state["tally"])
 

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from fastweight._errors import InputError
 from fastweight._inference.scoring.scorer import NotFiniteError, Scorer
 from fastweight._model.network import Network
 from fastweight._order.windows import Ids, Stream
+from fastweight._tokens.corpus_index import CorpusIndex
 
 Span = tuple[int, int]
 """Tokens that are read from a fresh state. All but the first are targets."""
@@ -48,21 +50,42 @@ def document_spans(stream: Stream, network: Network) -> list[Span]:
     return [span for a, b in itertools.pairwise(cuts) for span in blocks(a, b, _LONGEST_SPAN)]
 
 
+class ValidationLoss(NamedTuple):
+    loss: float
+    """In nats per token."""
+    per_byte: float
+    without_corpus: float | None = None
+    """What `loss` becomes when the model is shared, if it recalls its corpus here."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Validation:
     stream: Stream
     spans: list[Span]
     byte_lengths: Ids
+    corpus: CorpusIndex | None = None
 
     def __post_init__(self) -> None:
         if not self.spans:
             raise InputError("The validation text is too short to score. Give more text.")
 
+    @property
+    def tokens_read(self) -> int:
+        return len(self.stream) * (1 if self.corpus is None else 2)
+
+    def measure_both(self, network: Network, group: ProcessGroup, at_once: int) -> ValidationLoss:
+        loss = ValidationLoss(*self.measure(network, group, at_once))
+        if self.corpus is None:
+            return loss
+        alone = dataclasses.replace(self, corpus=None)
+        return loss._replace(without_corpus=alone.measure(network, group, at_once)[0])
+
     def measure(
         self, network: Network, group: ProcessGroup, at_once: int | None = None
     ) -> tuple[float, float]:
         """Nats per token and nats per byte."""
-        scorer, nats, tokens, size = Scorer(network.eval(), at_once=at_once), 0.0, 0, 0
+        scorer = Scorer(network.eval(), at_once=at_once, corpus=self.corpus)
+        nats, tokens, size = 0.0, 0, 0
         for row in self._rows(self.spans[group.rank :: group.world_size], network):
             is_target = row >= 0
             tokens += int(is_target.sum())

@@ -12,6 +12,7 @@ from fastweight._inference.generation.text_stream import TextStream
 from fastweight._inference.generation.token_healing import TokenHealer
 from fastweight._inference.scoring.scorer import Scorer
 from fastweight._model.decoder import Logits
+from fastweight._model.recall.recall_cursor import RecallCursor
 from fastweight._tokens.tokenizer import Tokenizer
 
 
@@ -90,11 +91,17 @@ def _prefill(
 def _decode(scorers: list[Scorer], rows: list[tuple[int, _Row]]) -> Iterator[tuple[int, str]]:
     firsts, states = zip(*(scorer.predict() for scorer in scorers), strict=True)
     logits: Logits = torch.cat(firsts).float().cpu().numpy()
-    step = scorers[0].network.decoder(states)
+    prompts = [(each.document, each.pending) for each in scorers if each.document is not None]
+    corpus = scorers[0].corpus
+    cursor = RecallCursor(prompts, None if corpus is None else corpus.ngrams) if prompts else None
+    step = scorers[0].network.decoder(states, None if cursor is None else cursor.evidence)
     while True:
         for place, (index, row) in enumerate(rows):
             if not row.done and (text := row.advance(logits[place])):
                 yield index, text
         if all(row.done for _, row in rows):
             return
-        logits = step([row.token for _, row in rows])
+        tokens = [row.token for _, row in rows]
+        if cursor is not None:
+            cursor.advance(tokens)
+        logits = step(tokens)

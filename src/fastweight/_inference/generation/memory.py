@@ -1,5 +1,6 @@
 """What a model has read, and the file that keeps it."""
 
+import copy
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,6 +15,7 @@ from fastweight._errors import InputError
 from fastweight._files import expand_home, hash_json, may_replace
 from fastweight._inference.scoring.scorer import Scorer
 from fastweight._model.digest import weights_digest
+from fastweight._model.recall.document_memory import DocumentMemory
 from fastweight._model.state import flatten_state
 from fastweight._optim.optimizer_state import optimizer_tensors, restore_optimizer
 from fastweight._progress import Progress
@@ -21,14 +23,14 @@ from fastweight._storage.model_folder import StoredModel
 from fastweight._storage.tensor_files import read_noted_tensors, write_tensors
 from fastweight._text.documents import Document
 
-FORMAT, VERSION = "fastweight-memory", 1
+FORMAT, VERSION = "fastweight-memory", 2
 
 
 class Memory:
-    """What a model has read: its fast weights and, if it adapted, all that it learned.
+    """What a model has read: its fast weights, the text for recall, and all that it has learned.
 
-    It comes from `Model.read` or `Model.load_memory`; the constructor is private. Its size does not
-    grow with the text, and using it does not change it.
+    It comes from `Model.read` or `Model.load_memory`; the constructor is private. With recall it
+    holds the text itself, up to about a million tokens. Using it does not change it.
     """
 
     def __init__(self, stored: StoredModel, scorer: Scorer, tail: str = "") -> None:
@@ -43,6 +45,9 @@ class Memory:
         check_destination(destination)
         tensors = {"pending": torch.from_numpy(scorer.pending)}
         tensors |= _under("state", flatten_state(scorer.state))
+        if scorer.document is not None:
+            text, first = scorer.document.text()
+            tensors |= {"text": torch.from_numpy(text), "text_position": torch.tensor(first)}
         if evaluator:
             tensors |= _under("weights", evaluator.network.stored_tensors())
             tensors |= _under("slow_weights", evaluator.slow_weights)
@@ -57,6 +62,13 @@ class Memory:
         }
         note["sha256"] = _checksum(note, tensors)
         write_tensors(destination, tensors, json.dumps(note))
+
+
+def for_model(memory: Memory, stored: StoredModel) -> Memory:
+    """The same memory, going on with the corpus that `stored` recalls, or with none."""
+    scorer = copy.copy(memory._scorer)
+    scorer.corpus = stored.corpus
+    return Memory(stored, scorer, memory._tail)
 
 
 def identity(stored: StoredModel) -> list[str]:
@@ -108,8 +120,11 @@ def load_memory(path: Path, stored: StoredModel) -> Memory:
             f"{path} is the memory of another model, or of this one before it trained further. "
             "Use that model, or read the text again with this one."
         )
-    scorer = Scorer(stored.network, note["rate"])
+    scorer = Scorer(stored.network, note["rate"], corpus=stored.corpus)
     scorer.pending = tensors["pending"].numpy()
+    if scorer.document is not None:
+        text, first = tensors["text"].numpy(), int(tensors["text_position"])
+        scorer.document = DocumentMemory.from_text(text, first, stored.network.shape.start_token)
     tensors = {name: tensor.to(stored.network.device) for name, tensor in tensors.items()}
     if state := _within("state", tensors):
         try:

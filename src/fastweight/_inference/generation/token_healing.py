@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from fastweight._inference.scoring.scorer import Scorer
 from fastweight._model.decoder import Logits
@@ -44,11 +43,7 @@ class TokenHealer:
 
     def heal(self, scorer: Scorer, held: list[int], choose: Callable[[Logits], int]) -> Healed:
         """Choose what follows the text that `scorer` has read. The scorer is left as it is."""
-        logits, state = scorer.predict()
-        with torch.no_grad():
-            tokens = torch.tensor([held], device=logits.device)
-            features, _ = scorer.network(tokens, state)
-            logits = torch.cat([logits, scorer.network.logits(features[0, :-1])])
+        logits, _ = scorer.predict(held[:-1])
         log_probs = logits.float().log_softmax(-1).cpu().numpy()
         ways, weights, so_far = [], [], 0.0
         for kept, id in enumerate(held):

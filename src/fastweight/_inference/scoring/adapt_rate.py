@@ -7,6 +7,7 @@ from fastweight._inference.scoring.scorer import NotFiniteError, Scorer
 from fastweight._inference.scoring.spans import Span, score_spans
 from fastweight._model.network import Network
 from fastweight._progress import Progress
+from fastweight._tokens.corpus_index import CorpusIndex
 
 DEFAULT_RATE = 8e-4
 TRIAL_TOKENS = 1 << 12
@@ -14,7 +15,9 @@ TRIAL_TOKENS = 1 << 12
 _MOST_DOUBLINGS = 6
 
 
-def choose_rate(network: Network, validation: list[Span], progress: Progress) -> float:
+def choose_rate(
+    network: Network, corpus: CorpusIndex | None, validation: list[Span], progress: Progress
+) -> float:
     """Halve or double the default for as long as that lowers the loss."""
     with progress.task("Choosing the rate", None) as update:
 
@@ -23,7 +26,7 @@ def choose_rate(network: Network, validation: list[Span], progress: Progress) ->
             rate = DEFAULT_RATE * 2.0**doublings
             update(0, f"trying {rate:g}")
             try:
-                scored = score_spans([validation], Scorer(network, rate))
+                scored = score_spans([validation], Scorer(network, rate, corpus=corpus))
                 return sum(float(part.losses.sum()) for part in scored)
             except NotFiniteError:
                 return math.inf

@@ -1,17 +1,22 @@
 """Feeds a network one long row of tokens, in constant memory, and says what each token cost."""
 
 import copy
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
 from fastweight._errors import FastweightError
 from fastweight._inference.dynamic_evaluation import BLOCK, DynamicEvaluator
 from fastweight._inference.scoring.token_rows import Ids, Losses, as_batch, unmark
-from fastweight._model.network import Network
+from fastweight._model.network import Features, Network
+from fastweight._model.recall.document_memory import DocumentMemory
 from fastweight._model.state import State
+from fastweight._ops.recall_lookup import Evidence
+from fastweight._tokens.corpus_index import CorpusIndex
 
 
 class NotFiniteError(FastweightError):
@@ -24,15 +29,23 @@ class Costs(NamedTuple):
     losses: Losses
     break_losses: Losses
     """What it would have cost to learn only that the token starts with a line break."""
+    is_quoted: npt.NDArray[np.bool_]
+    """Whether the corpus holds the dozen tokens before it."""
 
 
 class Scorer:
     """The losses do not depend on how the row is divided among the calls to `read`."""
 
-    def __init__(self, network: Network, rate: float = 0.0, at_once: int | None = None) -> None:
+    def __init__(
+        self,
+        network: Network,
+        rate: float = 0.0,
+        at_once: int | None = None,
+        corpus: CorpusIndex | None = None,
+    ) -> None:
         """With a `rate`, it learns from what it has scored, on its own copy of the network.
 
-        `at_once` limits the tokens in a pass, and so the memory.
+        `at_once` limits the tokens in a pass, and so the memory. `corpus` is for recall.
         """
         self._device = network.device
         # A CPU is fastest while the activations stay in its cache.
@@ -41,30 +54,57 @@ class Scorer:
         self.evaluator = DynamicEvaluator(network, rate) if rate else None
         self.network = self.evaluator.network if self.evaluator else network
         self.state: State = None
+        self.corpus = corpus
+        self.document = None if network.recall_mode == "off" else DocumentMemory()
+        """Recall's memory of the same tokens as are in `state`."""
+        self._hidden = np.empty((0, 2), np.int64)
         self.pending: Ids = np.empty(0, np.int64)
         """Scored, but not yet in `state`: the last token, or an evaluator's unfinished block."""
         self.breaks: Tensor | None = None
         """The tokens that start with a line break. Without them, the break losses are 0."""
 
-    def read(self, row: Ids) -> Costs:
+    def read(self, row: Ids, hidden: npt.ArrayLike = (0, 0)) -> Costs:
+        """`hidden` is the span of the corpus that the row may not recall, or one for each token."""
         tokens = np.concatenate([self.pending, row])
-        costs = np.zeros((2, len(tokens)), np.float32)
+        spans = np.concatenate(
+            [self._hidden_from(self.pending), np.broadcast_to(hidden, (len(row), 2))]
+        )
+        costs, is_quoted = np.zeros((2, len(tokens)), np.float32), np.zeros(len(tokens), bool)
         start = absorbed = 0
         while start < len(tokens) - 1:
             size = self._block_size(len(tokens) - 1 - start)
-            block = tokens[start : start + size + 1]
+            block, targets = tokens[start : start + size + 1], slice(start + 1, start + size + 1)
+            evidence, document = self._recall(block, spans[start : start + size])
             if self.evaluator and size == BLOCK:
-                scored, state = self.evaluator.score_then_learn(block, self.state, self._measure)
+                scored, state = self.evaluator.score_then_learn(
+                    block, self.state, evidence, self._measure
+                )
             else:
-                scored, state = self._score(block)
-            costs[:, start + 1 : start + len(block)] = scored.cpu().numpy()
+                scored, state = self._score(block, evidence)
+            costs[:, targets] = scored.cpu().numpy()
+            if evidence is not None:
+                is_quoted[targets] = evidence.quotes_corpus()[0].numpy()
             start += size
             if size == BLOCK or not self.evaluator:
-                self.state, absorbed = state, start
-        self.pending = tokens[absorbed:].copy()
+                self.state, self.document, absorbed = state, document, start
+        self.pending, self._hidden = tokens[absorbed:].copy(), spans[absorbed:].copy()
         if not np.isfinite(costs).all():
             raise self.overflow()
-        return Costs(*costs[:, len(tokens) - len(row) :])
+        new = slice(len(tokens) - len(row), None)
+        return Costs(costs[0, new], costs[1, new], is_quoted[new])
+
+    def _hidden_from(self, tokens: Ids) -> Ids:
+        """For tokens that begin with the pending ones. Nothing is hidden from a prompt."""
+        spans = np.zeros((len(tokens), 2), np.int64)
+        spans[: len(self._hidden)] = self._hidden
+        return spans
+
+    def _recall(self, tokens: Ids, hidden: Ids) -> tuple[Evidence | None, DocumentMemory | None]:
+        """The evidence for as many tokens as `hidden` has spans, and the memory after them."""
+        if self.document is None:
+            return None, None
+        ngrams = None if self.corpus is None else self.corpus.ngrams
+        return self.document.read(tokens.astype(np.int32), len(hidden), ngrams, hidden)
 
     def _block_size(self, left: int) -> int:
         if self.evaluator:
@@ -73,12 +113,12 @@ class Scorer:
         return min(left if left <= BLOCK else 1 << left.bit_length() - 1, self._longest_block)
 
     @torch.no_grad()
-    def _score(self, block: Ids) -> tuple[Tensor, State]:
+    def _score(self, block: Ids, evidence: Evidence | None) -> tuple[Tensor, State]:
         inputs, resets, targets = as_batch(block[None], self._device)
-        features, state = self.network(inputs, self.state, resets)
+        features, state = self.network(inputs, self.state, resets, evidence=evidence)
         return self._measure(features[0], targets[0]), state
 
-    def _measure(self, features: Tensor, targets: Tensor) -> Tensor:
+    def _measure(self, features: Features, targets: Tensor) -> Tensor:
         if self.breaks is not None:
             return self.network.token_and_subset_losses(features, targets, self.breaks)
         losses = self.network.token_losses(features, targets)
@@ -89,11 +129,16 @@ class Scorer:
         return float(logits.logsumexp(0) - logits[self.breaks].logsumexp(0))
 
     @torch.no_grad()
-    def predict(self) -> tuple[Tensor, State]:
-        """The logits [1, vocab] of the next token, and the state that it would meet."""
-        tokens, resets = unmark(self.pending[None], self._device)
-        features, state = self.network(tokens, self.state, resets)
-        return self.network.logits(features[:, -1]), state
+    def predict(self, ahead: Sequence[int] = ()) -> tuple[Tensor, State]:
+        """The logits of the next token and of the one after each of `ahead`, and the last state.
+
+        The scorer is left as it is.
+        """
+        row = np.concatenate([self.pending, np.array(ahead, np.int64)])
+        tokens, resets = unmark(row[None], self._device)
+        evidence, _ = self._recall(row, self._hidden_from(row))
+        features, state = self.network(tokens, self.state, resets, evidence=evidence)
+        return self.network.logits(features[0, -1 - len(ahead) :]), state
 
     @torch.inference_mode(False)
     def fork(self) -> Self:

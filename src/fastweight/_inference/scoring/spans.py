@@ -11,6 +11,8 @@ import tokenizers
 from fastweight._inference.scoring.scorer import Scorer
 from fastweight._inference.scoring.token_rows import Ids, Losses, ResetMarker
 from fastweight._text.documents import Document
+from fastweight._tokens.corpus_index import CorpusIndex
+from fastweight._tokens.spool import content_key
 from fastweight._tokens.token_cache import TokenStream
 from fastweight._tokens.tokenizer import Tokenizer
 
@@ -26,6 +28,8 @@ class Span:
     ends_document: bool = False
     before_break: bool = False
     """Whether a line break is known to follow, though its token is not known yet."""
+    own_copy: tuple[int, int] = (0, 0)
+    """The span of the corpus that holds this same document, and that it may not recall."""
 
 
 class Scored(NamedTuple):
@@ -35,6 +39,8 @@ class Scored(NamedTuple):
     break_losses: Losses
     next_break_loss: float | None
     """Given if a line break follows, and its token may be a long time coming."""
+    quoted: int = 0
+    """How many of the tokens go on from a long match in the corpus."""
 
 
 def reading_special_tokens(tokenizer: Tokenizer) -> Tokenizer:
@@ -46,7 +52,10 @@ def reading_special_tokens(tokenizer: Tokenizer) -> Tokenizer:
 
 
 def encode_documents(
-    documents: Iterable[Document], tokenizer: Tokenizer, live: bool = False
+    documents: Iterable[Document],
+    tokenizer: Tokenizer,
+    live: bool = False,
+    corpus: CorpusIndex | None = None,
 ) -> Iterator[list[Span]]:
     """Yield spans in batches that are worth a pass of the network or, if `live`, at once."""
     spans: list[Span] = []
@@ -58,8 +67,11 @@ def encode_documents(
         return [dataclasses.replace(span, ids=np.array(ids, np.int64)) for span, ids in pairs]
 
     for document in documents:
+        own_copy = (0, 0)
+        if corpus is not None and not document.is_pipe:
+            own_copy = corpus.span_of(content_key(document.pieces()))
         for span, text in _segments(document, tokenizer):
-            spans.append(span)
+            spans.append(dataclasses.replace(span, own_copy=own_copy))
             texts.append(text)
             size += len(text)
             if live or size >= BATCH_CHARS:
@@ -101,10 +113,12 @@ def score_spans(batches: Iterable[list[Span]], scorer: Scorer) -> Iterator[Score
             rows.append(marker.mark(span.ids))
             if span.ends_document:
                 marker = ResetMarker(scorer.network.conventions)
-        costs, start = scorer.read(np.concatenate(rows)), 0
+        hidden = np.repeat([span.own_copy for span in spans], [len(row) for row in rows], axis=0)
+        costs, start = scorer.read(np.concatenate(rows), hidden), 0
         for span, row in zip(spans, rows, strict=True):
             places = start + np.flatnonzero(row >= 0)
             start += len(row)
             is_waiting = span is spans[-1] and span.before_break and scorer.breaks is not None
             coming = scorer.next_break_loss() if is_waiting else None
-            yield Scored(span, costs.losses[places], costs.break_losses[places], coming)
+            quoted = int(costs.is_quoted[places].sum())
+            yield Scored(span, costs.losses[places], costs.break_losses[places], coming, quoted)

@@ -10,10 +10,8 @@ from torch.autograd.function import once_differentiable
 from fastweight._errors import InputError
 from fastweight._ops import kernels
 from fastweight._ops.argument_checks import check, empty_like, sizes
-from fastweight._ops.kernels import ACTIVATION_TYPES
+from fastweight._ops.kernels import ACTIVATION_TYPES, ROWS_IN_A_BLOCK
 from fastweight._ops.operators import define, define_differentiable
-
-_BLOCK = 64  # kBlock in csrc/common/rows.h
 
 
 def add_norm(
@@ -83,7 +81,7 @@ def _run_backward(*arguments: Any) -> tuple[Tensor, ...]:
     grad_stream, grad_branch, grad_weight = _fake_backward(*arguments)
     *tensors, dropout, seed = arguments
     inputs, settings = [x.contiguous() for x in tensors], _settings(grad_branch, dropout, seed)
-    blocks = grad_weight.new_zeros(math.ceil(settings[1] / _BLOCK), grad_weight.shape[0])
+    blocks = grad_weight.new_zeros(math.ceil(settings[1] / ROWS_IN_A_BLOCK), grad_weight.shape[0])
     kernels.call("add_norm_backward", *settings, *inputs, out=(grad_stream, grad_branch, blocks))
     return grad_stream, grad_branch, torch.sum(blocks, 0, out=grad_weight)
 

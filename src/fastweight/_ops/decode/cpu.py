@@ -28,6 +28,13 @@ class LayerWeights(NamedTuple):
     down: Tensor
 
 
+class AddedInput(NamedTuple):
+    """`values @ matrix.T` is added to the embeddings, for whatever `values` holds at each step."""
+
+    values: Tensor
+    matrix: Tensor
+
+
 _WEIGHTS = len(LayerWeights._fields)
 
 
@@ -65,6 +72,7 @@ class _BoundCall:
         state: list[Tensor],
         logits: Tensor,
         new_state: list[Tensor],
+        added: AddedInput | None = None,
     ) -> None:
         tokens, embedding, norm = inputs
         rows = [
@@ -75,9 +83,9 @@ class _BoundCall:
         first, (vocab, d) = LayerWeights(*weights[:_WEIGHTS]), embedding.shape
         widths = (first.out.shape[1], len(first.project), len(first.up))
         settings = (len(tokens), len(rows), d, state[1].shape[1], *widths, vocab, d**0.5)
-        tensors = (table, embedding, norm, tokens, logits)
-        self._pointed_at = (rows, tensors)
-        self.run: Callable[[], None] = kernels.bind("decode_token", *settings, *tensors)
+        product = (0, None, None) if added is None else (added.matrix.shape[1], *added)
+        tensors = (table, embedding, norm, tokens, logits, *product)
+        self.run: Callable[[], None] = kernels.bind("decode_token", *settings, *tensors, keep=rows)
 
 
 def _check_vocabulary(tokens: Sequence[int], vocab_size: int) -> None:
@@ -118,6 +126,7 @@ class TokenStep:
         norm: Tensor,
         layers: Sequence[LayerWeights],
         states: Sequence[Sequence[Tensor]],
+        added: AddedInput | None = None,
     ) -> None:
         """`states` holds each layer's convolution history and fast weights."""
         tokens = torch.zeros(len(states[0][0]), dtype=torch.int64, device="cpu")
@@ -125,9 +134,14 @@ class TokenStep:
         weights = [_as_float32(x) for layer in layers for x in layer]
         first = [_as_float32(x).clone() for state in states for x in state]
         logits, second = _fake(*inputs, weights, first)
+        if added is not None:
+            added = AddedInput(added.values, _as_float32(added.matrix))
+            check("the added values", added.values, (len(tokens), added.matrix.shape[-1]))
+            check("the added matrix", added.matrix, (len(norm), added.matrix.shape[-1]))
+        self.logits = logits
         # The two copies of the state take turns to be read and written.
         self._calls = [
-            _BoundCall(inputs, weights, old, logits, new)
+            _BoundCall(inputs, weights, old, logits, new, added)
             for old, new in ((first, second), (second, first))
         ]
         self._tokens, self._logits = tokens.numpy(), logits.numpy()

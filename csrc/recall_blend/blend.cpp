@@ -1,0 +1,93 @@
+// What recall feeds into the network. _ops/recall_blend/portable.py defines it.
+#include "common/recall.h"
+#include "common/rows.h"
+
+namespace fastweight {
+namespace {
+
+constexpr int kBlended = 4;
+
+using Token = std::int32_t;
+
+float weight_of(const Hit* hits, const float* trust) {
+  float logit = -1;
+  for_features(hits, [&](int index, float value) { logit += trust[index] * value; });
+  return 1 / (1 + std::exp(-logit));
+}
+
+}  // namespace
+
+// Each row of `out` has `size` values of the blend, and then the summary.
+EXPORT void recall_blend_forward(Index threads, Index is_bfloat16, Index rows, Index vocab,
+                                 Index size, const float* embedding, const float* trust,
+                                 const Token (*candidates)[kCandidates],
+                                 const Hit (*hits)[kCandidates][kSlots],
+                                 const float (*summary)[kSummary], void* out) {
+  const float scale = std::sqrt(float(size));
+  with_storage(is_bfloat16, [&](auto zero) {
+    for_blocks(rows, threads, [&](Index, Index first, Index last) {
+      for (Index row = first; row < last; ++row) {
+        const float* vectors[kBlended];
+        float weights[kBlended];
+        for (int k = 0; k < kBlended; ++k) {
+          const Token token = candidates[row][k];
+          const bool exists = token >= 0 && token < vocab;
+          vectors[k] = embedding + (exists ? token : 0) * size;
+          weights[k] = exists ? scale * weight_of(hits[row][k], trust) : 0;
+        }
+        auto* const to = (decltype(zero)*)out + row * (size + kSummary);
+        for_lanes(size, LANES(j, n) {
+          Vec blend = {};
+          for (int k = 0; k < kBlended; ++k) blend += weights[k] * load_some(vectors[k] + j, n);
+          store_some(to + j, blend, n);
+        });
+        for_lanes(kSummary, LANES(j, n) { store_some(to + size + j, load_some(summary[row] + j, n), n); });
+      }
+    });
+  });
+}
+
+// Adds to `grad_embedding`, and to one row of `grad_trust` for each block of rows.
+EXPORT void recall_blend_backward(Index threads, Index is_bfloat16, Index rows, Index vocab,
+                                  Index size, const float* embedding, const float* trust,
+                                  const Token (*candidates)[kCandidates],
+                                  const Hit (*hits)[kCandidates][kSlots], const void* grad_out,
+                                  float* grad_embedding, float (*grad_trust)[kFeatures]) {
+  const float scale = std::sqrt(float(size));
+  std::vector<float> weights(rows * kBlended);
+  with_storage(is_bfloat16, [&](auto zero) {
+    const auto grad_of = [&](Index row) {
+      return (const decltype(zero)*)grad_out + row * (size + kSummary);
+    };
+    for_blocks(rows, threads, [&](Index block, Index first, Index last) {
+      for (Index row = first; row < last; ++row)
+        for (int k = 0; k < kBlended; ++k) {
+          const Token token = candidates[row][k];
+          if (token < 0 || token >= vocab) continue;
+          Vec along = {};
+          for_lanes(size, LANES(j, n) {
+            along += load_some(grad_of(row) + j, n) * load_some(embedding + token * size + j, n);
+          });
+          const float weight = weight_of(hits[row][k], trust);
+          const float grad = scale * sum(along) * weight * (1 - weight);
+          for_features(hits[row][k], [&](int i, float value) { grad_trust[block][i] += grad * value; });
+          weights[row * kBlended + k] = scale * weight;
+        }
+    });
+    // Each token's sum belongs to one thread, and goes in the order of the rows.
+    parallel_for(threads, threads, [&](Index part) {
+      for (Index row = 0; row < rows; ++row)
+        for (int k = 0; k < kBlended; ++k) {
+          const Token token = candidates[row][k];
+          if (token < 0 || token >= vocab || token % std::uint32_t(threads) != part) continue;
+          float* const to = grad_embedding + token * size;
+          for_lanes(size, LANES(j, n) {
+            const Vec share = weights[row * kBlended + k] * load_some(grad_of(row) + j, n);
+            store_some(to + j, load_some(to + j, n) + share, n);
+          });
+        }
+    });
+  });
+}
+
+}  // namespace fastweight

@@ -1,0 +1,102 @@
+"""What recall keeps of the text that has been read."""
+
+import dataclasses
+
+import numpy as np
+import numpy.typing as npt
+
+from fastweight._ops.recall_lookup import HISTORY, Evidence, Query, look_up
+from fastweight._tokens.ngram_index import ORDERS, Marked, NgramIndex, build_index, merge_indexes
+
+CAPACITY = 1 << 20
+"""At least this many of a document's latest tokens are recalled."""
+# The oldest tokens drop out this many at a time, which is also the most that one merge sorts.
+_PART = 1 << 18
+_SIZE_RATIO = 4
+
+
+def earliest_recalled(positions: npt.ArrayLike) -> npt.NDArray[np.int64]:
+    return np.maximum(0, np.subtract(positions, CAPACITY) // _PART * _PART)
+
+
+@dataclasses.dataclass(frozen=True)
+class DocumentMemory:
+    """It never changes. Writing gives a new one that shares its indexes, so a fork costs nothing.
+
+    Positions count from the start of the first document, and run on through the later ones.
+    """
+
+    indexes: tuple[NgramIndex, ...] = ()
+    """From the oldest and largest to the latest and smallest."""
+    history: Marked = dataclasses.field(default_factory=lambda: np.empty(0, np.int32))
+    """The last tokens whose successors are known."""
+    start: int = 0
+    """Of the current document."""
+    stop: int = 0
+
+    def __deepcopy__(self, memo: object) -> "DocumentMemory":
+        return self
+
+    def read(
+        self,
+        tokens: Marked,
+        count: int,
+        corpus: NgramIndex | None,
+        hidden: npt.ArrayLike = (0, 0),
+    ) -> tuple[Evidence, "DocumentMemory"]:
+        """The evidence [1, count, ...] after each of the first `count` tokens, and `write(tokens)`.
+
+        `hidden` is the span of the corpus that they may not see, or one span for each.
+        """
+        after, positions = self._append(tokens), self.stop + np.arange(count)
+        starts = np.maximum.accumulate(np.where(tokens[:count] < 0, positions, self.start))
+        bounds = np.empty((1, count, 5), np.int64)
+        bounds[..., 0] = bounds[..., 2] = positions
+        bounds[..., 1], bounds[..., 3:] = np.maximum(starts, earliest_recalled(positions)), hidden
+        context = np.concatenate([self.history, tokens[:count]])
+        return look_up(Query(context[None], bounds, after.indexes, corpus)), after._compact()
+
+    def write(self, tokens: Marked) -> "DocumentMemory":
+        """The last token is only a successor, so the next tokens must begin with it again."""
+        return self._append(tokens)._compact()
+
+    def _append(self, tokens: Marked) -> "DocumentMemory":
+        if (count := len(tokens) - 1) < 1:
+            return self
+        joined, openers = np.concatenate([self.history, tokens]), np.flatnonzero(tokens[:-1] < 0)
+        return DocumentMemory(
+            (*self.indexes, build_index(joined, count, self.stop)),
+            joined[:-1][-HISTORY:].copy(),
+            self.stop + int(openers[-1]) if len(openers) else self.start,
+            self.stop + count,
+        )
+
+    @property
+    def earliest(self) -> int:
+        return max(self.start, int(earliest_recalled(self.stop)))
+
+    def text(self) -> tuple[Marked, int]:
+        """The tokens from which `from_text` makes it again, and the position of the first."""
+        first = max(self.start + 1, self.earliest - ORDERS[0])
+        parts = [index.successors[max(0, first - 1 - index.first) :] for index in self.indexes]
+        return np.concatenate([np.empty(0, np.int32), *parts]), first
+
+    @classmethod
+    def from_text(cls, tokens: Marked, first: int, start_token: int) -> "DocumentMemory":
+        """If the document's start has dropped out, the opener stands where no lookup reaches."""
+        tokens = np.insert(tokens, 0, ~start_token)
+        memory = cls(start=first - 1, stop=first - 1)
+        for start in range(0, len(tokens), _PART):
+            memory = memory.write(tokens[start : start + _PART + 1])
+        return memory
+
+    def _compact(self) -> "DocumentMemory":
+        """Keeps the indexes few, while each token is sorted only a few times."""
+        needed = max(self.start, self.earliest - ORDERS[0] - 1)  # `text` needs the oldest n-grams.
+        indexes = [index for index in self.indexes if index.stop > needed]
+        while len(indexes) > 1:
+            older, newer = (len(index.successors) for index in indexes[-2:])
+            if older > _SIZE_RATIO * newer or older + newer > _PART:
+                break
+            indexes[-2:] = [merge_indexes(indexes[-2:])]
+        return dataclasses.replace(self, indexes=tuple(indexes))

@@ -1,0 +1,79 @@
+"""The default network with recall."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastweight._model.decoder import Decoder, Logits, join_states
+from fastweight._model.network import Network, Role
+from fastweight._model.recall.recall_layer import RecallLayer
+from fastweight._model.state import State
+from fastweight._model.ttt import TTTNetwork
+from fastweight._ops.decode import AddedInput, TokenStep
+from fastweight._ops.recall_blend import bind_blend
+from fastweight._ops.recall_gate import bind_gate, gated_loss, gated_token_losses, log_probs
+from fastweight._ops.recall_lookup import Evidence, no_evidence
+
+
+@dataclasses.dataclass(frozen=True)
+class RecalledFeatures:
+    hidden: Tensor
+    evidence: Evidence
+
+    def __getitem__(self, positions: Any) -> "RecalledFeatures":
+        return RecalledFeatures(self.hidden[positions], self.evidence.map(lambda x: x[positions]))
+
+
+class RecallingNetwork(TTTNetwork):
+    recall: RecallLayer
+
+    @property
+    def recall_mode(self) -> str:
+        return self.shape.recall
+
+    def trained_roles(self) -> dict[str, Role]:
+        return super().trained_roles() | {"recall.into": Role.MATRIX}
+
+    def features_given(
+        self, evidence: Evidence | None, tokens: Tensor, state: State, resets: Tensor
+    ) -> tuple[RecalledFeatures, State]:
+        evidence = (evidence or no_evidence(*tokens.shape)).to(tokens.device)
+        hidden, state = self.features(tokens, state, resets, evidence)
+        return RecalledFeatures(hidden, evidence), state
+
+    def _gate_inputs(self, features: RecalledFeatures) -> tuple[Tensor, Tensor, Tensor, Evidence]:
+        head = self.recall.extend_head(self.head)
+        return features.hidden, head, self.recall.gate, features.evidence
+
+    def logits(self, features: Any) -> Tensor:
+        return log_probs(*self._gate_inputs(features))
+
+    log_probs = logits
+    token_and_subset_losses = Network.token_and_subset_losses
+
+    def summed_loss(self, features: Any, targets: Tensor) -> Tensor:
+        return gated_loss(*self._gate_inputs(features), targets)
+
+    def token_losses(self, features: Any, targets: Tensor) -> Tensor:
+        return gated_token_losses(*self._gate_inputs(features), targets)
+
+    @torch.no_grad()
+    def decoder(self, states: Sequence[State], evidence: Evidence | None = None) -> Decoder:
+        if evidence is None or (layers := self._native_layers(len(states))) is None:
+            return Network.decoder(self, states, evidence)
+        recall, rows = self.recall, evidence.map(lambda each: each[:, 0])
+        blended, blend = bind_blend(self.embedding, recall.trust, rows)
+        head, added = recall.extend_head(self.head), AddedInput(blended, recall.into)
+        step = TokenStep(head, self.norm, layers, join_states(states), added)
+        gate, vocab_size = bind_gate(step.logits, recall.gate, rows), self.shape.vocab_size
+
+        def decode(tokens: Sequence[int]) -> Logits:
+            blend()
+            values = step(tokens)
+            gate()
+            return values[:, :vocab_size]
+
+        return decode

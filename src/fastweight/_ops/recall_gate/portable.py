@@ -1,0 +1,131 @@
+"""How recall changes the network's prediction, in plain PyTorch.
+
+The `head` here has CONTEXT rows more than the vocabulary, so that one product gives both the logits
+and what the gate knows of the network's features.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastweight._ops.head.portable import ChunkedLoss, as_rows, logit_rows
+from fastweight._ops.linear.portable import without_autocast
+from fastweight._ops.recall_blend.portable import FEATURES, hit_features
+from fastweight._ops.recall_lookup.portable import RECENT, SUMMARY, Evidence
+
+HIDDEN = 32
+CONTEXT = 40
+"""One for each hidden unit, one for the strength of recency, and padding for matrix units."""
+RECENCY_SCALE = 4
+"""Lets Adam's small steps reach a useful boost within a short run."""
+SHAPES = ((FEATURES, HIDDEN), (SUMMARY, HIDDEN), (HIDDEN,), (2, HIDDEN), (2,), (RECENT,))
+"""Of the parts of the gate's vector of `weights`. A recency gain for each token follows them."""
+SIZES = [torch.Size(shape).numel() for shape in SHAPES]
+
+
+def new_gate_weights(vocab_size: int) -> Tensor:
+    """They keep each candidate's probability, add e⁻⁶ to it, and favour no recent token."""
+    by_feature, by_summary, by_log_prob, out, _, recency = SIZES
+    inputs = (
+        0.3 * torch.randn(by_feature),
+        0.03 * torch.randn(by_summary),
+        0.3 * torch.randn(by_log_prob),
+    )
+    outputs = torch.zeros(out + 1), torch.full((1,), -6.0)
+    return torch.cat([*inputs, *outputs, torch.zeros(recency), torch.ones(vocab_size)])
+
+
+def log_probs(hidden: Tensor, head: Tensor, weights: Tensor, evidence: Evidence) -> Tensor:
+    return _log_probs(hidden @ head.T, weights, evidence)
+
+
+def _log_probs(values: Tensor, weights: Tensor, evidence: Evidence) -> Tensor:
+    dtype, vocab = torch.promote_types(weights.dtype, torch.float32), values.shape[-1] - CONTEXT
+    *parts, gains = weights.to(dtype).split([*SIZES, vocab])
+    by_feature, by_summary, by_log_prob, out, out_bias, recency = map(Tensor.view, parts, SHAPES)
+    logits, context = values.to(dtype).split([vocab, CONTEXT], -1)
+
+    def scattered(base: Tensor, tokens: Tensor, new: Tensor) -> Tensor:
+        """The padding of `tokens` goes to a column that is dropped."""
+        places = torch.where(tokens < 0, vocab, tokens).long()
+        return F.pad(base, (0, 1)).scatter(-1, places, new)[..., :vocab]
+
+    with without_autocast(values):
+        boost = RECENCY_SCALE * (1 + context[..., HIDDEN, None]) * recency
+        boost = scattered(torch.zeros_like(logits), evidence.recent, boost)
+        own = (logits + boost * gains).log_softmax(-1)
+
+        # A candidate keeps a multiple of its own probability, and is given some more.
+        of_candidates = own.gather(-1, evidence.candidates.clamp(min=0).long())
+        shared = context[..., :HIDDEN] + evidence.summary.to(dtype) @ by_summary
+        units = hit_features(evidence.hits, dtype) @ by_feature + shared[..., None, :]
+        units = F.relu(units + (of_candidates[..., None] / 4 + 1) * by_log_prob)
+        log_multiple, log_added = F.linear(units, out, out_bias).unbind(-1)
+        scores = torch.logaddexp(of_candidates + log_multiple, log_added)
+        return scattered(own, evidence.candidates, scores).log_softmax(-1)
+
+
+def _losses(values: Tensor, weights: Tensor, evidence: Evidence, targets: Tensor) -> Tensor:
+    chosen = _log_probs(values, weights, evidence).gather(1, targets.clamp(min=0)[:, None])[:, 0]
+    return torch.where(targets >= 0, -chosen, 0.0)
+
+
+class GateStep:
+    """Takes the place of the cross-entropy in a `ChunkedLoss`, for one chunk after another."""
+
+    def __init__(self, head: Tensor, weights: Tensor, evidence: Evidence) -> None:
+        size = logit_rows(head.shape[0], head.device)
+        self._chunks = zip(*(each.split(size) for each in evidence), strict=True)
+        self.weights, self.grad_weights = weights, torch.zeros_like(weights)
+
+    def __call__(self, values: Tensor, targets: Tensor, with_gradient: bool) -> Tensor:
+        return self.apply(values, Evidence(*next(self._chunks)), targets, with_gradient)
+
+    def apply(
+        self, values: Tensor, evidence: Evidence, targets: Tensor, with_gradient: bool
+    ) -> Tensor:
+        if not with_gradient:
+            return _losses(values, self.weights, evidence, targets)
+        with torch.enable_grad():
+            leaves = [each.detach().requires_grad_() for each in (values, self.weights)]
+            losses = _losses(leaves[0], leaves[1], evidence, targets)
+            grad_values, grad_weights = torch.autograd.grad(losses.sum(), leaves)
+        values.copy_(grad_values)
+        self.grad_weights += grad_weights
+        return losses.detach()
+
+
+class _GatedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        hidden, head, weights, evidence, targets = inputs
+        step = GateStep(head, weights, evidence)
+        loss, *grads = ChunkedLoss(torch.mm, step).sum_and_gradients(hidden, head, targets)
+        ctx.save_for_backward(*grads, step.grad_weights)
+        return loss
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *(each * grad for each in ctx.saved_tensors), None, None
+
+
+def flattened(evidence: Evidence) -> Evidence:
+    last = evidence.candidates.ndim - 2
+    return evidence.map(lambda each: each.flatten(0, last))
+
+
+def gated_loss(
+    hidden: Tensor, head: Tensor, weights: Tensor, evidence: Evidence, targets: Tensor
+) -> Tensor:
+    return _GatedLoss.apply(as_rows(hidden), head, weights, flattened(evidence), targets.flatten())
+
+
+@torch.no_grad()
+def gated_token_losses(
+    hidden: Tensor, head: Tensor, weights: Tensor, evidence: Evidence, targets: Tensor
+) -> Tensor:
+    form = ChunkedLoss(torch.mm, GateStep(head, weights, flattened(evidence)))
+    return form.losses(as_rows(hidden), head, targets.flatten()).view(targets.shape)

@@ -1,0 +1,154 @@
+"""The n-gram index of a run's training tokens, as a folder of memory-mapped arrays.
+
+The stream is cut into *pieces*: a document, or a part of a long one. The index holds each distinct
+piece once, and the pieces of one *source* (a file or record) side by side, so that one span of
+positions hides a source from its own lookups.
+"""
+
+import hashlib
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from fastweight._errors import InputError
+from fastweight._files import file_sha256, read_versioned, staged_folder, write_versioned
+from fastweight._progress import SILENT, Progress, log
+from fastweight._tokens.ngram_index import MOST_POSITIONS, ORDERS, Marked, NgramIndex, ngram_keys
+from fastweight._tokens.token_cache import TokenCache
+
+FORMAT, VERSION, MANIFEST = "fastweight corpus index", 1, "index.json"
+MOST_TOKENS = MOST_POSITIONS
+BYTES_PER_TOKEN = 8 * len(ORDERS) + 4
+_ARRAYS = ("keys", "successors", "pieces", "sources")
+_LONGEST_PIECE = 1 << 20
+_HASHED_AT_ONCE = 1 << 15
+
+# Spans are positions in the index. A piece that did not fit has a position of -1.
+_PIECE = np.dtype([("in_stream", "<i8"), ("position", "<i8"), ("source_span", "<i8", 2)])
+_SOURCE = np.dtype([("key", "<u8"), ("span", "<i8", 2)])
+
+
+class CorpusIndex:
+    def __init__(self, folder: Path, corpus: str) -> None:
+        """Open and check the index of the token cache whose digest is `corpus`."""
+        if not (folder / MANIFEST).is_file():
+            raise InputError(f"{folder / MANIFEST} is missing.")
+        manifest = read_versioned(folder / MANIFEST, FORMAT, VERSION)
+        if manifest.get("corpus") != corpus:
+            raise InputError(f"{folder} is the index of another corpus.")
+        paths = [folder / f"{name}.npy" for name in _ARRAYS]
+        for path in paths:
+            if not path.is_file() or manifest.get(path.name) != file_sha256(path):
+                raise InputError(f"{path} is missing or does not match its checksum.")
+        keys, successors, self.pieces, self._sources = (
+            np.asarray(np.load(path, mmap_mode="r")) for path in paths
+        )
+        self.folder, self.ngrams = folder, NgramIndex(keys, successors)
+
+    def __deepcopy__(self, memo: object) -> "CorpusIndex":
+        return self
+
+    def span_of(self, key: int) -> tuple[int, int]:
+        """The positions of the source with this hash, which are none if it is not in the corpus."""
+        place = self._sources["key"].searchsorted(np.uint64(key))
+        if place == len(self._sources) or self._sources["key"][place] != key:
+            return 0, 0
+        start, stop = self._sources["span"][place].tolist()
+        return start, stop
+
+
+def index_folder(cache: TokenCache) -> Path:
+    return cache.folder / "recall"
+
+
+def ensure_index(cache: TokenCache, progress: Progress = SILENT) -> CorpusIndex:
+    """It follows from the tokens alone, so a damaged one is built again to the same bytes."""
+    folder = index_folder(cache)
+    if folder.exists():
+        try:
+            return CorpusIndex(folder, cache.digest)
+        except InputError as error:
+            log.warning("Building the corpus index again. %s", error)
+            shutil.rmtree(folder)
+    with progress.task("Indexing", None), staged_folder(folder) as staged:
+        tokens, pieces, sources = _lay_out(cache)
+        _write_keys(staged / "keys.npy", tokens)
+        np.save(staged / "successors.npy", np.append(np.maximum(tokens, ~tokens)[1:], ~tokens[0]))
+        np.save(staged / "pieces.npy", pieces)
+        np.save(staged / "sources.npy", sources)
+        checksums = {path.name: file_sha256(path) for path in sorted(staged.iterdir())}
+        write_versioned(staged / MANIFEST, FORMAT, VERSION, {"corpus": cache.digest, **checksums})
+    if (pieces["position"] < 0).any():
+        log.info(
+            f"The corpus index is full, so recall reaches only the first {len(tokens):,} distinct "
+            f"tokens of the {len(cache.train):,}. The network still trains on them all."
+        )
+    return CorpusIndex(folder, cache.digest)
+
+
+def _cut_into_pieces(cache: TokenCache) -> Iterator[tuple[int, Marked]]:
+    """Each piece's place in the stream, and its tokens."""
+    start_token, at = cache.tokenizer.start_token, 0
+    while len(ids := cache.train.read(at, at + _LONGEST_PIECE).astype(np.int32)):
+        (openers,) = np.nonzero(ids == start_token)
+        ids[openers] = ~ids[openers]
+        pieces = np.split(ids, openers[openers > 0])
+        is_cut_short = len(pieces) > 1 and at + len(ids) < len(cache.train)
+        for piece in pieces[: len(pieces) - is_cut_short]:
+            yield at, piece
+            at += len(piece)
+
+
+def _lay_out(cache: TokenCache) -> tuple[Marked, npt.NDArray[Any], npt.NDArray[Any]]:
+    """The tokens in the order of the index, and the tables of pieces and sources."""
+    distinct: dict[bytes, int] = {}
+    kept, room = [], MOST_TOKENS
+
+    def describe() -> Iterator[tuple[int, int, bool]]:
+        nonlocal room
+        for in_stream, piece in _cut_into_pieces(cache):
+            digest = hashlib.blake2b(piece.data, digest_size=16).digest()
+            if digest not in distinct:
+                room -= len(piece)
+                if room >= 0:
+                    distinct[digest] = len(kept)
+                    kept.append(piece.copy())
+            yield in_stream, distinct.get(digest, -1), piece[0] < 0
+
+    in_stream, number, opens = np.fromiter(describe(), (np.int64, 3)).T
+    is_kept, keys = number >= 0, cache.training_sources()[opens.cumsum() - 1]
+    # A piece that several sources share lies with the first of them.
+    owners = keys[is_kept][np.unique(number[is_kept], return_index=True)[1]]
+    order, sizes = owners.argsort(kind="stable"), np.array([len(piece) for piece in kept])
+    edges = np.append(0, sizes[order].cumsum())
+    source_keys, firsts = np.unique(owners[order], return_index=True)
+    sources = np.empty(len(source_keys), _SOURCE)
+    sources["key"] = source_keys
+    sources["span"] = np.column_stack([edges[firsts], np.append(edges[firsts[1:]], edges[-1])])
+    pieces = np.empty(len(in_stream), _PIECE)
+    pieces["in_stream"] = in_stream
+    pieces["position"] = np.where(is_kept, edges[order.argsort()][number], -1)
+    pieces["source_span"] = (
+        sources["span"][source_keys.searchsorted(owners)][number] * is_kept[:, None]
+    )
+    return np.concatenate([kept[each] for each in order]), pieces, sources
+
+
+def _write_keys(path: Path, tokens: Marked) -> None:
+    """A row at a time, so that memory holds only a sixth of the keys."""
+    keys = np.empty(len(tokens), "<i8")
+    with path.open("wb") as file:
+        header = {"descr": "<i8", "fortran_order": False, "shape": (len(ORDERS), len(keys))}
+        np.lib.format.write_array_header_1_0(file, header)
+        for order in ORDERS:
+            for start in range(0, len(keys), _HASHED_AT_ONCE):
+                stop = min(start + _HASHED_AT_ONCE, len(keys))
+                found = ngram_keys(tokens[max(0, start - order) : stop], stop - start)
+                hashes = next(hashes for row, hashes in found if ORDERS[row] == order)
+                keys[start:stop] = hashes | np.arange(start, stop)
+            keys.sort()
+            file.write(keys.data)

@@ -1,0 +1,78 @@
+"""An immutable index from the n-grams of some tokens to the places where they occur.
+
+Token ids here are *marked*: `~t` is token `t` opening a document, which no n-gram reaches past.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+ORDERS = (12, 6, 4, 3, 2, 1)
+"""The lengths of the n-grams, in the order in which their successors become candidates."""
+POSITION_BITS = 24
+MOST_POSITIONS = 1 << POSITION_BITS
+# csrc/recall_lookup repeats these.
+_MULTIPLIER, _HASH_BITS = np.uint64(0x9E3779B97F4A7C15), 39
+
+Marked = npt.NDArray[np.int32]
+Keys = npt.NDArray[np.int64]
+
+
+class NgramIndex(NamedTuple):
+    keys: Keys
+    """[orders, positions], each row sorted: an n-gram's hash, and below it the place of its end.
+
+    So the occurrences of an n-gram lie side by side, from the earliest to the latest.
+    """
+    successors: npt.NDArray[np.int32]
+    """The token after each position."""
+    first: int = 0
+    """The number of its first position, when several indexes cover one text."""
+
+    @property
+    def stop(self) -> int:
+        return self.first + len(self.successors)
+
+
+def unmarked(tokens: Marked) -> npt.NDArray[np.int32]:
+    return np.maximum(tokens, ~tokens)
+
+
+def ngram_keys(tokens: Marked, count: int) -> Iterator[tuple[int, Keys]]:
+    """For each order, its row in an index and the keys of the last `count` tokens of each row.
+
+    Their position bits are zero. The tokens before them are only context.
+    """
+    padding = [(0, 0)] * (tokens.ndim - 1) + [(max(0, ORDERS[0] + count - tokens.shape[-1]), 0)]
+    tokens = np.pad(tokens, padding, constant_values=-1)[..., -count - ORDERS[0] :]
+    values, continues = unmarked(tokens).astype(np.uint64) + np.uint64(1), tokens >= 0
+    running = np.zeros((*tokens.shape[:-1], count), np.uint64)
+    reaches = np.ones(running.shape, bool)
+    for order in range(1, ORDERS[0] + 1):
+        earlier = np.s_[..., ORDERS[0] + 1 - order : ORDERS[0] + 1 - order + count]
+        running += values[earlier] * reaches
+        running *= _MULTIPLIER
+        running ^= running >> np.uint64(32)
+        reaches &= continues[earlier]
+        if order in ORDERS:
+            hashes = (running * _MULTIPLIER >> np.uint64(64 - _HASH_BITS)).view(np.int64)
+            yield ORDERS.index(order), hashes << POSITION_BITS
+
+
+def build_index(tokens: Marked, count: int, first: int = 0) -> NgramIndex:
+    """Of the `count` positions before the last token, which is only a successor."""
+    keys = np.empty((len(ORDERS), count), np.int64)
+    for row, hashes in ngram_keys(tokens[:-1], count):
+        keys[row] = hashes | np.arange(count)
+    keys.sort()
+    return NgramIndex(keys, unmarked(tokens[len(tokens) - count :]), first)
+
+
+def merge_indexes(parts: Sequence[NgramIndex]) -> NgramIndex:
+    """One index of the positions of consecutive ones."""
+    first = parts[0].first
+    keys = np.concatenate([part.keys + (part.first - first) for part in parts], axis=1)
+    keys.sort()
+    return NgramIndex(keys, np.concatenate([part.successors for part in parts]), first)
