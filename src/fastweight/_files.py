@@ -76,6 +76,12 @@ def write_atomic(path: Path, data: bytes) -> None:
         sync_folder(path.parent)
 
 
+def require_empty(folder: Path) -> None:
+    with explain_write_errors(folder):
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise InputError(f"{folder} already holds something. Give a new or empty folder.")
+
+
 @contextlib.contextmanager
 def staged_folder(path: Path) -> Iterator[Path]:
     """Yield an empty folder that becomes `path`, whole, when the block ends without an error.
@@ -88,8 +94,8 @@ def staged_folder(path: Path) -> Iterator[Path]:
         staged.mkdir(parents=True)
         try:
             yield staged
-            for file in sorted(staged.iterdir()):
-                sync_file(file)
+            for each in sorted(staged.rglob("*")):
+                (sync_folder if each.is_dir() else sync_file)(each)
             sync_folder(staged)
             if path.is_dir():
                 path.rmdir()

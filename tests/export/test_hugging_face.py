@@ -19,7 +19,9 @@ TEXTS = ["the lamp was lit at dusk 漢字\n" * 9, "a ferry", ""]
 HYBRID = {"mixer": "attention,delta", "heads": 2, "attention_window": 9}
 
 
-@pytest.fixture(scope="module", params=[{}, HYBRID], ids=["delta", "hybrid"])
+@pytest.fixture(
+    scope="module", params=[{}, HYBRID | {"recall": "document"}], ids=["delta", "recall"]
+)
 def ours(request):
     return models.random_model(**request.param)._network
 
@@ -58,9 +60,7 @@ def our_ids(text):
     return [models.tokenizer().start_token, *models.tokenizer().encode(text)]
 
 
-@torch.no_grad()
-def our_logits(network, ids):
-    return network(torch.tensor([ids]))[0][0] @ network.head.T
+our_logits = models.plain_logits
 
 
 def assert_close(found, expected):
@@ -126,7 +126,7 @@ def test_each_step_of_padded_generation_has_our_logits(model, tokenizer, ours, s
     )
     rows = zip(TEXTS, output.sequences[:, -8:].tolist(), torch.stack(output.logits, 1), strict=True)
     for text, new, logits in rows:
-        assert_close(logits, our_logits(ours, our_ids(text) + new[:-1])[-8:])
+        assert_close(logits, our_logits(ours, our_ids(text) + new[:-1], len(our_ids(text)))[-8:])
 
 
 def test_generation_goes_on_from_a_cache(model, ours):

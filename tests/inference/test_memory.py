@@ -80,7 +80,7 @@ def test_memories_that_do_not_fit_are_refused(tmp_path):
             model.load_memory(file)
     with pytest.raises(fastweight.InputError, match="another name"):
         memory.save(file)
-    write_tensors(file, tensors, json.dumps(json.loads(note) | {"version": 2}))
+    write_tensors(file, tensors, json.dumps(json.loads(note) | {"version": 3}))
     with pytest.raises(fastweight.InputError, match="Upgrade"):
         model.load_memory(file)
 

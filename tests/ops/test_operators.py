@@ -67,7 +67,7 @@ def other_type(x):
 )
 def test_a_wrong_tensor_is_refused(name, change):
     # Any matrix can be orthogonalised, and these take any number of rows, or columns in the last.
-    free = {"orthogonalise": 2, "matmul": 1} if change is one_longer else {}
+    free = {"orthogonalise": 2, "matmul": 1, "recall_blend": 1} if change is one_longer else {}
     if name in ("mlp", "mlp_forward", "linear") and change(torch.ones(1)).ndim == 2:
         free = {name: 1}
     accepted = 0
@@ -92,8 +92,9 @@ def test_one_bfloat16_tensor_is_refused_or_read_as_such(name):
         widened = pytree.tree_map_only(
             torch.Tensor, lambda x: x.float() if x.is_floating_point() else x, arguments
         )
-        # Results are rounded to bfloat16, 2**-8, and the head's logits before that.
-        assert_results_close(found, operator(*widened), 2e-2)
+        # Results are rounded to bfloat16, 2**-8, and the head's logits before that. In the gate,
+        # that can also flip a ReLU.
+        assert_results_close(found, operator(*widened), 5e-2 if "gated" in name else 2e-2)
 
 
 def negative_view(x):

@@ -7,11 +7,9 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch.nn.functional as F
-from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fastweight._model.network import Network
-from fastweight._ops.head import head_loss
 
 # With these flags, the optimizer is handed the plain gradient of the mean loss.
 UNALTERED_GRADIENTS = ("--dropout", 0, "--clip-norm", 0)
@@ -25,20 +23,19 @@ def steps_in_float64():
     """
     found, batch = SimpleNamespace(losses=[], gradient_errors=defaultdict(list)), SimpleNamespace()
 
-    def note_inputs(module, arguments):
-        if isinstance(module, Network):
-            batch.network, batch.inputs = module, arguments[0]
+    forward = Network.forward
 
-    def note_targets(hidden, head, targets):
-        batch.targets = targets
-        return head_loss(hidden, head, targets)
+    def note_batch(network, inputs, *rest, **keywords):
+        if keywords.get("targets") is not None:
+            batch.network, batch.inputs, batch.keywords = network, inputs, keywords
+        return forward(network, inputs, *rest, **keywords)
 
     def compare(*_):
         network = batch.network
         twin = copy.deepcopy(network).double()
         twin.zero_grad()
-        logits = twin(batch.inputs)[0] @ twin.head.T
-        loss = F.cross_entropy(logits.flatten(0, 1), batch.targets.flatten())
+        logits = twin.logits(twin(batch.inputs, evidence=batch.keywords["evidence"])[0])
+        loss = F.cross_entropy(logits.flatten(0, 1), batch.keywords["targets"].flatten())
         loss.backward()
         found.losses.append(loss.item())
         for name, exact in twin.named_parameters():
@@ -47,8 +44,7 @@ def steps_in_float64():
                 found.gradient_errors[name].append((error.norm() / exact.grad.norm()).item())
 
     with (
-        register_module_forward_pre_hook(note_inputs),
         register_optimizer_step_pre_hook(compare),
-        mock.patch("fastweight._model.network.head_loss", note_targets),
+        mock.patch.object(Network, "forward", note_batch),
     ):
         yield found

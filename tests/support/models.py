@@ -15,7 +15,9 @@ from fastweight._storage.model_folder import StoredModel, save_model
 from fastweight._storage.run_folder import RunFolder
 from fastweight._tokens.tokenizer import train_tokenizer
 from support.caches import prepare
+from support.forms import using_kernels
 from support.networks import random_network
+from support.recall import defined_evidence
 
 WORDS = ("import", "harbour", "lantern", "quietly", "window", "漢字")
 LOG_LINES = ("the lamp was lit at dusk", "    the tide went out again", "a ferry crossed the sound")
@@ -67,14 +69,23 @@ def save(model, folder):
     return folder
 
 
-def plain_losses(network, ids):
-    """The loss of each token but the first, from one ordinary forward pass."""
-    tokens = torch.tensor(ids)
-    with torch.no_grad():
-        logits = network(tokens[None, :-1])[0][0] @ network.head.T
-    return np.array(
-        torch.nn.functional.cross_entropy(logits, tokens[1:], reduction="none").tolist()
-    )
+@torch.no_grad()
+def plain_logits(network, ids, written=None, corpus=()):
+    """From one ordinary forward pass. Recall goes by its definition, and sees `written` tokens."""
+    evidence = None
+    if network.recall_mode != "off":
+        marked = [~id if id == network.shape.start_token else id for id in ids]
+        marked[0] = ~ids[0]
+        evidence = defined_evidence(marked, written, corpus)
+    features = network(torch.tensor([ids]), evidence=evidence)[0]
+    with using_kernels("off"):
+        return network.logits(features[0])
+
+
+def plain_losses(network, ids, **recall):
+    """The loss of each token but the first."""
+    logits, targets = plain_logits(network, ids[:-1], **recall), torch.tensor(ids[1:])
+    return np.array(torch.nn.functional.cross_entropy(logits, targets, reduction="none").tolist())
 
 
 def make_run(model, folder):

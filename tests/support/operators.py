@@ -1,5 +1,6 @@
 """Valid arguments for every registered operator."""
 
+import functools
 import importlib
 import pkgutil
 
@@ -7,13 +8,18 @@ import torch
 import torch.nn.functional as F
 
 from fastweight import _ops
+from fastweight._ops.recall_blend import FEATURES
+from fastweight._ops.recall_gate import CONTEXT, new_gate_weights
+from support.recall import some_evidence
 
 OPS = torch.ops.fastweight
 
 
+@functools.cache
 def registered():
     for module in pkgutil.walk_packages(_ops.__path__, f"{_ops.__name__}."):
-        importlib.import_module(module.name)
+        if module.ispkg:  # Each imports its operators. Other modules may need Triton.
+            importlib.import_module(module.name)
     names = torch._C._dispatch_get_all_op_names()
     return {name.split("::")[1] for name in names if name.startswith("fastweight::")}
 
@@ -76,6 +82,18 @@ def _head(dtype):
     return [hidden.to(dtype), head, torch.tensor([3, -100, 0, 10, 3])]
 
 
+def _recall_blend(dtype):
+    inputs = [*_random((11, 7), (FEATURES,)), *some_evidence(11, 20)[:3], dtype == torch.bfloat16]
+    return inputs, [*inputs[:4], *_like([OPS.recall_blend(*inputs)])]
+
+
+def _gate(dtype):
+    hidden, head = _random((20, 7), (11 + CONTEXT, 7))
+    weights = new_gate_weights(11)
+    weights += 0.1 * torch.randn_like(weights)
+    return [hidden.to(dtype), head, weights, *some_evidence(11, 20), torch.randint(-1, 11, (20,))]
+
+
 _WITH_BACKWARD = {
     "add_norm": _add_norm,
     "mlp": _mlp,
@@ -87,6 +105,12 @@ _OTHERS = {
     "head_loss": _head,
     "head_loss_forward": _head,
     "token_losses": _head,
+    "recall_blend": lambda dtype: _recall_blend(dtype)[0],
+    "recall_blend_backward": lambda dtype: _recall_blend(dtype)[1],
+    "gated_loss": _gate,
+    "gated_loss_forward": _gate,
+    "gated_token_losses": _gate,
+    "gated_log_probs": lambda dtype: _gate(dtype)[:-1],
     # Large enough to leave torch, in the layout for which oneDNN's result is transposed.
     "matmul": lambda _: [torch.randn(160, 200).T, torch.randn(160, 140)],
     "linear": lambda _: _random((2, 140, 160), (100, 160)),
@@ -94,7 +118,7 @@ _OTHERS = {
     "orthogonalise": lambda _: [_random((5, 7), (9, 4))],
     "decode_token": lambda _: _decode_token(),
 }
-DIFFERENTIABLE = [*_WITH_BACKWARD, "head_loss", "linear"]
+DIFFERENTIABLE = [*_WITH_BACKWARD, "head_loss", "linear", "recall_blend", "gated_loss"]
 COVERED = [
     *(name + suffix for name in _WITH_BACKWARD for suffix in ("", "_forward", "_backward")),
     *_OTHERS,
@@ -103,6 +127,7 @@ COVERED = [
 
 def arguments_of(name, dtype=torch.float32):
     """`dtype` is that of the activations, for an operator that has a choice."""
+    registered()
     torch.manual_seed(0)
     if name in _OTHERS:
         return _OTHERS[name](dtype)

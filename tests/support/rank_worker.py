@@ -13,7 +13,7 @@ import torch
 import support.mixers  # noqa: F401 (it registers them)
 from fastweight._cli.app import run
 from fastweight._distributed.process_group import join_process_group
-from fastweight._ops.head import head_loss
+from fastweight._ops.recall_gate import gated_loss
 
 
 def infinite_gradient(hidden, call):
@@ -39,11 +39,11 @@ def killed_once(hidden, call):
 def with_fault(fault):
     calls = itertools.count(1)
 
-    def faulty_loss(hidden, head, targets):
+    def faulty_loss(hidden, *rest):
         fault(hidden, next(calls))
-        return head_loss(hidden, head, targets)
+        return gated_loss(hidden, *rest)
 
-    return mock.patch("fastweight._model.network.head_loss", faulty_loss)
+    return mock.patch("fastweight._model.recall.recalling_network.gated_loss", faulty_loss)
 
 
 with join_process_group() as group:

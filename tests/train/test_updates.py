@@ -9,13 +9,13 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 import fastweight as api
-from fastweight._ops.head import head_loss
+from fastweight._ops.recall_gate import gated_loss, log_probs
 from fastweight._tokens.token_cache import TokenCache
 from fastweight._train.validation import Validation
 from support.commands import fastweight, fastweight_json, refusal
 from support.float64_steps import UNALTERED_GRADIENTS, steps_in_float64
 from support.runs import TINY, checkpoints, metrics, snapshot, tensors, write_corpus
-from support.tolerances import MEAN_LOSS_ROUNDING, SUM_ROUNDING
+from support.tolerances import MEAN_LOSS_ROUNDING
 
 
 def train(corpus, run, *options):
@@ -28,7 +28,8 @@ def losses(run):
 
 @pytest.fixture
 def patch_loss(monkeypatch):
-    return lambda function: monkeypatch.setattr("fastweight._model.network.head_loss", function)
+    loss = "fastweight._model.recall.recalling_network.gated_loss"
+    return lambda function: monkeypatch.setattr(loss, function)
 
 
 def test_it_learns_and_reports_the_loss_that_eval_finds(corpus, tmp_path):
@@ -59,9 +60,7 @@ def test_random_symbols_are_never_scored_below_their_entropy(tmp_path):
 
 def test_an_epoch_trains_on_every_token_once(corpus, tmp_path, patch_loss):
     seen = []
-    patch_loss(
-        lambda hidden, head, targets: seen.append(targets) or head_loss(hidden, head, targets)
-    )
+    patch_loss(lambda *arguments: seen.append(arguments[-1]) or gated_loss(*arguments))
     assert train(corpus, tmp_path, "--epochs", 2)["stop_reason"] == "epochs"
     stream = TokenCache.open(tmp_path / "data").train
     targets = torch.cat(seen).flatten()
@@ -81,16 +80,17 @@ def test_micro_batches_give_the_same_gradient(corpus, tmp_path, last_token_only)
 
 
 def test_last_token_only_computes_one_row_of_logits_a_window(corpus, tmp_path, patch_loss):
-    def checked(hidden, head, targets):
+    def checked(hidden, *rest):
+        *gate, targets = rest
         assert hidden.shape == (6, 32)
         assert (targets >= 0).all()
-        means.append(F.cross_entropy(hidden @ head.T, targets).item())
-        return head_loss(hidden, head, targets)
+        means.append(F.nll_loss(log_probs(hidden, *gate), targets).item())
+        return gated_loss(hidden, *rest)
 
     means = []
     patch_loss(checked)
     train(corpus, tmp_path, "--steps", 30, "--last-token-only", "--precision", "fp32")
-    assert losses(tmp_path) == pytest.approx(means, rel=SUM_ROUNDING)
+    assert losses(tmp_path) == pytest.approx(means, abs=MEAN_LOSS_ROUNDING)
 
 
 @pytest.mark.parametrize(
@@ -115,7 +115,7 @@ def test_half_precision_tracks_float64_at_the_same_weights(corpus, tmp_path, pre
 def test_non_finite_steps_touch_nothing_and_many_stop_the_run(corpus, tmp_path, patch_loss):
     train(corpus, tmp_path, "--steps", 100, "--stop-after", 10, "--eval-every", 10)
     before = tensors(tmp_path)
-    patch_loss(lambda *arguments: head_loss(*arguments) * math.nan)
+    patch_loss(lambda *arguments: gated_loss(*arguments) * math.nan)
     outcome = fastweight("train", "--out", tmp_path)
     assert outcome.status == 1
     assert "Step 11 was skipped" in outcome.stderr
@@ -136,7 +136,7 @@ def test_a_run_that_ends_without_a_model_fails(corpus, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_float32_is_advised_only_to_those_without_it(corpus, tmp_path, patch_loss, precision):
-    patch_loss(lambda *arguments: head_loss(*arguments) * math.nan)
+    patch_loss(lambda *arguments: gated_loss(*arguments) * math.nan)
     outcome = fastweight("train", corpus, "--out", tmp_path, *TINY, "--precision", precision)
     assert outcome.status == 1
     assert ("--precision fp32" in outcome.stderr) == (precision != "fp32")
@@ -146,10 +146,10 @@ def test_out_of_memory_halves_the_micro_batch_and_repeats_the_batch(corpus, tmp_
     options = ("--steps", 8, "--dropout", 0.1)
     train(corpus, tmp_path / "small", *options, "--micro-batch", 1)
 
-    def greedy(hidden, head, targets):
+    def greedy(hidden, *rest):
         if len(hidden) > 1:  # In the backward pass, when the head already has its gradient.
             hidden.register_hook(lambda gradient: torch.empty(1 << 60, dtype=torch.uint8))
-        return head_loss(hidden, head, targets)
+        return gated_loss(hidden, *rest)
 
     patch_loss(greedy)
     outcome = fastweight("train", corpus, "--out", tmp_path / "halved", *TINY, *options)
@@ -158,7 +158,7 @@ def test_out_of_memory_halves_the_micro_batch_and_repeats_the_batch(corpus, tmp_
 
 
 def test_other_errors_are_raised(corpus, tmp_path, patch_loss):
-    patch_loss(lambda hidden, head, targets: hidden @ targets)
+    patch_loss(lambda hidden, *rest: hidden @ rest[-1])
     with pytest.raises(RuntimeError):
         train(corpus, tmp_path, "--steps", 2)
 

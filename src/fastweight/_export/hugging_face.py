@@ -6,16 +6,17 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tokenizers
+import torch
 from tokenizers.processors import TemplateProcessing
 
-from fastweight._errors import InputError
-from fastweight._files import encode_json, explain_write_errors, staged_folder
+from fastweight._files import encode_json, require_empty, staged_folder
 from fastweight._model.architectures import architecture_of
 from fastweight._storage.model_folder import StoredModel
 from fastweight._storage.tensor_files import write_tensors
 
-VERSION = 1
+VERSION = 2
 _OUR_IMPORT = re.compile(r"(?<=from )fastweight\S*(?= import)")
 
 
@@ -23,10 +24,10 @@ def export_hugging_face(model: StoredModel, folder: Path) -> None:
     """Write all the files at once, into a new or empty folder."""
     shape = model.network.shape
     wrapper = architecture_of(shape).transformers_module(shape)
-    with explain_write_errors(folder):
-        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-            raise InputError(f"{folder} already holds something. Give a new or empty folder.")
+    require_empty(folder)
     weights = {f"network.{name}": each for name, each in model.network.stored_tensors().items()}
+    if model.corpus is not None:
+        weights["corpus"] = torch.from_numpy(np.roll(model.corpus.ngrams.successors, 1))
     files = _code_files(wrapper) | _config_files(model, wrapper) | _tokenizer_files(model)
     with staged_folder(folder.resolve()) as staged:
         write_tensors(staged / "model.safetensors", weights)
@@ -67,6 +68,7 @@ def _config_files(model: StoredModel, wrapper: str) -> dict[str, bytes]:
             "AutoModelForCausalLM": f"{stem}.FastweightForCausalLM",
         },
         "shape": dataclasses.asdict(shape),
+        "corpus_tokens": 0 if model.corpus is None else model.corpus.ngrams.stop,
         "dtype": "float32",
         # The model reads only `shape`. Other tools look for these names.
         "vocab_size": shape.vocab_size,

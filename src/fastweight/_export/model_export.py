@@ -1,22 +1,35 @@
-"""Writing a model for another program."""
+"""Writing a model for another program, or to share."""
 
+import dataclasses
 import math
 import os
+import shutil
 from pathlib import Path
 from typing import Literal
 
 from fastweight._errors import InputError
+from fastweight._files import require_empty, staged_folder
 from fastweight._storage.axiom.axiom_files import export_axiom
-from fastweight._storage.model_paths import open_model
+from fastweight._storage.model_corpus import CORPUS, open_corpus_of
+from fastweight._storage.model_folder import CONFIG, TOKENIZER, WEIGHTS, StoredModel
+from fastweight._storage.model_paths import find_model_folder, is_axiom_file, open_model
 
 
 def export_model(
-    model: Path, format: Literal["hf", "axiom"], out: Path, tokenizer: Path | None = None
-) -> list[str]:
-    """Fill the new or empty folder `out`, and return the names of its files."""
+    model: Path,
+    format: Literal["fastweight", "hf", "axiom"],
+    out: Path,
+    tokenizer: Path | None = None,
+    with_corpus: bool = False,
+) -> tuple[list[str], str]:
+    """Fill the new or empty folder `out`. Return the names in it, and what the export recalls."""
     _check_place(out)
     stored = open_model(model, tokenizer)
-    if format == "hf":
+    if with_corpus:
+        stored = _with_corpus(stored, model)
+    if format == "fastweight":
+        _copy_model(model, stored, out)
+    elif format == "hf":
         from fastweight._export.hugging_face import export_hugging_face
 
         export_hugging_face(stored, out)
@@ -25,7 +38,26 @@ def export_model(
         if loss is None:  # The sidecar needs a number. That of a blind guess claims nothing.
             loss = math.log(stored.network.shape.vocab_size)
         export_axiom(stored.network, stored.tokenizer.to_json(), out, loss)
-    return sorted(file.name for file in out.resolve().iterdir())
+    return sorted(file.name for file in out.resolve().iterdir()), stored.recall
+
+
+def _with_corpus(stored: StoredModel, path: Path) -> StoredModel:
+    if stored.network.recall_mode != "corpus":
+        raise InputError(f"{path} was not trained to recall its corpus. Leave out --with-corpus.")
+    if (corpus := open_corpus_of(stored, path, "leaving out --with-corpus")) is None:
+        raise InputError(f"{path} does not hold its corpus. Export its run folder instead.")
+    return dataclasses.replace(stored, corpus=corpus)
+
+
+def _copy_model(path: Path, stored: StoredModel, out: Path) -> None:
+    if is_axiom_file(path):
+        raise InputError(f"{path} is in Axiom's format, and stays so. Give --format axiom.")
+    require_empty(out)
+    with staged_folder(out.resolve()) as staged:
+        for name in (WEIGHTS, CONFIG, TOKENIZER):
+            shutil.copyfile(find_model_folder(path) / name, staged / name)
+        if stored.corpus is not None:
+            shutil.copytree(stored.corpus.folder, staged / CORPUS)
 
 
 def _check_place(out: Path) -> None:

@@ -5,6 +5,7 @@ Exported folders carry a copy of this file, beside copies of those that hold the
 
 import dataclasses
 import functools
+import operator
 from typing import Any, ClassVar
 
 import torch
@@ -14,8 +15,12 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from fastweight._model.block_stack import BlockStack
 from fastweight._model.mixers.built_in import BUILT_IN
+from fastweight._model.recall.padded_recall import RowMemory, recall_batch
 from fastweight._model.shape import TTTShape
 from fastweight._model.state import State, map_state
+from fastweight._ops.recall_gate import log_probs
+from fastweight._ops.recall_lookup import Evidence
+from fastweight._tokens.ngram_index import NgramIndex, build_index
 
 IGNORED_LABEL = -100
 # Ignoring one of these would give wrong results without an error.
@@ -30,16 +35,19 @@ class FastweightConfig(PreTrainedConfig):  # type: ignore[misc]
     keys_to_ignore_at_inference: ClassVar[list[str]] = ["cache"]
 
     shape: dict[str, Any] | None = None
+    corpus_tokens: int = 0
+    """How many tokens of its training text the model holds."""
     use_cache: bool = True
 
 
 @dataclasses.dataclass
 class FastweightCache:
-    """All that the model remembers. Its size is constant, and `forward` leaves it as it is."""
+    """All that the model remembers. Its size is bounded, and `forward` leaves it as it is."""
 
     state: State
     length: int
     """The positions read so far, with padding."""
+    recalled: list[RowMemory] | None = None
     is_compileable: ClassVar[bool] = False
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
@@ -47,6 +55,8 @@ class FastweightCache:
 
     def reorder_cache(self, beams: Tensor) -> None:
         self.state = map_state(lambda each: each[beams.to(each.device)], self.state)
+        if self.recalled is not None:
+            self.recalled = [self.recalled[beam] for beam in beams.tolist()]
 
 
 class FastweightNetwork(BlockStack):
@@ -54,10 +64,19 @@ class FastweightNetwork(BlockStack):
         super().__init__(shape, lambda layer: BUILT_IN[shape.mixer_of(layer)](shape))
 
     def forward(
-        self, tokens: Tensor, state: State = None, resets: Tensor | None = None
+        self,
+        tokens: Tensor,
+        state: State = None,
+        resets: Tensor | None = None,
+        evidence: Evidence | None = None,
     ) -> tuple[Tensor, State]:
         resets = tokens == self.shape.start_token if resets is None else resets
-        return self.features(tokens, state, resets)
+        return self.features(tokens, state, resets, evidence)
+
+    def logits(self, hidden: Tensor, evidence: Evidence | None) -> Tensor:
+        if self.recall is None or evidence is None:
+            return hidden @ self.head.T
+        return log_probs(hidden, self.recall.extend_head(self.head), self.recall.gate, evidence)
 
 
 class FastweightForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
@@ -68,7 +87,22 @@ class FastweightForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[m
     def __init__(self, config: FastweightConfig) -> None:
         super().__init__(config)
         self.network = FastweightNetwork(TTTShape(**config.shape or {}))
+        if config.corpus_tokens:
+            self.register_buffer("corpus", torch.zeros(config.corpus_tokens, dtype=torch.int32))
         self.post_init()
+
+    @functools.cached_property
+    def _corpus_index(self) -> NgramIndex | None:
+        if not self.config.corpus_tokens:
+            return None
+        tokens = self.corpus.cpu()
+        marked = tokens.where(tokens != self.network.shape.start_token, ~tokens)
+        return build_index(torch.cat([marked, marked[:1]]).numpy(), len(tokens))
+
+    def generate(self, inputs: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:
+        prompt = kwargs.get("input_ids") if inputs is None else inputs
+        kwargs.setdefault("prompt_length", 1 if prompt is None else prompt.shape[1])
+        return super().generate(inputs, *args, **kwargs)
 
     @classmethod
     def _supports_default_dynamic_cache(cls) -> bool:
@@ -83,9 +117,13 @@ class FastweightForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[m
         use_cache: bool | None = None,
         logits_to_keep: int = 0,
         return_dict: bool | None = None,
+        prompt_length: int | None = None,
         **kwargs: Any,
     ) -> Any:
-        """Padding has no effect wherever it is, and repeats the logits of the token before it."""
+        """Padding has no effect wherever it is, and repeats the logits of the token before it.
+
+        Recall remembers the first `prompt_length` positions, and by default all of them.
+        """
         for name, cure in UNSUPPORTED.items():
             if kwargs.get(name) is not None:
                 raise ValueError(f"This model does not take `{name}`. {cure}")
@@ -98,45 +136,69 @@ class FastweightForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[m
         first = real & (before + real.cumsum(1) == 1)
         resets = first | (input_ids == self.network.shape.start_token)
 
+        evidence = recalled = None
+        if self.network.recall is not None:
+            rows = (cache and cache.recalled) or [RowMemory()] * len(input_ids)
+            columns = length if prompt_length is None else prompt_length - (total - length)
+            marked = input_ids.where(~resets, ~input_ids)
+            evidence, recalled = recall_batch(marked, real, columns, rows, self._corpus_index)
+            evidence = evidence.to(input_ids.device)
+
+        state = cache.state if cache else None
         if real.all():
-            hidden, state = self.network(input_ids, cache.state if cache else None, resets)
+            hidden, state = self.network(input_ids, state, resets, evidence)
         else:
             if cache:
-                hidden, state = self._step_over_padding(input_ids, real, resets, cache.state)
+                hidden, state = self._step_over_padding(input_ids, real, resets, evidence, state)
             else:
-                hidden, state = self._read_padding_first(input_ids, real, resets)
+                hidden, state = self._read_padding_first(input_ids, real, resets, evidence)
             last_real = (real * torch.arange(length, device=real.device)).cummax(1).values
-            hidden = hidden.take_along_dim(last_real[..., None], 1)
+            hidden, evidence = _take(last_real, hidden, evidence)
 
-        logits = hidden[:, -logits_to_keep:] @ self.network.head.T
+        kept = operator.itemgetter((slice(None), slice(-logits_to_keep, None)))
+        logits = self.network.logits(kept(hidden), evidence and evidence.map(kept))
         loss = None
         if labels is not None:
             labels = labels.to(real.device).masked_fill(~real | first, IGNORED_LABEL)
             loss = self.loss_function(logits, labels, logits.shape[-1], **kwargs)
         use_cache = self.config.use_cache if use_cache is None else use_cache
         output = CausalLMOutputWithPast(
-            loss=loss, logits=logits, cache=FastweightCache(state, total) if use_cache else None
+            loss=loss,
+            logits=logits,
+            cache=FastweightCache(state, total, recalled) if use_cache else None,
         )
         return output.to_tuple() if return_dict is False else output
 
     def _read_padding_first(
-        self, ids: Tensor, real: Tensor, resets: Tensor
+        self, ids: Tensor, real: Tensor, resets: Tensor, evidence: Evidence | None
     ) -> tuple[Tensor, State]:
         """Move all padding to the left, where the reset at the first real token wipes it out."""
         order = real.int().argsort(dim=1, stable=True)
-        hidden, state = self.network(ids.gather(1, order), None, resets.gather(1, order))
+        ids, evidence = _take(order, ids, evidence)
+        hidden, state = self.network(ids, None, resets.gather(1, order), evidence)
         return hidden.take_along_dim(order.argsort(1)[..., None], 1), state
 
     def _step_over_padding(
-        self, ids: Tensor, real: Tensor, resets: Tensor, state: State
+        self, ids: Tensor, real: Tensor, resets: Tensor, evidence: Evidence | None, state: State
     ) -> tuple[Tensor, State]:
         """A reset would lose the state, so go token by token and put it back after padding."""
         hiddens = []
         for index in range(ids.shape[1]):
-            hidden, after = self.network(ids[:, index, None], state, resets[:, index, None])
+            column = operator.itemgetter((slice(None), index, None))
+            found = evidence and evidence.map(column)
+            hidden, after = self.network(column(ids), state, column(resets), found)
             hiddens.append(hidden)
             state = map_state(functools.partial(_choose_rows, real[:, index]), after, state)
         return torch.cat(hiddens, 1), state
+
+
+def _take(
+    columns: Tensor, values: Tensor, evidence: Evidence | None
+) -> tuple[Tensor, Evidence | None]:
+    take = operator.itemgetter(
+        (torch.arange(len(columns), device=columns.device)[:, None], columns)
+    )
+    return take(values), evidence and evidence.map(take)
 
 
 def _choose_rows(is_new: Tensor, new: Tensor, old: Tensor) -> Tensor:

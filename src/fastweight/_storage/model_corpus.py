@@ -26,7 +26,7 @@ def with_recall(model: StoredModel, path: StrPath, recall: str | None) -> Stored
         )
     if trained != "corpus" or recall == "document":
         return model
-    corpus = open_corpus_of(model, path)
+    corpus = open_corpus_of(model, path, "--recall document")
     if corpus is None:
         problem = f"{path} does not hold the corpus that it was trained on"
         if recall == "corpus":
@@ -35,7 +35,7 @@ def with_recall(model: StoredModel, path: StrPath, recall: str | None) -> Stored
     return dataclasses.replace(model, corpus=corpus)
 
 
-def open_corpus_of(model: StoredModel, path: StrPath) -> CorpusIndex | None:
+def open_corpus_of(model: StoredModel, path: StrPath, way_without: str) -> CorpusIndex | None:
     run, digest = find_run(path), model.corpus_digest or ""
     try:
         if run is not None and (run.data / MANIFEST).exists():
@@ -44,6 +44,6 @@ def open_corpus_of(model: StoredModel, path: StrPath) -> CorpusIndex | None:
     except InputError as error:
         cure = "Export it again" if run is None else f"`fastweight train --out {run.path}` mends it"
         raise InputError(
-            f"The model's corpus index cannot be used. {error} {cure}; --recall document does "
+            f"The model's corpus index cannot be used. {error} {cure}; {way_without} does "
             "without it."
         ) from error

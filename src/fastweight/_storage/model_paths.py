@@ -33,7 +33,7 @@ def open_model(path: StrPath, tokenizer: StrPath | None = None) -> StoredModel:
     try:
         if is_axiom_file(path):
             return _open_axiom(path, None if tokenizer is None else Path(tokenizer))
-        folder = _model_folder(path)
+        folder = find_model_folder(path)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. {_KINDS}") from error
     if tokenizer is not None:
@@ -50,7 +50,7 @@ def find_run(path: StrPath) -> RunFolder | None:
     return run if run.run_file.is_file() else None
 
 
-def _model_folder(path: Path) -> Path:
+def find_model_folder(path: Path) -> Path:
     if not path.exists():
         raise InputError(f"There is no model at {path}: it does not exist. {_KINDS}")
     run = RunFolder(path)

@@ -17,7 +17,14 @@ import numpy.typing as npt
 from fastweight._errors import InputError
 from fastweight._files import file_sha256, read_versioned, staged_folder, write_versioned
 from fastweight._progress import SILENT, Progress, log
-from fastweight._tokens.ngram_index import MOST_POSITIONS, ORDERS, Marked, NgramIndex, ngram_keys
+from fastweight._tokens.ngram_index import (
+    MOST_POSITIONS,
+    ORDERS,
+    Marked,
+    NgramIndex,
+    ngram_keys,
+    unmarked,
+)
 from fastweight._tokens.token_cache import TokenCache
 
 FORMAT, VERSION, MANIFEST = "fastweight corpus index", 1, "index.json"
@@ -77,7 +84,7 @@ def ensure_index(cache: TokenCache, progress: Progress = SILENT) -> CorpusIndex:
     with progress.task("Indexing", None), staged_folder(folder) as staged:
         tokens, pieces, sources = _lay_out(cache)
         _write_keys(staged / "keys.npy", tokens)
-        np.save(staged / "successors.npy", np.append(np.maximum(tokens, ~tokens)[1:], ~tokens[0]))
+        np.save(staged / "successors.npy", np.roll(unmarked(tokens), -1))
         np.save(staged / "pieces.npy", pieces)
         np.save(staged / "sources.npy", sources)
         checksums = {path.name: file_sha256(path) for path in sorted(staged.iterdir())}

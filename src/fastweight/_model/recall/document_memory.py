@@ -56,6 +56,15 @@ class DocumentMemory:
         context = np.concatenate([self.history, tokens[:count]])
         return look_up(Query(context[None], bounds, after.indexes, corpus)), after._compact()
 
+    def ahead(self, tokens: Marked, count: int, corpus: NgramIndex | None) -> Query:
+        """The query for the last `count` of some tokens that follow, and are not written."""
+        bounds = np.zeros((1, count, 5), np.int64)
+        bounds[..., 0] = self.stop + np.arange(len(tokens) - count, len(tokens))
+        has_opened = np.logical_or.accumulate(tokens < 0)[-count:]
+        bounds[..., 1], bounds[..., 2] = np.where(has_opened, self.stop, self.earliest), self.stop
+        context = np.concatenate([np.full(HISTORY, -1, np.int32), self.history, tokens])
+        return Query(context[None, 1 - HISTORY - count :], bounds, self.indexes, corpus)
+
     def write(self, tokens: Marked) -> "DocumentMemory":
         """The last token is only a successor, so the next tokens must begin with it again."""
         return self._append(tokens)._compact()

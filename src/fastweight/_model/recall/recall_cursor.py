@@ -1,12 +1,13 @@
 """Looking up generated tokens, which are never written: a model that recalled them would loop."""
 
+import operator
 from collections.abc import Sequence
 
 import numpy as np
 import numpy.typing as npt
 
 from fastweight._model.recall.document_memory import DocumentMemory
-from fastweight._ops.recall_lookup import HISTORY, Query, bind_look_up, no_evidence
+from fastweight._ops.recall_lookup import bind_look_up, no_evidence
 from fastweight._tokens.ngram_index import NgramIndex
 
 
@@ -19,21 +20,15 @@ class RecallCursor:
         """Each row has a memory, and the tokens of its prompt that are still to be written."""
         self.evidence = no_evidence(len(prompts), 1)
         """For the tokens that were last given. Its tensors are filled in place."""
-        self._tokens = np.full((len(prompts), HISTORY), -1, np.int32)
-        self._bounds = np.zeros((len(prompts), 1, 5), np.int64)
-        self._look_ups = []
+        self._rows = []
         for row, (memory, pending) in enumerate(prompts):
-            memory, own = memory.write(pending.astype(np.int32)), slice(row, row + 1)
-            known = np.append(memory.history, pending[-1:])[-HISTORY:]
-            self._tokens[row, -len(known) :] = known
-            self._bounds[row, 0, :3] = memory.stop, memory.earliest, memory.stop
-            query = Query(self._tokens[own], self._bounds[own], memory.indexes, corpus)
-            evidence = self.evidence.map(lambda each: each[own])  # noqa: B023 (called at once)
-            self._look_ups.append(bind_look_up(query, evidence))
+            tokens = pending.astype(np.int32)
+            query = memory.write(tokens).ahead(tokens[-1:], 1, corpus)
+            evidence = self.evidence.map(operator.itemgetter(slice(row, row + 1)))
+            self._rows.append((query.tokens[0], query.bounds[0, 0], bind_look_up(query, evidence)))
 
     def advance(self, tokens: Sequence[int]) -> None:
-        self._tokens[:, :-1] = self._tokens[:, 1:]
-        self._tokens[:, -1] = tokens
-        self._bounds[:, 0, 0] += 1
-        for look_up in self._look_ups:
+        for token, (context, bounds, look_up) in zip(tokens, self._rows, strict=True):
+            context[:-1], context[-1] = context[1:], token
+            bounds[0] += 1
             look_up()

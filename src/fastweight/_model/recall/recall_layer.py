@@ -7,13 +7,11 @@ from torch import Tensor, nn
 from fastweight._model.shape import Shape
 from fastweight._ops.linear import linear
 from fastweight._ops.recall_blend import FEATURES, blend
-from fastweight._ops.recall_gate import CONTEXT, HIDDEN, new_gate_weights
+from fastweight._ops.recall_gate import ADDED_BIAS, CONTEXT, HIDDEN, new_gate_weights
 from fastweight._ops.recall_lookup import SUMMARY, Evidence
 
 
 class RecallLayer(nn.Module):
-    """A new one leaves a network's predictions all but unchanged."""
-
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.trust = nn.Parameter(torch.zeros(FEATURES))
@@ -21,6 +19,11 @@ class RecallLayer(nn.Module):
         scale = 0.3 * shape.d_model**-0.5
         self.context = nn.Parameter(scale * torch.randn(HIDDEN + 1, shape.d_model))
         self.gate = nn.Parameter(new_gate_weights(shape.vocab_size))
+
+    @torch.no_grad()
+    def make_neutral(self) -> None:
+        """For a new layer on a trained network. From scratch, a gate that is ajar learns sooner."""
+        self.gate[ADDED_BIAS] = -12.0
 
     def forward(self, embedding: Tensor, evidence: Evidence) -> Tensor:
         """What is added to the embeddings of the tokens."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -36,6 +37,11 @@ class RecallingNetwork(TTTNetwork):
 
     def trained_roles(self) -> dict[str, Role]:
         return super().trained_roles() | {"recall.into": Role.MATRIX}
+
+    def start_from(self, base: Network, source: Path) -> None:
+        super().start_from(base, source)
+        if base.recall_mode == "off":
+            self.recall.make_neutral()
 
     def features_given(
         self, evidence: Evidence | None, tokens: Tensor, state: State, resets: Tensor

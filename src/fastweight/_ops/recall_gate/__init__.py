@@ -6,10 +6,11 @@ from torch import Tensor
 from fastweight._ops.forms import Forms
 from fastweight._ops.recall_gate import cpu, portable
 from fastweight._ops.recall_gate.cpu import bind_gate
-from fastweight._ops.recall_gate.portable import CONTEXT, HIDDEN, new_gate_weights
+from fastweight._ops.recall_gate.portable import ADDED_BIAS, CONTEXT, HIDDEN, new_gate_weights
 from fastweight._ops.recall_lookup import Evidence
 
 __all__ = [
+    "ADDED_BIAS",
     "CONTEXT",
     "HIDDEN",
     "bind_gate",

@@ -23,6 +23,8 @@ RECENCY_SCALE = 4
 SHAPES = ((FEATURES, HIDDEN), (SUMMARY, HIDDEN), (HIDDEN,), (2, HIDDEN), (2,), (RECENT,))
 """Of the parts of the gate's vector of `weights`. A recency gain for each token follows them."""
 SIZES = [torch.Size(shape).numel() for shape in SHAPES]
+ADDED_BIAS = sum(SIZES[:5]) - 1
+"""The place of the bias of the logarithm of what is added to a candidate's probability."""
 
 
 def new_gate_weights(vocab_size: int) -> Tensor:

@@ -1,9 +1,9 @@
-"""The definition of recall's lookup, one position at a time.
+"""Recall's lookup in NumPy, and what it takes and gives. reference.py is its definition.
 
 A *slot* is an order of n-gram together with a source: the document, or the corpus.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,14 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from fastweight._tokens.ngram_index import ORDERS, Marked, NgramIndex, ngram_keys, unmarked
+from fastweight._tokens.ngram_index import (
+    MOST_POSITIONS,
+    ORDERS,
+    Marked,
+    NgramIndex,
+    ngram_keys,
+    unmarked,
+)
 
 # csrc/common/recall.h repeats these. Trained weights depend on every one of them.
 SLOTS = 2 * len(ORDERS)
@@ -73,78 +80,97 @@ def no_evidence(*shape: int) -> Evidence:
     )
 
 
+Integers = npt.NDArray[np.int64]
+
+
+class _Occurrences(NamedTuple):
+    """Of one slot, for N positions."""
+
+    total: Integers
+    successors: Integers
+    """[N, the most that are counted], ending in -1."""
+    positions: Integers | None
+    """Likewise, in the document."""
+
+
 def look_up(query: Query) -> Evidence:
     rows, length, _ = query.bounds.shape
-    evidence = no_evidence(rows, length)
+    evidence = no_evidence(rows * length)
     candidates, hits, summary, recent = (each.numpy() for each in evidence)
-    keys = dict(ngram_keys(query.tokens, length))
-    for at in np.ndindex(rows, length):
-        position, start, stop, *hidden = query.bounds[at].tolist()
-        places: dict[int, int] = {}
-        for row in range(len(ORDERS)):
-            key = int(keys[row][at])
-            for slot, (total, counted) in (
-                (2 * row, _in_document(query.document, row, key, start, stop)),
-                (2 * row + 1, _in_corpus(query.corpus, row, key, *hidden)),
-            ):
-                for later, (token, found_at) in enumerate(counted):
-                    if (place := places.setdefault(token, len(places))) < CANDIDATES:
-                        candidates[at][place], hit = token, hits[at][place, slot]
-                        if slot % 2 == 0 and not hit[0]:
-                            hit[2:] = later, (position - found_at).bit_length()
-                        hit[:2] = hit[0] + 1, len(counted)
-                if total:
-                    share = hits[at][:, slot, 0].max() / len(counted)
-                    summary[at][3 * slot : 3 * slot + 3] = 1, np.log(total) / 4, share
-        sees_corpus = query.corpus is not None and hidden[1] - hidden[0] < query.corpus.stop
-        filled = min(1, len(places) / CANDIDATES)
-        summary[at][-4:] = np.log1p(stop - start) / 8, sees_corpus, filled, 1
-        end = query.tokens.shape[1] - length + at[1] + 1
-        listed = _recent(query.tokens[at[0], :end], position, start, stop)
-        recent[at][: len(listed)] = listed
-    return evidence
+    position, start, stop, *hidden = query.bounds.reshape(-1, 5).T
+    slots = []
+    for row, keys in sorted(ngram_keys(query.tokens, length), key=lambda pair: pair[0]):
+        slots.append(_in_document(query.document, row, keys.ravel(), start, stop))
+        slots.append(_in_corpus(query.corpus, row, keys.ravel(), *hidden))
+
+    unplaced, every = np.hstack([slot.successors for slot in slots]), np.arange(len(position))
+    for place in range(CANDIDATES):
+        candidates[:, place] = unplaced[every, (unplaced >= 0).argmax(1)]
+        unplaced[unplaced == candidates[:, place, None]] = -1
+    for slot, (total, successors, positions) in enumerate(slots):
+        matches = (successors[:, None] == candidates[..., None]) & (candidates[..., None] >= 0)
+        count, counted = matches.sum(2), (successors >= 0).sum(1, keepdims=True)
+        hits[:, :, slot, 0], hits[:, :, slot, 1] = count, counted * (count > 0)
+        if positions is not None:
+            hits[:, :, slot, 2] = later = matches.argmax(2)
+            distances = position[:, None] - np.take_along_axis(positions, later, 1)
+            hits[:, :, slot, 3] = np.frexp(distances)[1] * (count > 0)
+        share = (count / counted.clip(1)).max(1)
+        summary[:, 3 * slot : 3 * slot + 3] = np.c_[total > 0, np.log(total.clip(1)) / 4, share]
+    sees_corpus = hidden[1] - hidden[0] < (0 if query.corpus is None else query.corpus.stop)
+    summary[:, -4:-1] = np.c_[np.log1p(stop - start) / 8, sees_corpus, (candidates >= 0).mean(1)]
+    summary[:, -1] = 1
+
+    for row, tokens in enumerate(unmarked(query.tokens).tolist()):
+        for at, end in enumerate(range(len(tokens) - length + 1, len(tokens) + 1), row * length):
+            first = max(0, end - min(position[at] - start[at] + 1, HISTORY))
+            written = tokens[first : max(0, end - position[at] + stop[at])]
+            listed = list(dict.fromkeys(reversed(written)))[:RECENT]
+            recent[at, : len(listed)] = listed
+    return evidence.map(lambda each: each.unflatten(0, (rows, length)))
 
 
-Occurrences = tuple[int, list[tuple[int, int]]]
-"""How many there are, and the successor and the position of those that are counted."""
+def _entry_from(index: NgramIndex, row: int, keys: Integers, position: npt.ArrayLike) -> Integers:
+    """Where in the index each n-gram's occurrences from a position onwards begin."""
+    place = np.subtract(position, index.first).clip(0, len(index.successors))
+    return index.keys[row].searchsorted(keys + place)
 
 
-def _span(index: NgramIndex, row: int, key: int, start: int, stop: int) -> Iterator[int]:
-    """Where the occurrences between two positions start and stop in the index."""
-    size = len(index.successors)
-    places = [key + min(max(position - index.first, 0), size) for position in (start, stop)]
-    return iter(index.keys[row].searchsorted(places).tolist())
+def _read_entries(
+    index: NgramIndex, row: int, entries: Integers, exists: npt.NDArray[np.bool_]
+) -> tuple[Integers, Integers]:
+    """Their successors and their positions."""
+    places = index.keys[row][entries * exists] % MOST_POSITIONS
+    return np.where(exists, index.successors[places], -1), index.first + places
 
 
 def _in_document(
-    indexes: Sequence[NgramIndex], row: int, key: int, start: int, stop: int
-) -> Occurrences:
+    indexes: Sequence[NgramIndex], row: int, keys: Integers, start: Integers, stop: Integers
+) -> _Occurrences:
     """The latest are counted, the latest first."""
-    total, counted = 0, []
+    total, found = np.zeros_like(keys), np.full((2, len(keys), FROM_DOCUMENT), -1)
     for index in reversed(indexes):
-        low, high = _span(index, row, key, start, stop)
-        total += high - low
-        places = (index.keys[row, max(low, high - FROM_DOCUMENT) : high][::-1] - key).tolist()
-        counted += [(int(index.successors[place]), index.first + place) for place in places]
-    return total, counted[:FROM_DOCUMENT]
+        low, high = (_entry_from(index, row, keys, each)[:, None] for each in (start, stop))
+        entries = high - 1 - np.arange(FROM_DOCUMENT) + total[:, None]
+        exists = (low <= entries) & (entries < high)
+        found = np.where(exists, _read_entries(index, row, entries, exists), found)
+        total += (high - low)[:, 0]
+    return _Occurrences(total, *found)
 
 
-def _in_corpus(index: NgramIndex | None, row: int, key: int, start: int, stop: int) -> Occurrences:
+def _in_corpus(
+    index: NgramIndex | None,
+    row: int,
+    keys: Integers,
+    hidden_start: Integers,
+    hidden_stop: Integers,
+) -> _Occurrences:
     """Those counted are spread evenly over the corpus."""
     if index is None:
-        return 0, []
-    low, high = _span(index, row, key, 0, index.stop)
-    hidden_low, hidden_high = _span(index, row, key, start, stop)
-    total = high - low - (hidden_high - hidden_low)
-    count = min(total, FROM_CORPUS)
-    entries = low + np.arange(count) * total // max(count, 1)
-    entries += (entries >= hidden_low) * (hidden_high - hidden_low)
-    return total, [
-        (token, 0) for token in index.successors[index.keys[row, entries] - key].tolist()
-    ]
-
-
-def _recent(tokens: Marked, position: int, start: int, stop: int) -> list[int]:
-    """`tokens` ends with the one at `position`. The one at `stop` is the last that was written."""
-    latest_first = tokens[::-1][position - stop : min(position - start + 1, HISTORY)]
-    return list(dict.fromkeys(unmarked(latest_first).tolist()))[:RECENT]
+        return _Occurrences(np.zeros_like(keys), np.full((len(keys), 1), -1), None)
+    edges = (0, hidden_start, hidden_stop, index.stop)
+    low, gap_start, gap_stop, high = (_entry_from(index, row, keys, x)[:, None] for x in edges)
+    total, numbers = high - low - (gap_stop - gap_start), np.arange(FROM_CORPUS)
+    entries = low + numbers * total // total.clip(1, FROM_CORPUS)
+    entries += (entries >= gap_start) * (gap_stop - gap_start)
+    return _Occurrences(total[:, 0], _read_entries(index, row, entries, numbers < total)[0], None)

@@ -1,0 +1,158 @@
+import functools
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fastweight._model.recall.document_memory import DocumentMemory
+from fastweight._ops import recall_blend, recall_gate
+from fastweight._ops.recall_gate import CONTEXT, new_gate_weights, portable
+from fastweight._ops.recall_lookup import look_up, reference
+from support.accuracy import TOLERANCE, check, each_type
+from support.forms import (
+    INSTRUCTION_SETS,
+    assert_all_close,
+    results_and_gradients,
+    using_kernels,
+    using_threads,
+)
+from support.recall import assert_same_evidence, defined_evidence, index_of, some_evidence
+
+each_form = pytest.mark.parametrize("choice", ["off", *INSTRUCTION_SETS])
+
+
+@st.composite
+def texts(draw, longest):
+    """Marked tokens with many repeats, and now and then a new document."""
+    rng, alphabet = (
+        np.random.default_rng(draw(st.integers(0, 99))),
+        draw(st.sampled_from([1, 3, 40])),
+    )
+    tokens = rng.zipf(1.2, draw(st.integers(2, longest))) % alphabet + 1
+    tokens[rng.random(len(tokens)) < draw(st.sampled_from([0, 0.05]))] = -1
+    return [-1, *tokens.tolist()]
+
+
+@each_form
+@settings(max_examples=20)
+@given(
+    texts(90),
+    texts(150),
+    st.lists(st.integers(1, 70), min_size=1),
+    st.integers(0, 99),
+    st.integers(0, 60),
+)
+def test_the_lookup_is_its_definition_however_the_text_arrives(
+    choice, text, corpus, sizes, first, count
+):
+    hidden = range(len(corpus) - 1)[first : first + count] or range(0)
+    expected, memory, start = defined_evidence(text, None, corpus, hidden), DocumentMemory(), 0
+    with using_kernels(choice):
+        for size in (*sizes, len(text)):
+            block = np.array(text[start : start + size + 1], np.int32)
+            if count := len(block) - 1:
+                span = (hidden.start, hidden.stop)
+                found, memory = memory.read(block, count, index_of(corpus), span)
+                own = np.s_[:, start : start + count]
+                assert_same_evidence(found, expected.map(lambda each, own=own: each[own]))
+                start += count
+
+
+@each_form
+@pytest.mark.parametrize("alphabet", [30, 3000])
+@pytest.mark.parametrize("unwritten", [0, 5, 2100])
+def test_far_into_a_text_and_past_what_was_written(choice, alphabet, unwritten):
+    rng = np.random.default_rng(0)
+    text = np.append(-1, rng.zipf(1.1, 2500 + unwritten) % alphabet).astype(np.int32)
+    written, count = len(text) - unwritten, min(3, unwritten + 1)
+    with using_kernels(choice):
+        found = look_up(
+            DocumentMemory().write(text[:written]).ahead(text[written - 1 :], count, None)
+        )
+    for back in range(count):
+        expected = reference.look_up(text[: len(text) - back].tolist(), written, [])
+        assert_same_evidence(found.map(lambda each, back=back: each[0, -1 - back]), expected)
+
+
+def test_the_definition_on_an_example():
+    evidence = reference.look_up([-1, 5, 6, 7, 5, 8, 5], 7, [-1, 8, 5, 9, 5, 6])
+    # The corpus has 9 after "8 5". After "5", the document has 8 and, earlier, 6.
+    assert evidence.candidates[:4].tolist() == [9, 8, 6, -1]
+    in_document, in_corpus = evidence.hits[2, -2:].tolist()
+    assert (in_document, in_corpus) == ([1, 2, 1, 3], [1, 2, 0, 0])
+    assert evidence.recent[:6].tolist() == [5, 8, 7, 6, 0, -1]
+
+
+@each_type
+def test_blend(each_library, dtype):
+    evidence = some_evidence(30, 150)
+
+    def native(*weights):
+        with torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.bfloat16):
+            return recall_blend.cpu.blend(*weights, evidence)
+
+    definition = functools.partial(recall_blend.portable.blend, evidence=evidence)
+    check(native, definition, [torch.randn(30, 21), torch.randn(recall_blend.FEATURES)], dtype)
+
+
+def gate_inputs(vocab_size, rows, dtype=torch.float32):
+    weights = new_gate_weights(vocab_size)
+    weights += 0.2 * torch.randn_like(weights)
+    evidence, targets = some_evidence(vocab_size, rows), torch.randint(vocab_size, (rows,))
+    targets[::2], targets[::7] = evidence.candidates[::2, 1].clamp(min=0), -100
+    hidden, head = torch.randn(rows, 16).to(dtype), 0.3 * torch.randn(vocab_size + CONTEXT, 16)
+    return (hidden, head, weights), evidence, targets
+
+
+@each_type
+@each_form
+@pytest.mark.parametrize(("vocab_size", "rows"), [(3, 70), (37, 130), (9001, 300)])
+def test_the_gates_loss_and_its_gradients(dtype, choice, vocab_size, rows):
+    torch.manual_seed(0)
+    inputs, evidence, targets = gate_inputs(vocab_size, rows, dtype)
+
+    def plain(*inputs, reduction="sum"):
+        return F.nll_loss(portable.log_probs(*inputs, evidence), targets, reduction=reduction)
+
+    exact = [x.double() for x in inputs]
+    with using_kernels(choice), torch.no_grad():
+        losses = recall_gate.gated_token_losses(*inputs, evidence, targets)
+        assert_all_close([losses], [plain(*exact, reduction="none")], TOLERANCE[dtype])
+        if dtype == torch.float32:
+            found = recall_gate.log_probs(*inputs, evidence)
+            assert_all_close([found], [portable.log_probs(*exact, evidence)], TOLERANCE[dtype])
+            assert found.exp().sum(-1).tolist() == pytest.approx([1] * rows, abs=1e-5)
+    if dtype == torch.bfloat16:
+        # Rounding may flip a ReLU and so move a gradient by a step. These products are exact.
+        inputs = (inputs[0].round(), (8 * inputs[1]).round() / 8, inputs[2])
+    with using_kernels(choice):
+        loss = functools.partial(recall_gate.gated_loss, evidence=evidence, targets=targets)
+        check(loss, plain, inputs, dtype)
+
+
+@pytest.mark.parametrize("scale", [30, torch.nan])
+def test_extreme_logits_give_finite_losses_and_a_nan_is_not_hidden(each_library, scale):
+    (hidden, *weights), evidence, targets = gate_inputs(37, 70)
+    loss = functools.partial(recall_gate.gated_loss, evidence=evidence, targets=targets)
+    for result in results_and_gradients(loss, (scale * hidden, *weights)):
+        assert result.isfinite().all() == (scale == 30)
+
+
+def test_the_thread_count_changes_no_bit(each_library):
+    inputs, evidence, targets = gate_inputs(37, 300)
+    trust = torch.randn(recall_blend.FEATURES)
+
+    def both(hidden, head, weights, trust):
+        loss = recall_gate.gated_loss(hidden, head, weights, evidence, targets)
+        return loss, recall_blend.blend(head, trust, evidence)
+
+    results = []
+    for threads in (1, 3):
+        with using_threads(threads):
+            results.append(results_and_gradients(both, (*inputs, trust)))
+    # The gradients of `hidden` and `head` come from torch's products, which make no such promise.
+    for index in (0, 1, 4, 5):
+        assert torch.equal(results[0][index], results[1][index])

@@ -1,0 +1,131 @@
+"""The index, and what training windows find in it."""
+
+import random
+import types
+
+import numpy as np
+import pytest
+import torch
+
+from fastweight._ops.recall_lookup import look_up
+from fastweight._order.windows import Windows
+from fastweight._tokens import corpus_index
+from fastweight._tokens.corpus_index import ensure_index
+from fastweight._tokens.spool import content_key
+from fastweight._train import window_recall
+from fastweight._train.window_recall import WindowRecall
+from support.caches import prepare
+from support.recall import assert_same_evidence, defined_evidence
+
+LETTERS = "abcdefghijklmnopqrstuvwxyz"
+
+
+def noise(seed, length, letters=LETTERS):
+    return "".join(random.Random(seed).choices(letters, k=length))
+
+
+def make_cache(folder, texts, **options):
+    (folder / "text").mkdir(parents=True)
+    for number, text in enumerate(texts):
+        (folder / "text" / f"{number:03}.txt").write_text(text)
+    (folder / "val.txt").write_text("held out")
+    options = {"val": [folder / "val.txt"], "vocab_size": 257} | options
+    return prepare([folder / "text"], folder / "data", **options)
+
+
+def recall_of(cache, size=32, mode="corpus"):
+    shape = types.SimpleNamespace(start_token=cache.tokenizer.start_token)
+    plan = types.SimpleNamespace(seed=0, recall=mode, network_shape=shape)
+    windows = Windows(cache.train, size, 0)
+    return WindowRecall(windows, ensure_index(cache), plan), windows
+
+
+def share_given_away(cache):
+    """How often a training window's first candidate is its target."""
+    recall, windows = recall_of(cache)
+    samples = [(0, index) for index in range(len(windows))]
+    return (recall.evidence(samples).candidates[..., 0].numpy() == windows.batch(samples)[1]).mean()
+
+
+@pytest.mark.parametrize("most_tokens", [1 << 24, 2500])
+def test_no_window_finds_its_own_text_or_a_copy_of_it(tmp_path, monkeypatch, most_tokens):
+    monkeypatch.setattr(corpus_index, "MOST_TOKENS", most_tokens)
+    texts = [noise(seed, 1000) for seed in (0, 1, 0, 2, 3, 1, 3, 0)]
+    assert share_given_away(make_cache(tmp_path / "copies", texts)) < 2 / len(LETTERS)
+    edited = [f"{number}{text}" for number, text in enumerate(texts)]
+    assert share_given_away(make_cache(tmp_path / "edited", edited)) > 0.3
+
+
+@pytest.mark.parametrize("most_tokens", [1 << 24, 150])
+def test_windows_find_what_the_definition_does(tmp_path, monkeypatch, caplog, most_tokens):
+    monkeypatch.setattr(corpus_index, "MOST_TOKENS", most_tokens)
+    monkeypatch.setattr(window_recall, "SHORT_REACHES", [1000])
+    monkeypatch.setattr(window_recall, "WITHOUT_CORPUS_ONE_IN", 10**9)
+    caplog.set_level("INFO")
+    texts = [noise(seed, 60, "abc") for seed in (0, 1, 0, 2)]
+    cache = make_cache(tmp_path, texts)
+    recall, windows = recall_of(cache, 25)
+    assert ("index is full" in caplog.text) == (most_tokens == 150)
+    index, start = ensure_index(cache), cache.tokenizer.start_token
+    corpus = [~id if id == start else id for id in [start, *index.ngrams.successors.tolist()]]
+    by_document = [
+        defined_evidence(
+            [~start, *cache.tokenizer.encode(text)],
+            None,
+            corpus,
+            range(*index.span_of(content_key([text]))),
+        )
+        for text in texts
+    ]
+    expected = by_document[0]._make(
+        torch.cat(parts, 1)[0] for parts in zip(*by_document, strict=True)
+    )
+    samples = [(1, number) for number in range(len(windows))]
+    places = (np.array([[windows.start(*each)] for each in samples]) + np.arange(25)) % 244
+    assert_same_evidence(recall.evidence(samples), expected.map(lambda each: each[places]))
+
+
+def test_a_window_finds_the_same_in_any_batch(tmp_path, monkeypatch):
+    monkeypatch.setattr(corpus_index, "MOST_TOKENS", 3500)
+    recall, windows = recall_of(make_cache(tmp_path, [noise(x, 3000, "abc") for x in range(3)]))
+    samples = [(0, index) for index in range(0, len(windows), 7)]
+    together = recall.evidence(samples)
+    for row, sample in enumerate(samples):
+        alone = recall.evidence([sample])
+        assert_same_evidence(alone, together.map(lambda each, row=row: each[row, None]))
+
+
+def test_one_window_in_eight_does_without_the_corpus_and_all_do_under_document(tmp_path):
+    cache = make_cache(tmp_path, [noise(seed, 3000) for seed in range(8)])
+    for mode, share in (("corpus", 7 / 8), ("document", 0)):
+        recall, windows = recall_of(cache, mode=mode)
+        hits = look_up(recall.query([(0, index) for index in range(len(windows))])).hits
+        sees_corpus = hits[:, :, :, 1::2].flatten(1).any(1)
+        assert sees_corpus.float().mean() == pytest.approx(share, abs=0.05)
+
+
+def test_all_the_parts_of_a_source_are_hidden_together(tmp_path, monkeypatch):
+    """Validation excerpts and a limit on tokens both cut a file into scattered parts."""
+    monkeypatch.setattr(corpus_index, "_LONGEST_PIECE", 3000)
+    texts = ["\n".join(noise(x, 60, letters) for x in range(5000)) for letters in ("abc", "xyz")]
+    cache = make_cache(tmp_path, texts, val=[], max_tokens=100_000)
+    index = ensure_index(cache)
+    tokens = np.roll(index.ngrams.successors, 1)
+    spans = [index.span_of(content_key([text])) for text in texts]
+    assert sum(stop - start for start, stop in spans) == len(tokens)
+    for text, (start, stop) in zip(texts, spans, strict=True):
+        assert set(cache.tokenizer.decode(tokens[start:stop])) == set(text)
+    assert index.span_of(content_key(["another text"])) == (0, 0)
+
+
+def test_any_damaged_file_is_built_again_to_the_same_bytes(tmp_path, caplog):
+    cache = make_cache(tmp_path, [noise(seed, 300) for seed in range(3)])
+    whole = {path: path.read_bytes() for path in ensure_index(cache).folder.iterdir()}
+    assert len(whole) == 5
+    for path, content in whole.items():
+        for damage in (path.unlink, lambda: path.write_bytes(content[:-2] + b"\xff\xff")):  # noqa: B023
+            caplog.clear()
+            damage()
+            ensure_index(cache)
+            assert "Building the corpus index again" in caplog.text
+            assert {each: each.read_bytes() for each in whole} == whole

@@ -1,0 +1,32 @@
+"""Recall's evidence, by its definition and for tests of what reads it."""
+
+import numpy as np
+import torch
+
+from fastweight._model.recall.document_memory import DocumentMemory
+from fastweight._ops.recall_lookup import Evidence, reference
+from fastweight._tokens.ngram_index import build_index
+
+
+def defined_evidence(marked, written=None, corpus=(), hidden=range(0)):
+    """[1, tokens, ...], where only the first `written` tokens are recalled."""
+    ends = range(1, len(marked) + 1)
+    found = [reference.look_up(marked[:x], min(x, written or x), corpus, hidden) for x in ends]
+    return Evidence(*(torch.stack(parts)[None] for parts in zip(*found, strict=True)))
+
+
+def index_of(marked):
+    return build_index(np.array(marked, np.int32), len(marked) - 1)
+
+
+def some_evidence(vocab_size, rows):
+    """[rows, ...], from the start of a document, where little is known, to where much is."""
+    tokens = (np.random.default_rng(0).zipf(1.3, 400 + rows) % vocab_size).astype(np.int32)
+    tokens[[0, 400]] = -1
+    evidence, _ = DocumentMemory().read(tokens[400:], rows, index_of(tokens[:400]))
+    return evidence.map(lambda each: each[0].clone())
+
+
+def assert_same_evidence(found, expected):
+    for name, x, y in zip(Evidence._fields, found, expected, strict=True):
+        torch.testing.assert_close(x, y, msg=lambda problem, name=name: f"{name}: {problem}")
