@@ -53,11 +53,13 @@ class Row {
   void read(Index row, const T* values) {
     row_ = row;
     for_lanes(vocab_, LANES(j, n) { store(&z_[j], load_some(values + j, n)); });
-    std::fill_n(&z_[vocab_], kLanes, z_[0]);
-    strength_ = kRecencyScale * (1 + widen(values[vocab_ + kHidden]));
+    const float strength = strength_ = kRecencyScale * (1 + widen(values[vocab_ + kHidden]));
     const Token* const recent = evidence_.recent[row];
-    for (recents_ = 0; recents_ < kRecent && exists(recent[recents_]); ++recents_)
-      z_[recent[recents_]] += strength_ * w_.recency[recents_] * w_.gains()[recent[recents_]];
+    int rank = 0;
+    for (; rank < kRecent && exists(recent[rank]); ++rank)
+      z_[recent[rank]] += strength * w_.recency[rank] * w_.gains()[recent[rank]];
+    recents_ = rank;
+    std::fill_n(&z_[vocab_], kLanes, z_[0]);
     for (count_ = 0; count_ < kCandidates && exists(candidate(count_));) ++count_;
     softmax();
     Units context;
@@ -87,21 +89,27 @@ class Row {
       const float grad_score = (kept_[k] + added_[k]) / mass_ - (k == chosen);
       through_total += grad_log_probs[k] = candidate_backward(k, grad_score, grad_context, grad);
     }
-    // From here on `z_` holds the gradient. The candidates' entries of `p_` are zero.
+    // From here on `z_` holds the gradient of the logits.
     const float factor = (std::exp(std::min(-log_mass_, 80.0f)) - through_total) / total_;
-    for (Index j = 0; j < vocab_; j += kLanes) store(&z_[j], load(&p_[j]) * factor);
-    if (chosen == count_) z_[target] -= 1;
-    for (int k = 0; k < count_; ++k)
+    for_lanes(vocab_, LANES(j, n) {
+      store(&z_[j], load(&p_[j]) * factor);
+      store_some(values + j, load(&z_[j]), n);
+    });
+    if (chosen == count_) narrow(values + target, z_[target] -= 1);
+    for (int k = 0; k < count_; ++k) {
       z_[candidate(k)] = grad_log_probs[k] - probabilities_[k] * through_total;
-    for_lanes(vocab_, LANES(j, n) { store_some(values + j, load(&z_[j]), n); });
+      narrow(values + candidate(k), z_[candidate(k)]);
+    }
 
     float grad_strength = 0;
+    const Token* const recent = evidence_.recent[row_];
+    const float strength = strength_;
     for (int rank = 0; rank < recents_; ++rank) {
-      const Token token = evidence_.recent[row_][rank];
-      const float by_rank = z_[token] * w_.gains()[token];
-      grad_strength += by_rank * w_.recency[rank];
-      grad.recency[rank] += by_rank * strength_;
-      grad.gains()[token] += z_[token] * w_.recency[rank] * strength_;
+      const float grad_logit = z_[recent[rank]], recency = w_.recency[rank];
+      const float by_rank = grad_logit * w_.gains()[recent[rank]];
+      grad_strength += by_rank * recency;
+      grad.recency[rank] += by_rank * strength;
+      grad.gains()[recent[rank]] += grad_logit * recency * strength;
     }
     for (int i = 0; i < kSummary; ++i)
       grad_context.add_to(evidence_.summary[row_][i], grad.by_summary[i]);
@@ -111,7 +119,7 @@ class Row {
   }
 
  private:
-  bool exists(Token token) const { return token >= 0 && token < vocab_; }
+  bool exists(Token token) const { return std::uint64_t(token) < std::uint64_t(vocab_); }
   Token candidate(int k) const { return evidence_.candidates[row_][k]; }
   int place_of(Index token) const {
     return std::find(evidence_.candidates[row_], evidence_.candidates[row_] + count_, token) -

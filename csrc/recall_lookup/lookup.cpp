@@ -1,6 +1,10 @@
 // Recall's lookup. _ops/recall_lookup/portable.py defines it, and _tokens/ngram_index.py the index.
 #include <cmath>
 
+#if defined(__SSE2__)
+#include <emmintrin.h>
+#endif
+
 #include "common/recall.h"
 #include "common/rows.h"
 
@@ -19,6 +23,8 @@ struct NgramIndex {
   const Key* keys;
   const Token* successors;
   Index size, first;
+  const std::int32_t* directory;
+  Index directory_bits;
 };
 
 struct Bounds {
@@ -41,62 +47,117 @@ void ngram_keys(const Token* last, Index earlier, Key keys[kOrders][kBlock], Ind
   }
 }
 
-// A block's binary searches go in step and without branches, so that their cache misses overlap.
-void search_together(const Key* sorted, Index size, const Key* keys, Index count, const Key** found) {
-  std::fill_n(found, count, sorted);
-  for (; size > 1; size -= size / 2)
-    for (Index i = 0; i < count; ++i) found[i] += (found[i][size / 2 - 1] < keys[i]) * (size / 2);
-  if (size)
-    for (Index i = 0; i < count; ++i) found[i] += *found[i] < keys[i];
-}
-
-// The occurrences of one n-gram in one index.
-class Group {
+// Binary searches that go in step and without branches, so that their cache misses overlap.
+class Searches {
  public:
-  Group(const NgramIndex& index, int row, Key key, const Key* begin)
-      : index_(index), key_(key), begin_(begin) {
-    const Index room = index.keys + (row + 1) * index.size - begin;
-    Index reach = 0;
-    while (reach < room && begin[reach] < key + index.size) reach = 2 * reach + 1;
-    end_ = search(begin + (reach + 1) / 2, begin + std::min(reach, room), key + index.size);
+  explicit Searches(Index count) { open_.reserve(count), results_.reserve(count); }
+
+  // Asks where in the index the occurrences of `key` from `position` onwards begin.
+  void add(const NgramIndex& index, int row, Key key, Index position) {
+    Index low = 0, high = index.size;
+    if (index.directory) {
+      const Index buckets = (Index(1) << index.directory_bits) + 1;
+      const Index bucket = key >> (kHashBits + kPositionBits - index.directory_bits);
+      const std::int32_t* const edges = index.directory + row * buckets + bucket;
+      low = std::clamp<Index>(edges[0], 0, index.size);
+      high = std::clamp<Index>(edges[1], low, index.size);
+    }
+    const Key wanted = key + std::clamp<Index>(position - index.first, 0, index.size);
+    const Key* const first = index.keys + row * index.size + low;
+    if (high > low) open_.push_back({first, wanted, int(high - low), int(results_.size())});
+    results_.push_back(first);
   }
-  const Key* begin() const { return begin_; }
-  const Key* end() const { return end_; }
-  const Key* from(Index position) const {
-    if (position <= index_.first) return begin_;
-    if (position >= index_.first + index_.size) return end_;
-    return search(begin_, end_, key_ + (position - index_.first));
+
+  // The results, in the order of the questions.
+  const std::vector<const Key*>& finish() {
+    for (std::size_t count = open_.size(), left; count; count = left) {
+      left = 0;
+      for (std::size_t i = 0; i < count; ++i) {
+        Open search = open_[i];
+        const int half = search.size / 2, is_later = search.first[half] < search.key;
+        search.first += is_later * (half + 1);
+        search.size = half - is_later * (1 - search.size % 2);
+        __builtin_prefetch(search.first + search.size / 2);
+        results_[search.number] = search.first;
+        open_[left] = search;
+        left += search.size > 0;
+      }
+    }
+    return results_;
   }
-  // The clamp only keeps a damaged index from being read out of bounds.
-  Index place(const Key* entry) const { return std::min<Key>(*entry - key_, index_.size - 1); }
 
  private:
-  static const Key* search(const Key* low, const Key* high, Key key) {
-    const Key* found;
-    search_together(low, high - low, &key, 1, &found);
-    return found;
-  }
-  const NgramIndex& index_;
-  const Key key_, *begin_, *end_;
+  struct Open {
+    const Key* first;
+    Key key;
+    int size, number;
+  };
+  std::vector<Open> open_;
+  std::vector<const Key*> results_;
 };
+
+// The limit only keeps a damaged index from being read out of bounds.
+Index place_of(const Key* entry, const NgramIndex& index) {
+  return std::min<Index>(*entry & ((1 << kPositionBits) - 1), index.size - 1);
+}
 
 struct Occurrences {
   Index total = 0;
   int counted = 0;
-  Token successors[kFromCorpus];
+  const Token* successors[kFromCorpus];  // Read later, when they have arrived in the cache.
   Index distances[kFromDocument];
 };
+
+// `edges` has the start and the stop of the visible occurrences in each index, the latest first.
+void read_document(const NgramIndex* indexes, Index count, const Key* const* edges, Index position,
+                   Occurrences& found) {
+  for (const NgramIndex* index = indexes + count; index-- != indexes; edges += 2) {
+    found.total += edges[1] - edges[0];
+    for (const Key* entry = edges[1]; entry > edges[0] && found.counted < kFromDocument;) {
+      const Index place = place_of(--entry, *index);
+      __builtin_prefetch(found.successors[found.counted] = index->successors + place);
+      found.distances[found.counted++] = position - index->first - place;
+    }
+  }
+}
+
+// `edges` has the start of the occurrences, those of the hidden ones, and the stop.
+void read_corpus(const NgramIndex& index, const Key* const* edges, Occurrences& found) {
+  const Index hidden = std::max<Index>(0, edges[2] - edges[1]);
+  found.total = edges[3] - edges[0] - hidden;
+  found.counted = std::clamp<Index>(found.total, 0, kFromCorpus);
+  const Index stride = std::max<Index>(found.total, kFromCorpus);
+  for (int i = 0, count = found.counted; i < count; ++i) {
+    const Key* entry = edges[0] + i * stride / kFromCorpus;
+    entry += (entry >= edges[1]) * hidden;
+    __builtin_prefetch(found.successors[i] = index.successors + place_of(entry, index));
+  }
+}
+
+// A bit for each of the candidates that is `token`.
+unsigned places_of(Token token, const Token* candidates) {
+  unsigned bits = 0;
+#if defined(__SSE2__)
+  for (int k = 0; k < kCandidates; k += 4) {
+    const __m128i four = _mm_loadu_si128((const __m128i*)(candidates + k));
+    bits |= _mm_movemask_ps(_mm_castsi128_ps(_mm_cmpeq_epi32(four, _mm_set1_epi32(token)))) << k;
+  }
+#else
+  for (int k = 0; k < kCandidates; ++k) bits |= unsigned(candidates[k] == token) << k;
+#endif
+  return bits;
+}
 
 // Adds a slot's occurrences to the evidence of one position.
 void tally(const Occurrences& found, int slot, Token* candidates, int& filled,
            Hit (*hits)[kSlots], float* summary) {
   int most = 0;
   for (int i = 0; i < found.counted; ++i) {
-    int match = 0;
-    for (int k = 0; k < kCandidates; ++k) match += candidates[k] == found.successors[i] ? k + 1 : 0;
-    if (!match && filled == kCandidates) continue;
-    if (!match) candidates[filled] = found.successors[i], match = ++filled;
-    Hit& hit = hits[std::min(match, kCandidates) - 1][slot];
+    const Token token = *found.successors[i];
+    const int place = __builtin_ctz(places_of(token, candidates) | 1 << filled);
+    if (place == kCandidates) continue;
+    if (place == filled) candidates[filled++] = token;
+    Hit& hit = hits[place][slot];
     if (slot % 2 == 0 && !hit.count)
       hit.later = i, hit.distance_bits = 64 - __builtin_clzll(found.distances[i] | 1);
     hit.counted = found.counted;
@@ -164,45 +225,27 @@ EXPORT void recall_look_up(Index threads, Index rows, Index width, Index length,
     Key keys[kOrders][kBlock];
     for (Index t = 0; t < count; ++t) ngram_keys(own + t, earlier + t, keys, t);
 
-    // In training, the document is a part of the corpus, and one search serves both.
-    const Index shared = index_count > 1 && indexes[1].keys == indexes[0].keys;
-    std::vector<const Key*> begins(index_count * kOrders * count);
-    const auto begins_of = [&](Index i, int order) {
-      return &begins[((i == shared ? 0 : i) * kOrders + order) * count];
-    };
-    for (Index i = 0; i < index_count; ++i)
-      for (int order = 0; order < kOrders && !(shared && i == 1); ++order)
-        search_together(indexes[i].keys + order * indexes[i].size, indexes[i].size, keys[order],
-                        count, begins_of(i, order));
+    const Index first_at = row * length + first, per_order = 2 * (index_count - 1) + 4;
+    Searches searches(count * kOrders * per_order);
+    for (Index t = 0; t < count; ++t)
+      for (int order = 0; order < kOrders; ++order) {
+        const Bounds& bounds = all_bounds[first_at + t];
+        for (Index position : {Index(0), bounds.hidden_start, bounds.hidden_stop, indexes[0].size})
+          searches.add(indexes[0], order, keys[order][t], position);
+        for (Index i = index_count - 1; i > 0; --i)
+          for (Index position : {bounds.start, bounds.stop})
+            searches.add(indexes[i], order, keys[order][t], position);
+      }
+    const Key* const* edges = searches.finish().data();
 
     RecentTokens recent_tokens;
     for (Index t = 0; t < count; ++t) {
-      const Index at = row * length + first + t;
+      const Index at = first_at + t;
       const Bounds& bounds = all_bounds[at];
       Occurrences found[kSlots];
-      for (int order = 0; order < kOrders; ++order) {
-        const Group corpus(indexes[0], order, keys[order][t], begins_of(0, order)[t]);
-        Occurrences &near = found[2 * order], &far = found[2 * order + 1];
-        for (Index i = index_count - 1; i > 0; --i) {
-          const NgramIndex& index = indexes[i];
-          const Group group =
-              i == shared ? corpus : Group(index, order, keys[order][t], begins_of(i, order)[t]);
-          const Key *low = group.from(bounds.start), *entry = group.from(bounds.stop);
-          near.total += entry - low;
-          for (; entry > low && near.counted < kFromDocument; ++near.counted) {
-            const Index place = group.place(--entry);
-            near.successors[near.counted] = index.successors[place];
-            near.distances[near.counted] = bounds.position - index.first - place;
-          }
-        }
-        const Key* const hidden = corpus.from(bounds.hidden_start);
-        const Index skipped = std::max<Index>(0, corpus.from(bounds.hidden_stop) - hidden);
-        far.total = corpus.end() - corpus.begin() - skipped;
-        far.counted = std::min<Index>(far.total, kFromCorpus);
-        for (int i = 0; i < far.counted; ++i) {
-          const Key* entry = corpus.begin() + (far.total > kFromCorpus ? i * far.total / kFromCorpus : i);
-          far.successors[i] = indexes[0].successors[corpus.place(entry + (entry >= hidden) * skipped)];
-        }
+      for (int order = 0; order < kOrders; ++order, edges += per_order) {
+        read_document(indexes + 1, index_count - 1, edges + 4, bounds.position, found[2 * order]);
+        read_corpus(indexes[0], edges, found[2 * order + 1]);
       }
       int filled = 0;
       std::fill_n(candidates[at], kCandidates, -1);

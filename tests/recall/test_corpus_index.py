@@ -121,7 +121,7 @@ def test_all_the_parts_of_a_source_are_hidden_together(tmp_path, monkeypatch):
 def test_any_damaged_file_is_built_again_to_the_same_bytes(tmp_path, caplog):
     cache = make_cache(tmp_path, [noise(seed, 300) for seed in range(3)])
     whole = {path: path.read_bytes() for path in ensure_index(cache).folder.iterdir()}
-    assert len(whole) == 5
+    assert len(whole) == 6
     for path, content in whole.items():
         for damage in (path.unlink, lambda: path.write_bytes(content[:-2] + b"\xff\xff")):  # noqa: B023
             caplog.clear()

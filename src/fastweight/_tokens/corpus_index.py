@@ -21,16 +21,15 @@ from fastweight._tokens.ngram_index import (
     MOST_POSITIONS,
     ORDERS,
     Marked,
-    NgramIndex,
-    ngram_keys,
+    NgramIndex, directory_row, ngram_keys,
     unmarked,
 )
 from fastweight._tokens.token_cache import TokenCache
 
 FORMAT, VERSION, MANIFEST = "fastweight corpus index", 1, "index.json"
 MOST_TOKENS = MOST_POSITIONS
-BYTES_PER_TOKEN = 8 * len(ORDERS) + 4
-_ARRAYS = ("keys", "successors", "pieces", "sources")
+BYTES_PER_TOKEN = 8 * len(ORDERS) + 5
+_ARRAYS = ("keys", "successors", "directory", "pieces", "sources")
 _LONGEST_PIECE = 1 << 20
 _HASHED_AT_ONCE = 1 << 15
 
@@ -51,10 +50,10 @@ class CorpusIndex:
         for path in paths:
             if not path.is_file() or manifest.get(path.name) != file_sha256(path):
                 raise InputError(f"{path} is missing or does not match its checksum.")
-        keys, successors, self.pieces, self._sources = (
+        keys, successors, directory, self.pieces, self._sources = (
             np.asarray(np.load(path, mmap_mode="r")) for path in paths
         )
-        self.folder, self.ngrams = folder, NgramIndex(keys, successors)
+        self.folder, self.ngrams = folder, NgramIndex(keys, successors, 0, directory)
 
     def __deepcopy__(self, memo: object) -> "CorpusIndex":
         return self
@@ -83,7 +82,7 @@ def ensure_index(cache: TokenCache, progress: Progress = SILENT) -> CorpusIndex:
             shutil.rmtree(folder)
     with progress.task("Indexing", None), staged_folder(folder) as staged:
         tokens, pieces, sources = _lay_out(cache)
-        _write_keys(staged / "keys.npy", tokens)
+        np.save(staged / "directory.npy", _write_keys(staged / "keys.npy", tokens))
         np.save(staged / "successors.npy", np.roll(unmarked(tokens), -1))
         np.save(staged / "pieces.npy", pieces)
         np.save(staged / "sources.npy", sources)
@@ -145,9 +144,9 @@ def _lay_out(cache: TokenCache) -> tuple[Marked, npt.NDArray[Any], npt.NDArray[A
     return np.concatenate([kept[each] for each in order]), pieces, sources
 
 
-def _write_keys(path: Path, tokens: Marked) -> None:
-    """A row at a time, so that memory holds only a sixth of the keys."""
-    keys = np.empty(len(tokens), "<i8")
+def _write_keys(path: Path, tokens: Marked) -> npt.NDArray[np.int32]:
+    """A row at a time, so that memory holds only a sixth of them. Returns their directory."""
+    keys, directory = np.empty(len(tokens), "<i8"), []
     with path.open("wb") as file:
         header = {"descr": "<i8", "fortran_order": False, "shape": (len(ORDERS), len(keys))}
         np.lib.format.write_array_header_1_0(file, header)
@@ -159,3 +158,5 @@ def _write_keys(path: Path, tokens: Marked) -> None:
                 keys[start:stop] = hashes | np.arange(start, stop)
             keys.sort()
             file.write(keys.data)
+            directory.append(directory_row(keys))
+    return np.stack(directory)

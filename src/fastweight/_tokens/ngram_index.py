@@ -15,6 +15,7 @@ POSITION_BITS = 24
 MOST_POSITIONS = 1 << POSITION_BITS
 # csrc/recall_lookup repeats these.
 _MULTIPLIER, _HASH_BITS = np.uint64(0x9E3779B97F4A7C15), 39
+_KEYS_IN_A_BUCKET = 32
 
 Marked = npt.NDArray[np.int32]
 Keys = npt.NDArray[np.int64]
@@ -30,6 +31,8 @@ class NgramIndex(NamedTuple):
     """The token after each position."""
     first: int = 0
     """The number of its first position, when several indexes cover one text."""
+    directory: npt.NDArray[np.int32] | None = None
+    """A shortcut into a large index: each order's `directory_row`."""
 
     @property
     def stop(self) -> int:
@@ -68,6 +71,13 @@ def build_index(tokens: Marked, count: int, first: int = 0) -> NgramIndex:
         keys[row] = hashes | np.arange(count)
     keys.sort()
     return NgramIndex(keys, unmarked(tokens[len(tokens) - count :]), first)
+
+
+def directory_row(keys: Keys) -> npt.NDArray[np.int32]:
+    """Where the sorted keys with each value of their top bits begin, and where the last end."""
+    bits = max(1, (len(keys) // _KEYS_IN_A_BUCKET).bit_length())
+    starts = keys.searchsorted(np.arange(1 << bits) << _HASH_BITS + POSITION_BITS - bits)
+    return np.append(starts, len(keys)).astype(np.int32)
 
 
 def merge_indexes(parts: Sequence[NgramIndex]) -> NgramIndex:

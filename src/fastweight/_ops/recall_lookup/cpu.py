@@ -1,8 +1,10 @@
 """Recall's lookup by the kernel of csrc/recall_lookup. It takes arrays, so is no operator."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import torch
 
 from fastweight._errors import InputError
@@ -56,15 +58,20 @@ def check_evidence(positions: Sequence[int], *evidence: torch.Tensor) -> None:
         check(name, tensor, (*positions, *shape), dtype)
 
 
-def _row(index: NgramIndex | None) -> tuple[int, int, int, int]:
+def _row(index: NgramIndex | None) -> tuple[int, ...]:
+    """As `NgramIndex` in lookup.cpp."""
     if index is None:
-        return 0, 0, 0, 0
-    keys, successors, first = index
-    if not (
-        (keys.dtype, successors.dtype) == (np.int64, np.int32)
-        and keys.shape == (len(ORDERS), *successors.shape)
-        and keys.flags.c_contiguous
-        and successors.flags.c_contiguous
-    ):
-        raise InputError("An index must have a row of int64 keys for each order.")
-    return keys.ctypes.data, successors.ctypes.data, len(successors), first
+        return (0,) * 6
+    keys, successors, first, directory = index
+    size = len(successors)
+    row = _address(keys, np.int64, len(ORDERS), size), _address(successors, np.int32, size), size, first
+    if directory is None:
+        return *row, 0, 0
+    bits = directory.shape[-1].bit_length() - 1
+    return *row, _address(directory, np.int32, len(ORDERS), 2**bits + 1), bits
+
+
+def _address(array: npt.NDArray[Any], dtype: type, *shape: int) -> int:
+    if (array.dtype, array.shape) != (dtype, shape) or not array.flags.c_contiguous:
+        raise InputError(f"An index has an array that is not contiguous {dtype.__name__} {shape}.")
+    return array.ctypes.data
