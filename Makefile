@@ -10,6 +10,7 @@ demo: .venv/installed
 	$(BIN)/fastweight train "$(STDLIB)" --out runs/demo --time 60s --include '*.py' \
 		--exclude site-packages --exclude dist-packages --exclude test --exclude tests \
 		--exclude encodings --exclude pydoc_data
+	$(BIN)/python examples/read_once.py runs/demo
 
 # Two workers of one thread each: most tests are too small to gain from torch's threads.
 test: lint

@@ -1,31 +1,17 @@
 """What learning while reading gains on unseen modules, beside xz primed with the training text."""
 
-import lzma
 import math
 import random
 import string
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import fastweight
+from benchmarks.compressors import primed, xz_size
 from benchmarks.corpora import print_figures, read_texts, sample_texts, temporary_split
 
 SYMBOLS = string.ascii_lowercase
-
-
-def xz_size(data):
-    # pb=0 suits text. The dictionary holds all of the training text.
-    lzma2 = {"id": lzma.FILTER_LZMA2, "preset": 9 | lzma.PRESET_EXTREME, "pb": 0}
-    return len(lzma.compress(data, lzma.FORMAT_RAW, filters=[lzma2 | {"dict_size": 1 << 25}]))
-
-
-def primed_xz(primer, text):
-    """The nats per byte by which `text` lengthens the compressed `primer`."""
-    with ThreadPoolExecutor() as pool:
-        before, after = pool.map(xz_size, (primer, primer + text))
-    return (after - before) * 8 * math.log(2) / len(text)
 
 
 def timed(model, texts, adapt):
@@ -72,7 +58,7 @@ def measure(run: Path, characters=120_000, symbols=15_000) -> dict:
         "frozen": frozen,
         "adapted": adapted,
         "reduction": 1 - adapted["nats_per_byte"] / frozen["nats_per_byte"],
-        "primed_xz_nats_per_byte": primed_xz(primer, data),
+        "primed_xz_nats_per_byte": primed(xz_size, primer, data),
         "random_symbols_nats_per_byte": {
             "entropy": math.log(len(SYMBOLS)),
             "model_of_code": on_random_symbols(model, symbols),

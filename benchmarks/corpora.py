@@ -32,8 +32,10 @@ def stdlib_split(folder: Path) -> tuple[Path, Path]:
     return train, held_out
 
 
-def read_texts(folder: Path) -> list[str]:
-    texts = (path.read_text(encoding="utf-8") for path in sorted(folder.rglob("*.py")))
+def read_texts(path: Path) -> list[str]:
+    """Those of a folder's Python files, or that of one file."""
+    files = sorted(path.rglob("*.py")) if path.is_dir() else [path]
+    texts = (file.read_text(encoding="utf-8") for file in files)
     return [text for text in texts if text]
 
 

@@ -45,7 +45,7 @@ def measure_memory(corpus: Path) -> dict:
 
 def measure_default_run(corpus: Path, test: Path) -> dict:
     with tempfile.TemporaryDirectory() as run:
-        result = fastweight("train", corpus, "--out", run)
+        result = fastweight("train", corpus, "--out", run, "--recall", "off")
         events = map(json.loads, Path(run, "events.jsonl").read_text().splitlines())
         saves = [event["took"] for event in events if event["event"] == "save"]
         loss = fastweight("eval", run, test)["nats_per_byte"]

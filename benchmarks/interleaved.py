@@ -37,7 +37,7 @@ def measure(corpus: Path, steps: int = 100) -> dict:
         tempfile.TemporaryDirectory() as run,
         mock.patch.object(TrainStep, "__call__", step_then_multiply),
     ):
-        fastweight.train(corpus, run, **SHAPE, **recipe)
+        fastweight.train(corpus, run, recall="off", **SHAPE, **recipe)
     speeds = {
         name: {"median": statistics.median(each), "best": max(each)}
         for name, each in (("training_gflops", training), ("matmul_gflops", bare))

@@ -10,7 +10,6 @@ import psutil
 import fastweight
 from benchmarks.corpora import print_figures, read_texts, temporary_split
 from fastweight._api.sources import Sources
-from fastweight._inference.scoring.scorer import Scorer
 
 MULTIPLE = 100
 
@@ -23,7 +22,7 @@ def loss_by_distance(model, text, targets):
 
     def losses(length):
         rows = (np.concatenate([[~start], ids[end - length : end]]) for end in ends)
-        return np.array([Scorer(model._network).read(row).losses[-scored:].mean() for row in rows])
+        return np.array([model._scorer(False).read(row).losses[-scored:].mean() for row in rows])
 
     near, far = losses(window).astype(float), losses(MULTIPLE * window).astype(float)
     return {
@@ -42,7 +41,7 @@ def memory_by_position(model, text, megabytes):
             for _ in range(megabytes * 10**6 // len(data) + 1):
                 file.write(data)
         process, tokens, samples, start = psutil.Process(), 0, [], time.perf_counter()
-        for part in model._scored(Sources(path, None, {}), Scorer(model._network)):
+        for part in model._scored(Sources(path, None, {}), model._scorer(False)):
             tokens += len(part.losses)
             samples.append(process.memory_info().rss / 2**20)
     return {

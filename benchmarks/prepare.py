@@ -67,7 +67,7 @@ def bare_bytes_per_second(cache: TokenCache) -> float:
 def measure_corpus(corpus: Path) -> dict:
     """The time is the whole process's: reading, training the tokenizer, encoding and writing."""
     out = corpus.with_name("run")
-    command = ["prepare", corpus, "--out", out, "--vocab-size", "1024"]
+    command = ["prepare", corpus, "--out", out, "--vocab-size", "1024", "--recall", "off"]
     first = with_peak_memory(*FASTWEIGHT, *command, "--json")
     seconds = first["wall_seconds"]
     cache = TokenCache.open(out / "data")
@@ -87,7 +87,7 @@ def measure_corpus(corpus: Path) -> dict:
 def training_start_seconds(corpus: Path, rounds: int = 3) -> dict:
     """One step, its evaluation and its save, on the cache that `measure_corpus` left."""
     out = corpus.with_name("run")
-    flags = ["--out", out, "--steps", "1", "--d-model", "64", "--layers", "1"]
+    flags = ["--out", out, "--steps", "1", "--d-model", "64", "--layers", "1", "--recall", "off"]
     prepared = (out / "fastweight-run.json").read_bytes()
 
     def start(*paths: Path) -> float:

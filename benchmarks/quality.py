@@ -7,6 +7,8 @@ from pathlib import Path
 
 from benchmarks.commands import FASTWEIGHT, python
 
+NO_RECALL = ("--recall", "off")
+
 
 def train_and_score(train: Path, test: Path, seconds: float, seed: int, *flags: object) -> dict:
     with tempfile.TemporaryDirectory() as run:
@@ -37,7 +39,8 @@ def measure_race(train: Path, val: Path, seeds: int) -> dict:
     baseline = summarise([python("-m", "benchmarks.gpt2", train, val, n) for n in range(seeds)])
     for run in baseline["runs"]:
         del run["stderr"]
-    short = over_seeds(seeds, train, val, math.floor(0.9 * baseline["wall_seconds"]) / 10)
+    seconds = math.floor(0.9 * baseline["wall_seconds"]) / 10
+    short = over_seeds(seeds, train, val, seconds, *NO_RECALL)
     ratio = short["wall_seconds"] / baseline["wall_seconds"]
     return {"gpt2": baseline, "fastweight": short, "share_of_time": ratio}
 
@@ -48,8 +51,18 @@ def measure_against_attention(
     runs = {"fastweight": [], "attention": []}
     for seed in range(seeds):
         for name, mixer in (("fastweight", "delta"), ("attention", "attention")):
-            runs[name].append(train_and_score(train, test, seconds, seed, "--mixer", mixer, *flags))
+            runs[name].append(
+                train_and_score(train, test, seconds, seed, "--mixer", mixer, *NO_RECALL, *flags)
+            )
     return {name: summarise(each) for name, each in runs.items()}
+
+
+def measure_recall_modes(train: Path, test: Path, seeds: int) -> dict:
+    return {
+        f"{seconds} s, {mode}": over_seeds(seeds, train, test, seconds, "--recall", mode)
+        for seconds in (10, 60, 180)
+        for mode in ("corpus", "document", "off")
+    }
 
 
 def measure_axiom_gradients(train: Path, test: Path, seconds: float = 15) -> dict:
@@ -66,15 +79,12 @@ def measure_axiom_gradients(train: Path, test: Path, seconds: float = 15) -> dic
 def plot(results: dict, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    race, short, long = results["race"], results["shakespeare"], results["long"]
+    modes = results["recall_modes"]
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
-    for index, run in enumerate(race["gpt2"]["runs"]):
-        label = None if index else "GPT-2, nanoGPT's CPU recipe, as it trains"
-        axes.plot(*zip(*run["curve"], strict=True), color="tab:gray", linewidth=1, label=label)
     series = {
-        "fastweight, whole commands": [race["fastweight"], short["fastweight"], long["fastweight"]],
-        "the same with attention": [short["attention"], long["attention"]],
+        f"fastweight --recall {mode}": [each for name, each in modes.items() if name.endswith(mode)]
+        for mode in ("corpus", "document", "off")
     }
     for label, points in series.items():
         seconds, losses = (
@@ -84,9 +94,10 @@ def plot(results: dict, path: Path) -> None:
             [abs(p[end] - p["nats_per_byte"]) for p in points] for end in ("lowest", "highest")
         ]
         axes.errorbar(seconds, losses, spread, marker="o", markersize=4, capsize=3, label=label)
-    axes.axhline(1.4697, color="black", linestyle=":", label="nanoGPT on an A100 (published)")
+    axes.axhline(
+        1.4697, color="black", linestyle=":", label="nanoGPT on an A100, which has no recall"
+    )
     axes.set(xscale="log", xlabel="seconds", ylabel="nats per byte", title="Tiny Shakespeare")
-    axes.set_xticks([5, 10, 20, 50, 100, 200], ["5", "10", "20", "50", "100", "200"])
-    axes.legend(frameon=False, loc="upper left", fontsize="small")
-    axes.set_ylim(top=2.8)
+    axes.set_xticks([10, 20, 50, 100, 200], ["10", "20", "50", "100", "200"])
+    axes.legend(frameon=False, loc="upper right", fontsize="small")
     figure.savefig(path, dpi=110)

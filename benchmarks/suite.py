@@ -11,6 +11,7 @@ import platform
 import shutil
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 
 from benchmarks.commands import fastweight
@@ -35,17 +36,21 @@ def hardware() -> dict:
     }
 
 
-def list_parts(shakespeare: Path, out: Path, seeds: int) -> dict[str, tuple]:
+def list_parts(runs: dict[str, tuple[Path, Path, Path]], out: Path, seeds: int) -> dict[str, tuple]:
     """Each part's function, as `module.name`, and its arguments."""
-    train, val = shakespeare / "train.txt", shakespeare / "val.txt"
-    code, unseen_code = stdlib_split(out / "stdlib")
+    (_, train, val), (code_run, code, unseen_code) = runs["plays"], runs["stdlib"]
     axiom = (train, val, 130, "--arch", "axiom")
     return {
+        "recall_modes": ("quality.measure_recall_modes", train, val, seeds),
+        "compressors": ("compressors.measure", runs),
+        "completion": ("completion.measure", runs),
+        "recall_speed": ("recall_costs.measure_speed", {x: runs[x] for x in ("plays", "stdlib")}),
+        "gigabyte": ("recall_costs.measure_gigabyte",),
         "race": ("quality.measure_race", train, val, seeds),
         "shakespeare": ("quality.measure_against_attention", train, val, 20, seeds),
         "stdlib": ("quality.measure_against_attention", code, unseen_code, 20, seeds),
         "long": ("quality.measure_against_attention", train, val, 180, seeds, "--val", val),
-        "recall": ("recall.measure", seeds),
+        "associative_recall": ("associative_recall.measure", seeds),
         "rule": ("rule.measure",),
         "efficiency": ("throughput.measure_efficiency", code),
         "interleaved": ("interleaved.measure", code),
@@ -60,10 +65,25 @@ def list_parts(shakespeare: Path, out: Path, seeds: int) -> dict[str, tuple]:
         "axiom_loss": ("quality.over_seeds", 1, *axiom),
         "axiom_gradients": ("quality.measure_axiom_gradients", train, val),
         **{
-            name: (f"{name}.measure", out / "stdlib-run")
+            name: (f"{name}.measure", code_run)
             for name in ("adapt", "anomalies", "long_context", "generation")
         },
     }
+
+
+def list_runs(
+    shakespeare: Path, novel: Path | None, out: Path
+) -> dict[str, tuple[Path, Path, Path]]:
+    """For each corpus: a run that the parts share, its training text, and its held-out text."""
+    folders = {"plays": shakespeare} | ({"novel": novel} if novel else {})
+    texts = {name: (each / "train.txt", each / "val.txt") for name, each in folders.items()}
+    texts["stdlib"] = stdlib_split(out / "stdlib")
+    return {name: (out / f"{name}-run", *paths) for name, paths in texts.items()}
+
+
+def uses(part: tuple, run: Path) -> bool:
+    tables = [each for each in part if isinstance(each, dict)]
+    return run in part or any(run in paths for table in tables for paths in table.values())
 
 
 def call(name: str, *arguments: object) -> dict:
@@ -79,25 +99,35 @@ def in_new_process(function: Callable[..., dict], *arguments: object) -> dict:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("shakespeare", type=Path, help="a folder with train.txt and val.txt")
+    parser.add_argument("--novel", type=Path, help="another such folder, for War and Peace")
     parser.add_argument("--only", nargs="+", metavar="PART", help="run just these parts")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
     options = parser.parse_args()
-    if not all((options.shakespeare / name).is_file() for name in ("train.txt", "val.txt")):
-        parser.error(f"{options.shakespeare} lacks train.txt or val.txt; see docs/performance.md")
-    parts = list_parts(options.shakespeare, options.out, options.seeds)
+    for folder in filter(None, (options.shakespeare, options.novel)):
+        if not all((folder / name).is_file() for name in ("train.txt", "val.txt")):
+            parser.error(f"{folder} lacks train.txt or val.txt; see docs/performance.md")
+    runs = list_runs(options.shakespeare, options.novel, options.out)
+    parts = list_parts(runs, options.out, options.seeds)
     if unknown := set(options.only or ()) - parts.keys():
         parser.error(f"no part {', '.join(unknown)}; there are {', '.join(parts)}")
 
-    stored, run = options.out / "results.json", options.out / "stdlib-run"
+    if "compressors" in (options.only or parts) and not (
+        shutil.which("zpaq") and find_spec("pyppmd")
+    ):
+        parser.error("the part compressors needs the program zpaq and the Python package pyppmd")
+
+    stored = options.out / "results.json"
     results = json.loads(stored.read_text()) if stored.exists() else {}
     results["hardware"] = in_new_process(hardware)
-    shutil.rmtree(run, ignore_errors=True)
+    for run, *_ in runs.values():
+        shutil.rmtree(run, ignore_errors=True)
     for name in options.only or parts:
-        if run in parts[name] and not run.exists():
-            fastweight("train", options.out / "stdlib" / "train", "--out", run, "--time", "60s")
+        for run, train, _ in runs.values():
+            if uses(parts[name], run) and not run.exists():
+                fastweight("train", train, "--out", run, "--time", "90s")
         results[name] = in_new_process(call, *parts[name])
         print(name, json.dumps(results[name]), flush=True)
         stored.write_text(json.dumps(results, indent=2))
-    if {"race", "shakespeare", "long"} <= results.keys():
+    if "recall_modes" in results:
         plot(results, options.out / "loss.png")

@@ -14,7 +14,18 @@ from safetensors.torch import load_file
 from benchmarks.commands import FASTWEIGHT, fastweight, python, with_peak_memory
 from fastweight._ops.linear import matmul
 
-SHAPE = ("--d-model", 256, "--layers", 4, "--vocab-size", 4096, "--eval-every", 10**6)
+SHAPE = (
+    "--d-model",
+    256,
+    "--layers",
+    4,
+    "--vocab-size",
+    4096,
+    "--eval-every",
+    10**6,
+    "--recall",
+    "off",
+)
 
 
 def matmul_peaks() -> dict:

@@ -39,7 +39,7 @@ SHARED = [entry(random.Random(number)) for number in range(1000, 1150)]
 
 
 def ledger(seed, lines=40):
-    """Half of its entries are its own and come several times. The rest are known to other ledgers."""
+    """Half of its entries are its own and come several times. Other ledgers have the rest."""
     rng = random.Random(seed)
     own = [entry(rng) for _ in range(lines // 6)]
     return "".join(rng.choice(rng.choice([own, SHARED])) for _ in range(lines))

@@ -97,7 +97,8 @@ def test_page_is_whole_and_self_contained_and_leaves_a_busy_run_alone(run):
     assert len(ids) == len(set(ids))
 
 
-def test_loss_by_position_matches_plain_forward_passes(finished):
+def test_loss_by_position_matches_plain_forward_passes(finished, monkeypatch):
+    monkeypatch.setattr("fastweight._report.loss_by_position._WINDOWS_WITH_RECALL", 16)
     model = load_model(finished / "best")
     tokenizer, length = model.tokenizer, 16 * model.window
     passages = [
@@ -113,6 +114,13 @@ def test_loss_by_position_matches_plain_forward_passes(finished):
         nats = sum(each[start:end].sum() for each in losses)
         size = sum(len(tokenizer.token_bytes(id)) for ids in passages for id in ids[start:end])
         assert bits == pytest.approx(nats / size / math.log(2), rel=SUM_ROUNDING)
+
+
+def test_it_shows_what_the_model_owes_to_its_corpus(finished, tmp_path):
+    page = report(finished, "--out", tmp_path / "page.html")
+    assert "recall corpus" in page.text
+    assert "validation, recalling only the document" in page.text
+    assert "It can quote its corpus." in page.text
 
 
 def write_lines(path, records, tail=""):

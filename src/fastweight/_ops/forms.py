@@ -40,7 +40,7 @@ def runs_on_triton(activations: Tensor, *float32: Tensor | None) -> bool:
     if any(tensor is not None and tensor.dtype != torch.float32 for tensor in float32):
         return False
     # Only `torch.compile` can see into a launch. Other tracers would record its empty results.
-    is_traced = torch.compiler.is_exporting() or torch.jit.is_tracing()
+    is_traced = torch.compiler.is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined]
     if not torch.compiler.is_dynamo_compiling():
         is_traced = is_traced or any(map(torch._C._get_dispatch_mode, _TRACING_MODES))
     return not (is_traced or is_transformed()) and triton_support.has_triton(activations.device)

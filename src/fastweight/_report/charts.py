@@ -51,6 +51,11 @@ def choose_charts(runs: Sequence[RunFacts]) -> list[Chart]:
             Curve("training", colour(0), *_by_step("loss")(run)),
             Curve("validation", colour(1), *_by_step("val_loss")(run), dots=True),
         ]
+        if run.plan and run.plan.recall == "corpus":
+            alone = _by_step("val_loss_without_corpus")(run)
+            curves.append(
+                Curve("validation, recalling only the document", colour(2), *alone, dots=True)
+            )
         charts = [Chart("Loss", "nats per token", curves, marks, wide=True)]
     else:  # Tokens differ between tokenizers, and bytes do not.
         unit, by_step = "bits per byte", each(_by_step("val_bits_per_byte"), dots=True)

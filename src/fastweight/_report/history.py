@@ -14,7 +14,17 @@ from fastweight._train.metrics import read_lines
 
 Values = npt.NDArray[np.float64]
 
-_COLUMNS = ("step", "loss", "lr", "grad_norm", "tokens", "skipped", "val_loss", "val_bits_per_byte")
+_COLUMNS = (
+    "step",
+    "loss",
+    "lr",
+    "grad_norm",
+    "tokens",
+    "skipped",
+    "val_loss",
+    "val_bits_per_byte",
+    "val_loss_without_corpus",
+)
 
 
 @dataclasses.dataclass
@@ -59,7 +69,7 @@ def _number(record: Mapping[str, Any], name: str) -> float:
 
 
 def read_history(run: RunFolder) -> History:
-    columns = {name: array.array("d") for name in _COLUMNS}  # 64 bytes a step, however many.
+    columns = {name: array.array("d") for name in _COLUMNS}  # 72 bytes a step, however many.
     for record in read_lines(run.metrics):
         if not math.isnan(_number(record, "step")):
             for name, column in columns.items():

@@ -10,7 +10,7 @@ from fastweight._report.history import Values
 from fastweight._storage.model_folder import StoredModel
 from fastweight._tokens.token_cache import TokenCache
 
-_WINDOWS_IN_A_PASSAGE = 16
+_WINDOWS_IN_A_PASSAGE, _WINDOWS_WITH_RECALL = 16, 128
 _FEWEST_TOKENS, _MOST_TOKENS = 1 << 12, 1 << 17
 _BUDGET = 10**11  # Tokens times parameters: a few seconds of a CPU.
 _FEWEST_IN_A_BIN = 16
@@ -21,7 +21,8 @@ def loss_by_position(model: StoredModel, cache: TokenCache) -> tuple[Values, Val
     network = model.network
     parameters = sum(each.numel() for each in network.parameters())
     limit = min(max(_BUDGET // parameters, _FEWEST_TOKENS), _MOST_TOKENS)
-    length = network.conventions.block_limit or _WINDOWS_IN_A_PASSAGE * model.window
+    windows = _WINDOWS_IN_A_PASSAGE if model.recall == "off" else _WINDOWS_WITH_RECALL
+    length = network.conventions.block_limit or windows * model.window
     # Without cutting, one long document would give a single token for each position.
     passages = [
         Span(document.name, document.ids[first : first + length], ends_document=True)

@@ -89,7 +89,7 @@ def _subtitle(runs: Sequence[RunFacts]) -> str:
         return _status(runs[0])
     return (
         f"{_status(runs[0])} · {plan.network_label}, "
-        f"vocabulary {plan.shape['vocab_size']:,} · "
+        f"vocabulary {plan.shape['vocab_size']:,} · recall {plan.recall} · "
         f"{plan.optimizer}, batches of {plan.batch_size}×{plan.window} tokens"
     )
 
@@ -161,7 +161,9 @@ def _samples(runs: Sequence[RunFacts]) -> Iterator[str]:
         for prompt, text in run.samples
     ]
     if cards:
-        yield "<h2>Samples <small>The best model continues validation text, in grey.</small></h2>"
+        recalls = any(run.plan and run.plan.recall == "corpus" for run in runs)
+        remark = "The best model continues validation text, in grey."
+        yield f"<h2>Samples <small>{remark}{' It can quote its corpus.' * recalls}</small></h2>"
         yield _grid(cards)
 
 
@@ -169,7 +171,7 @@ def _flat_settings(run: RunFacts) -> dict[str, str]:
     settings: dict[str, Any] = {}
     if run.plan:
         settings = {"arch": run.plan.arch, **vars(run.plan.network_shape), **run.plan.to_json()}
-        for internal in ("shape", "stages", "data"):
+        for internal in ("shape", "stages", "data", "indexed_tokens"):
             del settings[internal]
     return {
         _text(name): _text(f"{value:.6g}" if isinstance(value, float) else value)

@@ -21,7 +21,9 @@ from fastweight._tokens.ngram_index import (
     MOST_POSITIONS,
     ORDERS,
     Marked,
-    NgramIndex, directory_row, ngram_keys,
+    NgramIndex,
+    directory_row,
+    ngram_keys,
     unmarked,
 )
 from fastweight._tokens.token_cache import TokenCache
@@ -112,7 +114,8 @@ def _cut_into_pieces(cache: TokenCache) -> Iterator[tuple[int, Marked]]:
 def _lay_out(cache: TokenCache) -> tuple[Marked, npt.NDArray[Any], npt.NDArray[Any]]:
     """The tokens in the order of the index, and the tables of pieces and sources."""
     distinct: dict[bytes, int] = {}
-    kept, room = [], MOST_TOKENS
+    kept: list[Marked] = []
+    room = MOST_TOKENS
 
     def describe() -> Iterator[tuple[int, int, bool]]:
         nonlocal room

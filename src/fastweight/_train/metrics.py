@@ -11,7 +11,16 @@ from fastweight._files import explain_write_errors, sync_file
 from fastweight._progress import log
 from fastweight._storage.run_folder import RunFolder
 
-_CHARTED = ("loss", "lr", "grad_norm", "val_loss", "val_bits_per_byte", "loss_scale", "overflowed")
+_CHARTED = (
+    "loss",
+    "lr",
+    "grad_norm",
+    "val_loss",
+    "val_loss_without_corpus",
+    "val_bits_per_byte",
+    "loss_scale",
+    "overflowed",
+)
 
 
 def read_lines(path: Path) -> Iterator[dict[str, Any]]:

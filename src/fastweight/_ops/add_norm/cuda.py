@@ -17,7 +17,9 @@ _TILES_PER_BACKWARD_PROGRAM = 16
 
 
 @triton.jit
-def _dropped(x, position, seed, DROPOUT: tl.constexpr):
+def _dropped(
+    x: tl.tensor, position: tl.tensor, seed: tl.tensor, DROPOUT: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """The mask is the same hash of the seed and the position as in csrc/add_norm."""
     if DROPOUT > 0:
         bits = position.to(tl.uint32) * 0x9E3779B1 + tl.load(seed).to(tl.uint32)
@@ -28,22 +30,26 @@ def _dropped(x, position, seed, DROPOUT: tl.constexpr):
 
 
 @triton.jit
-def _tile(index, count, SIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+def _tile(
+    index: tl.tensor, count: tl.tensor, SIZE: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     rows = index.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.arange(0, COLUMNS)[None, :]
     return rows * SIZE + columns, (rows < count) & (columns < SIZE)
 
 
 @triton.jit
-def _inverse_rms(x, SIZE: tl.constexpr):
+def _inverse_rms(x: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     return tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / SIZE + NORM_EPSILON)
 
 
 @triton.jit(do_not_specialize=["count"])
 def add_norm_forward(
-    stream, branch, weight, seed, total, normed, count,
-    DROPOUT: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
+    stream: tl.tensor, branch: tl.tensor, weight: tl.tensor, seed: tl.tensor, total: tl.tensor,
+    normed: tl.tensor, count: tl.tensor, DROPOUT: tl.constexpr, SIZE: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
     at, exists = _tile(tl.program_id(0), count, SIZE, ROWS, COLUMNS)
     columns = tl.arange(0, COLUMNS)
     x = _dropped(tl.load(branch + at, exists, 0.0).to(tl.float32), at, seed, DROPOUT)
@@ -56,10 +62,11 @@ def add_norm_forward(
 
 @triton.jit(do_not_specialize=["count"])
 def add_norm_backward(
-    total, weight, seed, grad_total, grad_normed, grad_stream, grad_branch, grad_weight_by_program,
-    count, TILES: tl.constexpr,
-    DROPOUT: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
+    total: tl.tensor, weight: tl.tensor, seed: tl.tensor, grad_total: tl.tensor,
+    grad_normed: tl.tensor, grad_stream: tl.tensor, grad_branch: tl.tensor,
+    grad_weight_by_program: tl.tensor, count: tl.tensor, TILES: tl.constexpr, DROPOUT: tl.constexpr,
+    SIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
     columns = tl.arange(0, COLUMNS)
     gain = tl.load(weight + columns, columns < SIZE, 0.0)
     grad_gain = tl.zeros([ROWS, COLUMNS], tl.float32)

@@ -1,6 +1,8 @@
 """All of the delta mixer between its two projections."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,7 +27,7 @@ def mix(
     return _FORMS.pick(projected, taps)(projected, taps, gate_bias, resets, history, state)
 
 
-def _on_cuda(*inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _on_cuda(*inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
     from fastweight._ops.delta_mixer import cuda
 
     projected, state = inputs[0], inputs[-1]
@@ -61,4 +63,4 @@ def _check_kernels(device: torch.device, dtype: torch.dtype, heads: int, is_trai
     return agrees("The delta mixer", cuda.mix, portable.mix, example, device, is_training)
 
 
-_FORMS = Forms(portable.mix, cpu.mix, _on_cuda)
+_FORMS = Forms[Callable[..., tuple[Tensor, Tensor, Tensor]]](portable.mix, cpu.mix, _on_cuda)

@@ -14,7 +14,9 @@ UNIT_EPSILON = tl.constexpr(portable.UNIT_EPSILON)
 
 
 @triton.jit
-def _place(length, HEADS: tl.constexpr, GROUPS: tl.constexpr, RUN: tl.constexpr):
+def _place(
+    length: tl.tensor, HEADS: tl.constexpr, GROUPS: tl.constexpr, RUN: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     """This program's sequence, first token and groups. Neighbours read neighbouring channels."""
     across: tl.constexpr = (3 * HEADS + GROUPS - 1) // GROUPS
     run, runs = tl.program_id(0) // across, tl.cdiv(length, RUN)
@@ -23,21 +25,22 @@ def _place(length, HEADS: tl.constexpr, GROUPS: tl.constexpr, RUN: tl.constexpr)
 
 
 @triton.jit
-def _load_three(pointers, stride, mask):
+def _load_three(pointers: tl.tensor, stride: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, ...]:
     first = tl.load(pointers, mask, 0.0)
     return first, tl.load(pointers + stride, mask, 0.0), tl.load(pointers + 2 * stride, mask, 0.0)
 
 
 @triton.jit
-def _inverse_length(x, is_normalised):
+def _inverse_length(x: tl.tensor, is_normalised: tl.tensor) -> tl.tensor:
     return tl.where(is_normalised, tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) + UNIT_EPSILON), 1.0)
 
 
 @triton.jit(do_not_specialize=["length"])
 def convolution_forward(
-    projected, taps, resets, history, qkv, last_history, length,
-    HEADS: tl.constexpr, GROUPS: tl.constexpr, RUN: tl.constexpr, STAGES: tl.constexpr,
-):  # fmt: skip
+    projected: tl.tensor, taps: tl.tensor, resets: tl.tensor, history: tl.tensor, qkv: tl.tensor,
+    last_history: tl.tensor, length: tl.tensor, HEADS: tl.constexpr, GROUPS: tl.constexpr,
+    RUN: tl.constexpr, STAGES: tl.constexpr,
+) -> None:  # fmt: skip
     CHANNELS: tl.constexpr = 3 * HEADS * SIZE
     ROW: tl.constexpr = HEADS * (4 * SIZE + 2)
     sequence, start, groups = _place(length, HEADS, GROUPS, RUN)
@@ -65,7 +68,10 @@ def convolution_forward(
 
 
 @triton.jit
-def _store_input_gradient(grad, t, in_projected, in_history, mask, ROW, CHANNELS):
+def _store_input_gradient(
+    grad: tl.tensor, t: tl.tensor, in_projected: tl.tensor, in_history: tl.tensor, mask: tl.tensor,
+    ROW: tl.constexpr, CHANNELS: tl.constexpr,
+) -> None:  # fmt: skip
     """The inputs before the first token are the history."""
     if t >= 0:
         tl.store(in_projected + tl.cast(t, tl.int64) * ROW, grad, mask)
@@ -75,10 +81,11 @@ def _store_input_gradient(grad, t, in_projected, in_history, mask, ROW, CHANNELS
 
 @triton.jit(do_not_specialize=["length"])
 def convolution_backward(
-    projected, taps, resets, history, grad_qkv, grad_last_history,
-    grad_projected, grad_history, grad_taps_by_run, length,
-    HEADS: tl.constexpr, GROUPS: tl.constexpr, RUN: tl.constexpr, STAGES: tl.constexpr,
-):  # fmt: skip
+    projected: tl.tensor, taps: tl.tensor, resets: tl.tensor, history: tl.tensor,
+    grad_qkv: tl.tensor, grad_last_history: tl.tensor, grad_projected: tl.tensor,
+    grad_history: tl.tensor, grad_taps_by_run: tl.tensor, length: tl.tensor, HEADS: tl.constexpr,
+    GROUPS: tl.constexpr, RUN: tl.constexpr, STAGES: tl.constexpr,
+) -> None:  # fmt: skip
     """An input's gradient is complete three tokens later, so a run stores those three earlier."""
     CHANNELS: tl.constexpr = 3 * HEADS * SIZE
     ROW: tl.constexpr = HEADS * (4 * SIZE + 2)

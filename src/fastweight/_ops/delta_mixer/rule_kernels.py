@@ -22,7 +22,9 @@ LOG_FORGET_FLOOR = tl.constexpr(-30.0)
 
 
 @triton.jit
-def _gates(logits, bias, resets, exists, HEADS: tl.constexpr):
+def _gates(
+    logits: tl.tensor, bias: tl.tensor, resets: tl.tensor, exists: tl.tensor, HEADS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     """β, the forget logit and the resets. Padding neither writes nor forgets."""
     rate = tl.load(logits, exists, 0.0).to(tl.float32) + tl.load(bias)
     forget = tl.load(logits + HEADS, exists, 0.0).to(tl.float32) + tl.load(bias + HEADS)
@@ -30,7 +32,9 @@ def _gates(logits, bias, resets, exists, HEADS: tl.constexpr):
 
 
 @triton.jit
-def _decays(forget, is_reset, exists, CHUNK: tl.constexpr):
+def _decays(
+    forget: tl.tensor, is_reset: tl.tensor, exists: tl.tensor, CHUNK: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     """D, a, e and a[-1]. Each is exactly zero across a reset."""
     rows = tl.arange(0, CHUNK)
     log_forget = tl.minimum(forget, 0.0) - tl.log(1 + tl.exp(-tl.abs(forget)))
@@ -50,7 +54,7 @@ def _decays(forget, is_reset, exists, CHUNK: tl.constexpr):
 
 
 @triton.jit
-def _invert(overlap, CHUNK: tl.constexpr, TYPE: tl.constexpr):
+def _invert(overlap: tl.tensor, CHUNK: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
     """(I + the strictly lower part of `overlap`)⁻¹, by doubling the inverted diagonal blocks.
 
     A power series would need as many products, but its terms explode when keys repeat. Here no
@@ -67,12 +71,14 @@ def _invert(overlap, CHUNK: tl.constexpr, TYPE: tl.constexpr):
 
 
 @triton.jit
-def _inverse_rms(x):
+def _inverse_rms(x: tl.tensor) -> tl.tensor:
     return tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / SIZE + NORM_EPSILON)
 
 
 @triton.jit
-def _tile(base, index, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+def _tile(
+    base: tl.tensor, index: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """Pointers to one of the matrices that lie side by side at `base`."""
     return (
         base
@@ -83,9 +89,11 @@ def _tile(base, index, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
 
 @triton.jit(do_not_specialize=["length"])
 def rule_forward(
-    projected, qkv, gate_bias, resets, first_state, out, last_state, starts, inverses, all_writes,
-    length, HEADS: tl.constexpr, CHUNK: tl.constexpr,
-):  # fmt: skip
+    projected: tl.tensor, qkv: tl.tensor, gate_bias: tl.tensor, resets: tl.tensor,
+    first_state: tl.tensor, out: tl.tensor, last_state: tl.tensor, starts: tl.tensor,
+    inverses: tl.tensor, all_writes: tl.tensor, length: tl.tensor, HEADS: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:  # fmt: skip
     """Each chunk's S, inverse and U are kept for the backward pass, unless `starts` is None."""
     TYPE: tl.constexpr = qkv.dtype.element_ty
     WIDTH: tl.constexpr = HEADS * SIZE
@@ -124,10 +132,12 @@ def rule_forward(
 
 @triton.jit(do_not_specialize=["length"])
 def rule_backward(
-    projected, qkv, gate_bias, resets, starts, inverses, all_writes, grad_out, grad_last_state,
-    grad_projected, grad_qkv, grad_first_state, grad_bias_by_sequence,
-    length, HEADS: tl.constexpr, CHUNK: tl.constexpr,
-):  # fmt: skip
+    projected: tl.tensor, qkv: tl.tensor, gate_bias: tl.tensor, resets: tl.tensor,
+    starts: tl.tensor, inverses: tl.tensor, all_writes: tl.tensor, grad_out: tl.tensor,
+    grad_last_state: tl.tensor, grad_projected: tl.tensor, grad_qkv: tl.tensor,
+    grad_first_state: tl.tensor, grad_bias_by_sequence: tl.tensor, length: tl.tensor,
+    HEADS: tl.constexpr, CHUNK: tl.constexpr,
+) -> None:  # fmt: skip
     """Of `grad_projected`, it fills the columns of the output gate and the logits."""
     TYPE: tl.constexpr = qkv.dtype.element_ty
     WIDTH: tl.constexpr = HEADS * SIZE

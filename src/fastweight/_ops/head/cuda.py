@@ -13,8 +13,9 @@ _LARGEST_BLOCK = 8192
 
 @triton.jit
 def cross_entropy_of_row(
-    logits, targets, losses, SIZE: tl.constexpr, BLOCK: tl.constexpr, WITH_GRADIENT: tl.constexpr
-):
+    logits: tl.tensor, targets: tl.tensor, losses: tl.tensor, SIZE: tl.constexpr,
+    BLOCK: tl.constexpr, WITH_GRADIENT: tl.constexpr,
+) -> None:  # fmt: skip
     """A negative target has no loss, and one past the vocabulary has a loss of NaN."""
     row = logits + tl.program_id(0).to(tl.int64) * SIZE
     target = tl.load(targets + tl.program_id(0))

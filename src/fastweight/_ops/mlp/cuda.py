@@ -15,14 +15,16 @@ _BLOCK = 2048
 
 
 @triton.jit
-def squared_relu_forward(hidden, count, BLOCK: tl.constexpr):
+def squared_relu_forward(hidden: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     x = tl.load(hidden + at, at < count).to(tl.float32)
     tl.store(hidden + at, tl.where(x < 0, 0.0, x * x), at < count)  # A NaN must stay one.
 
 
 @triton.jit
-def squared_relu_backward(hidden, grad, count, BLOCK: tl.constexpr):
+def squared_relu_backward(
+    hidden: tl.tensor, grad: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     """The slope is twice the root of the output, so the input need not be kept."""
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     slope = 2 * tl.sqrt(tl.load(hidden + at, at < count).to(tl.float32))

@@ -64,7 +64,12 @@ def _row(index: NgramIndex | None) -> tuple[int, ...]:
         return (0,) * 6
     keys, successors, first, directory = index
     size = len(successors)
-    row = _address(keys, np.int64, len(ORDERS), size), _address(successors, np.int32, size), size, first
+    row = (
+        _address(keys, np.int64, len(ORDERS), size),
+        _address(successors, np.int32, size),
+        size,
+        first,
+    )
     if directory is None:
         return *row, 0, 0
     bits = directory.shape[-1].bit_length() - 1
@@ -72,6 +77,6 @@ def _row(index: NgramIndex | None) -> tuple[int, ...]:
 
 
 def _address(array: npt.NDArray[Any], dtype: type, *shape: int) -> int:
-    if (array.dtype, array.shape) != (dtype, shape) or not array.flags.c_contiguous:
+    if array.dtype != dtype or array.shape != shape or not array.flags.c_contiguous:
         raise InputError(f"An index has an array that is not contiguous {dtype.__name__} {shape}.")
     return array.ctypes.data

@@ -49,8 +49,8 @@ def _is_sound(device: torch.device, dtype: torch.dtype, heads: int, size: int) -
 
     return agrees(
         "Attention",
-        lambda *inputs: cuda.attend(*inputs, window)[0],
-        lambda *inputs: portable.attend(*inputs, None, window)[0],
+        lambda projected, gain, resets: cuda.attend(projected, gain, resets, window)[0],
+        lambda projected, gain, resets: portable.attend(projected, gain, resets, None, window)[0],
         example,
         device,
         with_gradients=True,

@@ -17,7 +17,7 @@ QUERY, KEY, VALUE, GATE = (tl.constexpr(part) for part in range(4))
 
 
 @triton.jit
-def _place(length, HEADS: tl.constexpr, ROWS: tl.constexpr):
+def _place(length: tl.tensor, HEADS: tl.constexpr, ROWS: tl.constexpr) -> tuple[tl.tensor, ...]:
     """The first token of this program's sequence, its head, and the first of its rows."""
     blocks = tl.cdiv(length, ROWS)
     own = tl.program_id(0) // blocks
@@ -25,7 +25,10 @@ def _place(length, HEADS: tl.constexpr, ROWS: tl.constexpr):
 
 
 @triton.jit
-def _slots(origin, rows, length, head, PART, PARTS, HEADS, SIZE, PADDED: tl.constexpr):
+def _slots(
+    origin: tl.tensor, rows: tl.tensor, length: tl.tensor, head: tl.tensor, PART: tl.constexpr,
+    PARTS: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     """Offsets and their mask, for some tokens of a tensor [B, T, PARTS, HEADS, SIZE]."""
     columns = tl.arange(0, PADDED)
     at = ((origin + rows[:, None]) * PARTS + PART) * (HEADS * SIZE) + (head * SIZE + columns)
@@ -33,19 +36,30 @@ def _slots(origin, rows, length, head, PART, PARTS, HEADS, SIZE, PADDED: tl.cons
 
 
 @triton.jit
-def _load(base, origin, rows, length, head, PART, PARTS, HEADS, SIZE, PADDED: tl.constexpr):
+def _load(
+    base: tl.tensor, origin: tl.tensor, rows: tl.tensor, length: tl.tensor, head: tl.tensor,
+    PART: tl.constexpr, PARTS: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     at, exists = _slots(origin, rows, length, head, PART, PARTS, HEADS, SIZE, PADDED)
     return tl.load(base + at, exists, 0.0)
 
 
 @triton.jit
-def _store(x, base, origin, rows, length, head, PART, PARTS, HEADS, SIZE):
+def _store(
+    x: tl.tensor, base: tl.tensor, origin: tl.tensor, rows: tl.tensor, length: tl.tensor,
+    head: tl.tensor, PART: tl.constexpr, PARTS: tl.constexpr, HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> None:  # fmt: skip
     at, exists = _slots(origin, rows, length, head, PART, PARTS, HEADS, SIZE, x.shape[1])
     tl.store(base + at, x, exists)
 
 
 @triton.jit
-def _rotate(x, turns, rows, length, SIGN: tl.constexpr, SIZE: tl.constexpr):
+def _rotate(
+    x: tl.tensor, turns: tl.tensor, rows: tl.tensor, length: tl.tensor, SIGN: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     pairs: tl.constexpr = (x.shape[0], x.shape[1] // 2, 2)
     cos, sin = _load(turns, 0, rows, length, 0, 0, 1, 1, SIZE, x.shape[1]).reshape(pairs).split()
     real, imaginary = x.reshape(pairs).split()
@@ -54,28 +68,32 @@ def _rotate(x, turns, rows, length, SIGN: tl.constexpr, SIZE: tl.constexpr):
 
 
 @triton.jit
-def _normalise(x, SIZE: tl.constexpr):
+def _normalise(x: tl.tensor, SIZE: tl.constexpr) -> tuple[tl.tensor, ...]:
     x = x.to(tl.float32)
     scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / SIZE + NORM_EPSILON)
     return x * scale, scale
 
 
 @triton.jit
-def _through_norm(grad, normed, scale, SIZE: tl.constexpr):
+def _through_norm(
+    grad: tl.tensor, normed: tl.tensor, scale: tl.tensor, SIZE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     return scale * (grad - normed * (tl.sum(grad * normed, 1, keep_dims=True) / SIZE))
 
 
 @triton.jit
-def _gain(query_gain, head, SIZE: tl.constexpr, PADDED: tl.constexpr):
+def _gain(
+    query_gain: tl.tensor, head: tl.tensor, SIZE: tl.constexpr, PADDED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     columns = tl.arange(0, PADDED)
     return tl.load(query_gain + head * SIZE + columns, columns < SIZE, 0.0)
 
 
 @triton.jit(do_not_specialize=["length"])
 def rotate_queries_and_keys(
-    projected, query_gain, turns, qk, length,
+    projected: tl.tensor, query_gain: tl.tensor, turns: tl.tensor, qk: tl.tensor, length: tl.tensor,
     HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     origin, head, start = _place(length, HEADS, ROWS)
     rows = start + tl.arange(0, ROWS)
     for part in tl.static_range(2):
@@ -89,10 +107,10 @@ def rotate_queries_and_keys(
 
 @triton.jit(do_not_specialize=["length"])
 def attention_forward(
-    projected, qk, first_key, out, attended, log_totals, length,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
-    ROWS: tl.constexpr, STEP: tl.constexpr,
-):  # fmt: skip
+    projected: tl.tensor, qk: tl.tensor, first_key: tl.tensor, out: tl.tensor, attended: tl.tensor,
+    log_totals: tl.tensor, length: tl.tensor, HEADS: tl.constexpr, SIZE: tl.constexpr,
+    PADDED: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
+) -> None:  # fmt: skip
     TYPE: tl.constexpr = qk.dtype.element_ty
     SCALE: tl.constexpr = LOG2_E * SIZE**-0.5
     origin, head, start = _place(length, HEADS, ROWS)
@@ -122,11 +140,12 @@ def attention_forward(
 
 @triton.jit(do_not_specialize=["length"])
 def attention_backward_queries(
-    projected, query_gain, turns, qk, first_key, attended, log_totals, grad_out,
-    grad_projected, grad_gain_by_program, grad_attended, mean_grads, length,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
-    ROWS: tl.constexpr, STEP: tl.constexpr,
-):  # fmt: skip
+    projected: tl.tensor, query_gain: tl.tensor, turns: tl.tensor, qk: tl.tensor,
+    first_key: tl.tensor, attended: tl.tensor, log_totals: tl.tensor, grad_out: tl.tensor,
+    grad_projected: tl.tensor, grad_gain_by_program: tl.tensor, grad_attended: tl.tensor,
+    mean_grads: tl.tensor, length: tl.tensor, HEADS: tl.constexpr, SIZE: tl.constexpr,
+    PADDED: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
+) -> None:  # fmt: skip
     """Also the gate's gradient, and `grad_attended` and `mean_grads` for the keys' kernel."""
     TYPE: tl.constexpr = qk.dtype.element_ty
     SCALE: tl.constexpr = LOG2_E * SIZE**-0.5
@@ -167,10 +186,11 @@ def attention_backward_queries(
 
 @triton.jit(do_not_specialize=["length"])
 def attention_backward_keys(
-    projected, turns, qk, query_stop, log_totals, grad_attended, mean_grads, grad_projected, length,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
-    ROWS: tl.constexpr, STEP: tl.constexpr,
-):  # fmt: skip
+    projected: tl.tensor, turns: tl.tensor, qk: tl.tensor, query_stop: tl.tensor,
+    log_totals: tl.tensor, grad_attended: tl.tensor, mean_grads: tl.tensor,
+    grad_projected: tl.tensor, length: tl.tensor, HEADS: tl.constexpr, SIZE: tl.constexpr,
+    PADDED: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
+) -> None:  # fmt: skip
     TYPE: tl.constexpr = qk.dtype.element_ty
     SCALE: tl.constexpr = LOG2_E * SIZE**-0.5
     origin, head, start = _place(length, HEADS, ROWS)

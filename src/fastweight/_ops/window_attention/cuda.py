@@ -8,7 +8,13 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fastweight._ops.triton_support import on_device_of
-from fastweight._ops.window_attention import attention_kernels, portable
+from fastweight._ops.window_attention import portable
+from fastweight._ops.window_attention.attention_kernels import (
+    attention_backward_keys,
+    attention_backward_queries,
+    attention_forward,
+    rotate_queries_and_keys,
+)
 from fastweight._ops.window_attention.portable import Cache
 
 # The fastest of those tried on an H100.
@@ -59,12 +65,8 @@ class _Attend(torch.autograd.Function):
         qk = projected.new_empty(batch, length, 2, heads, size)
         out, attended = (projected.new_empty(batch, length, heads, size) for _ in range(2))
         log_totals = turns.new_empty(batch, heads, length)
-        rotate, forward = (
-            attention_kernels.rotate_queries_and_keys,
-            attention_kernels.attention_forward,
-        )
-        _launch(rotate, {"ROWS": 64}, projected, query_gain, turns, qk)
-        _launch(forward, FORWARD, projected, qk, first_key, out, attended, log_totals)
+        _launch(rotate_queries_and_keys, {"ROWS": 64}, projected, query_gain, turns, qk)
+        _launch(attention_forward, FORWARD, projected, qk, first_key, out, attended, log_totals)
         ctx.save_for_backward(projected, query_gain, turns, qk, first_key, attended, log_totals)
         return out
 
@@ -78,14 +80,12 @@ class _Attend(torch.autograd.Function):
         )
         programs, keywords = _layout(projected, BACKWARD_QUERIES)
         grad_gain = turns.new_empty(batch, heads, programs // (batch * heads), keywords["PADDED"])
+        results = (grad_projected, grad_gain, grad_attended, mean_grads)
         _launch(
-            *(attention_kernels.attention_backward_queries, BACKWARD_QUERIES, *saved),
-            *(grad_out.contiguous(), grad_projected, grad_gain, grad_attended, mean_grads),
+            attention_backward_queries, BACKWARD_QUERIES, *saved, grad_out.contiguous(), *results
         )
         keys = torch.arange(length, dtype=torch.int32, device=first_key.device).repeat(batch, 1)
         query_stop = torch.searchsorted(first_key, keys, right=True, out_int32=True)
-        _launch(
-            *(attention_kernels.attention_backward_keys, BACKWARD_KEYS, projected, turns, qk),
-            *(query_stop, log_totals, grad_attended, mean_grads, grad_projected),
-        )
+        inputs = (projected, turns, qk, query_stop, log_totals, grad_attended, mean_grads)
+        _launch(attention_backward_keys, BACKWARD_KEYS, *inputs, grad_projected)
         return grad_projected, grad_gain.sum((0, 2))[:, :size], None
