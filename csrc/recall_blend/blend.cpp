@@ -41,7 +41,9 @@ EXPORT void recall_blend_forward(Index threads, Index is_bfloat16, Index rows, I
           for (int k = 0; k < kBlended; ++k) blend += weights[k] * load_some(vectors[k] + j, n);
           store_some(to + j, blend, n);
         });
-        for_lanes(kSummary, LANES(j, n) { store_some(to + size + j, load_some(summary[row] + j, n), n); });
+        for_lanes(kSummary, LANES(j, n) {
+          store_some(to + size + j, load_some(summary[row] + j, n), n);
+        });
       }
     });
   });
@@ -66,11 +68,13 @@ EXPORT void recall_blend_backward(Index threads, Index is_bfloat16, Index rows, 
           if (token < 0 || token >= vocab) continue;
           Vec along = {};
           for_lanes(size, LANES(j, n) {
-            along += load_some(grad_of(row) + j, n) * load_some(embedding + token * size + j, n);
+            const Vec vector = load_some(embedding + token * size + j, n);
+            along += load_some(grad_of(row) + j, n) * vector;
           });
           const float weight = weight_of(hits[row][k], trust);
           const float grad = scale * sum(along) * weight * (1 - weight);
-          for_features(hits[row][k], [&](int i, float value) { grad_trust[block][i] += grad * value; });
+          for_features(hits[row][k],
+                       [&](int i, float value) { grad_trust[block][i] += grad * value; });
           weights[row * kBlended + k] = scale * weight;
         }
     });

@@ -133,13 +133,15 @@ class Row {
   // The other tokens' mass is summed by itself, since 1 minus the candidates' would cancel.
   void softmax() {
     Vec highest = splat(z_[0]), rest = {};
-    for (Index j = 0; j < vocab_; j += kLanes) highest = load(&z_[j]) > highest ? load(&z_[j]) : highest;
+    for (Index j = 0; j < vocab_; j += kLanes)
+      highest = load(&z_[j]) > highest ? load(&z_[j]) : highest;
     float top = z_[0];
     for (int i = 0; i < kLanes; ++i) top = std::max(top, highest[i]);
     for (Index j = 0; j < vocab_; j += kLanes) store(&p_[j], exp(load(&z_[j]) - top));
     std::fill_n(&p_[vocab_], kLanes, 0.0f);
     total_ = 0;
-    for (int k = 0; k < count_; ++k) total_ += probabilities_[k] = p_[candidate(k)], p_[candidate(k)] = 0;
+    for (int k = 0; k < count_; ++k)
+      total_ += probabilities_[k] = p_[candidate(k)], p_[candidate(k)] = 0;
     for (Index j = 0; j < vocab_; j += kLanes) rest += load(&p_[j]);
     total_ += sum(rest);
     for (int k = 0; k < count_; ++k) probabilities_[k] /= total_;
@@ -153,7 +155,8 @@ class Row {
       Units units = context;
       log_probs_[k] = z_[candidate(k)] - log_total_;
       units.add(log_probs_[k] / 4 + 1, w_.by_log_prob);
-      for_features(evidence_.hits[row_][k], [&](int i, float x) { units.add(x, w_.by_feature[i]); });
+      for_features(evidence_.hits[row_][k],
+                   [&](int i, float x) { units.add(x, w_.by_feature[i]); });
       for (Vec& part : units.parts) part = part < 0 ? Vec{} : part;
       units_[k] = units;
       log_kept_[k] = log_probs_[k] + units.dot(w_.out[0]) + w_.out_bias[0];
@@ -184,7 +187,8 @@ class Row {
       grad_context.parts[i] += grad_units.parts[i];
     }
     grad_units.add_to(log_probs_[k] / 4 + 1, grad.by_log_prob);
-    for_features(evidence_.hits[row_][k], [&](int i, float x) { grad_units.add_to(x, grad.by_feature[i]); });
+    for_features(evidence_.hits[row_][k],
+                 [&](int i, float x) { grad_units.add_to(x, grad.by_feature[i]); });
     return grad_out[0] + grad_units.dot(w_.by_log_prob) / 4;
   }
 
@@ -203,9 +207,9 @@ class Row {
 
 }  // namespace
 
-// Each row of `values` has `vocab` logits and then the context. Without `targets`, the logits become
-// log-probabilities. With them, `losses` is written as by `cross_entropy`. With `grad_weights` too,
-// which has a row for each block of rows, `values` becomes its gradient.
+// Each row of `values` has `vocab` logits and then the context. Without `targets`, the logits
+// become log-probabilities. With them, `losses` is written as by `cross_entropy`. With
+// `grad_weights` too, which has a row for each block of rows, `values` becomes its gradient.
 EXPORT void recall_gate(Index threads, Index is_bfloat16, Index rows, Index vocab,
                         const Weights* weights, const Token (*candidates)[kCandidates],
                         const Hit (*hits)[kCandidates][kSlots], const float (*summary)[kSummary],

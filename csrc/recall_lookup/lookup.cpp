@@ -47,25 +47,39 @@ void ngram_keys(const Token* last, Index earlier, Key keys[kOrders][kBlock], Ind
   }
 }
 
+const std::int32_t* directory_entry(const NgramIndex& index, int row, Key key) {
+  const Index bucket = key >> (kHashBits + kPositionBits - index.directory_bits);
+  return index.directory + row * ((Index(1) << index.directory_bits) + 1) + bucket;
+}
+
 // Binary searches that go in step and without branches, so that their cache misses overlap.
 class Searches {
  public:
   explicit Searches(Index count) { open_.reserve(count), results_.reserve(count); }
 
-  // Asks where in the index the occurrences of `key` from `position` onwards begin.
-  void add(const NgramIndex& index, int row, Key key, Index position) {
+  // Asks for the first of the sorted keys from `first` to `last` that is not below `key`.
+  void add(const Key* first, const Key* last, Key key) {
+    if (last > first) open_.push_back({first, key, int(last - first), int(results_.size())});
+    results_.push_back(first);
+  }
+
+  // Asks where all the occurrences of an n-gram start, and where they stop.
+  void add_group(const NgramIndex& index, int row, Key key) {
     Index low = 0, high = index.size;
     if (index.directory) {
-      const Index buckets = (Index(1) << index.directory_bits) + 1;
-      const Index bucket = key >> (kHashBits + kPositionBits - index.directory_bits);
-      const std::int32_t* const edges = index.directory + row * buckets + bucket;
+      const std::int32_t* const edges = directory_entry(index, row, key);
       low = std::clamp<Index>(edges[0], 0, index.size);
       high = std::clamp<Index>(edges[1], low, index.size);
     }
-    const Key wanted = key + std::clamp<Index>(position - index.first, 0, index.size);
-    const Key* const first = index.keys + row * index.size + low;
-    if (high > low) open_.push_back({first, wanted, int(high - low), int(results_.size())});
-    results_.push_back(first);
+    const Key* const keys = index.keys + row * index.size;
+    __builtin_prefetch(keys + (low + high) / 2);
+    for (Key wanted : {key, key + index.size}) add(keys + low, keys + high, wanted);
+  }
+
+  // Asks where in such a group the occurrences from `position` onwards start.
+  void add_within(const NgramIndex& index, const Key* const* group, Key key, Index position) {
+    const Index place = position - index.first;
+    add(group[place >= index.size], group[place > 0], key + place);
   }
 
   // The results, in the order of the questions.
@@ -121,15 +135,16 @@ void read_document(const NgramIndex* indexes, Index count, const Key* const* edg
   }
 }
 
-// `edges` has the start of the occurrences, those of the hidden ones, and the stop.
-void read_corpus(const NgramIndex& index, const Key* const* edges, Occurrences& found) {
-  const Index hidden = std::max<Index>(0, edges[2] - edges[1]);
-  found.total = edges[3] - edges[0] - hidden;
+// `group` has the start and the stop of the occurrences, and `gap` those of the hidden ones.
+void read_corpus(const NgramIndex& index, const Key* const* group, const Key* const* gap,
+                 Occurrences& found) {
+  const Index hidden = std::max<Index>(0, gap[1] - gap[0]);
+  found.total = group[1] - group[0] - hidden;
   found.counted = std::clamp<Index>(found.total, 0, kFromCorpus);
   const Index stride = std::max<Index>(found.total, kFromCorpus);
   for (int i = 0, count = found.counted; i < count; ++i) {
-    const Key* entry = edges[0] + i * stride / kFromCorpus;
-    entry += (entry >= edges[1]) * hidden;
+    const Key* entry = group[0] + i * stride / kFromCorpus;
+    entry += (entry >= gap[0]) * hidden;
     __builtin_prefetch(found.successors[i] = index.successors + place_of(entry, index));
   }
 }
@@ -149,8 +164,8 @@ unsigned places_of(Token token, const Token* candidates) {
 }
 
 // Adds a slot's occurrences to the evidence of one position.
-void tally(const Occurrences& found, int slot, Token* candidates, int& filled,
-           Hit (*hits)[kSlots], float* summary) {
+void tally(const Occurrences& found, int slot, Token* candidates, int& filled, Hit (*hits)[kSlots],
+           float* summary) {
   int most = 0;
   for (int i = 0; i < found.counted; ++i) {
     const Token token = *found.successors[i];
@@ -225,27 +240,42 @@ EXPORT void recall_look_up(Index threads, Index rows, Index width, Index length,
     Key keys[kOrders][kBlock];
     for (Index t = 0; t < count; ++t) ngram_keys(own + t, earlier + t, keys, t);
 
-    const Index first_at = row * length + first, per_order = 2 * (index_count - 1) + 4;
-    Searches searches(count * kOrders * per_order);
+    for (Index t = 0; t < count && indexes[0].directory; ++t)
+      for (int order = 0; order < kOrders; ++order)
+        __builtin_prefetch(directory_entry(indexes[0], order, keys[order][t]));
+
+    // In training, the document is a part of the corpus, and one group serves both.
+    const Index shared = index_count > 1 && indexes[1].keys == indexes[0].keys;
+    Searches whole(2 * index_count * count * kOrders), parts(2 * index_count * count * kOrders);
     for (Index t = 0; t < count; ++t)
-      for (int order = 0; order < kOrders; ++order) {
+      for (int order = 0; order < kOrders; ++order)
+        for (Index i = shared; i < index_count; ++i)
+          whole.add_group(indexes[i], order, keys[order][t]);
+    const Key* const* const all_groups = whole.finish().data();
+
+    const Index first_at = row * length + first, groups_size = 2 * (index_count - shared);
+    const Key* const* groups = all_groups;
+    for (Index t = 0; t < count; ++t)
+      for (int order = 0; order < kOrders; ++order, groups += groups_size) {
         const Bounds& bounds = all_bounds[first_at + t];
-        for (Index position : {Index(0), bounds.hidden_start, bounds.hidden_stop, indexes[0].size})
-          searches.add(indexes[0], order, keys[order][t], position);
+        for (Index position : {bounds.hidden_start, bounds.hidden_stop})
+          parts.add_within(indexes[0], groups, keys[order][t], position);
         for (Index i = index_count - 1; i > 0; --i)
           for (Index position : {bounds.start, bounds.stop})
-            searches.add(indexes[i], order, keys[order][t], position);
+            parts.add_within(indexes[i], groups + 2 * (i - shared), keys[order][t], position);
       }
-    const Key* const* edges = searches.finish().data();
+    const Key* const* edges = parts.finish().data();
+    groups = all_groups;
 
     RecentTokens recent_tokens;
     for (Index t = 0; t < count; ++t) {
       const Index at = first_at + t;
       const Bounds& bounds = all_bounds[at];
       Occurrences found[kSlots];
-      for (int order = 0; order < kOrders; ++order, edges += per_order) {
-        read_document(indexes + 1, index_count - 1, edges + 4, bounds.position, found[2 * order]);
-        read_corpus(indexes[0], edges, found[2 * order + 1]);
+      for (int order = 0; order < kOrders;
+           ++order, groups += groups_size, edges += 2 * index_count) {
+        read_document(indexes + 1, index_count - 1, edges + 2, bounds.position, found[2 * order]);
+        read_corpus(indexes[0], groups, edges, found[2 * order + 1]);
       }
       int filled = 0;
       std::fill_n(candidates[at], kCandidates, -1);

@@ -95,9 +95,9 @@ def test_a_window_finds_the_same_in_any_batch(tmp_path, monkeypatch):
         assert_same_evidence(alone, together.map(lambda each, row=row: each[row, None]))
 
 
-def test_one_window_in_eight_does_without_the_corpus_and_all_do_under_document(tmp_path):
+def test_one_window_in_four_does_without_the_corpus_and_all_do_under_document(tmp_path):
     cache = make_cache(tmp_path, [noise(seed, 3000) for seed in range(8)])
-    for mode, share in (("corpus", 7 / 8), ("document", 0)):
+    for mode, share in (("corpus", 3 / 4), ("document", 0)):
         recall, windows = recall_of(cache, mode=mode)
         hits = look_up(recall.query([(0, index) for index in range(len(windows))])).hits
         sees_corpus = hits[:, :, :, 1::2].flatten(1).any(1)

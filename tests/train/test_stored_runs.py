@@ -49,10 +49,26 @@ def test_a_run_from_before_mixers_had_names_is_one_of_delta_layers(tmp_path):
     assert fastweight_json("train", "--out", run, "--mixer", "delta")["step"] == 8
 
 
-@pytest.mark.parametrize("name", ["run-v1/ttt", "run-v2/hybrid"])
-def test_a_saved_memory_goes_on_as_a_new_one_does(name):
+def test_a_stored_corpus_index_is_used_as_it_is():
+    model = api.load(FIXTURES / "run-v3" / "recall", recall="corpus")
+    expected = EXPECTED["run-v3/recall"]["loss_with_corpus"]
+    loss = model.evaluate(text="one two three " * 30).loss
+    assert loss == pytest.approx(expected, abs=MEAN_LOSS_ROUNDING)
+
+
+def test_a_run_from_before_recall_has_none(tmp_path):
+    run = shutil.copytree(FIXTURES / "run-v1" / "ttt", tmp_path / "run")
+    assert "it has off" in refusal("train", "--out", run, "--recall", "corpus")
+    assert fastweight_json("train", "--out", run)["recall"] == api.load(run).recall == "off"
+    assert not any(run.rglob("keys.npy"))
+
+
+@pytest.mark.parametrize(
+    ("name", "version"), [("run-v1/ttt", 1), ("run-v2/hybrid", 1), ("run-v3/recall", 2)]
+)
+def test_a_saved_memory_goes_on_as_a_new_one_does(name, version):
     model = api.load(FIXTURES / name)
-    saved = model.load_memory(FIXTURES / "memory-v1" / f"{Path(name).name}.safetensors")
+    saved = model.load_memory(FIXTURES / f"memory-v{version}" / f"{Path(name).name}.safetensors")
     new = model.read(text="one two three " * 30, adapt=0.01)
     found, expected = (each._scorer.predict() for each in (saved, new))
     # Adam turns the rounding of a gradient near zero into a step of a visible size.

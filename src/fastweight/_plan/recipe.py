@@ -82,7 +82,10 @@ class Recipe:
         """Grows with the model, as long as the text has enough of each token to learn it."""
         if self.settings.vocab_size is not None:
             return self.settings.vocab_size
-        by_model, by_text = 4 * math.sqrt(self.weights(size)), distinct_tokens / 300
+        # Recall needs no training to predict a rare token, and longer ones extend its n-grams.
+        per_root_weight, tokens_per_entry = (4, 300) if self.recall == "off" else (5, 150)
+        by_model = per_root_weight * math.sqrt(self.weights(size))
+        by_text = distinct_tokens / tokens_per_entry
         return min(32768, max(512, _power_of_two(min(by_model, by_text))))
 
     def batch_size(self, tokens: float, window: int, distinct_tokens: float) -> int:
@@ -112,9 +115,12 @@ class Recipe:
         """The best size and then the smaller ones, and what keeps it from being larger."""
         ladder = self.architecture.sizes(self.options)
         chosen, limit = ladder[:1], "given" if len(ladder) == 1 else "the largest size there is"
+        tokens_per_weight = self.architecture.tokens_per_weight
+        if self.recall != "off":  # It does the memorising, so more text beats more weights.
+            tokens_per_weight *= 1.6
         for size in ladder[1:]:
             tokens = self.tokens(size, self.vocab_size(size, distinct_tokens), distinct_tokens)
-            if tokens < self.architecture.tokens_per_weight * self.weights(size):
+            if tokens < tokens_per_weight * self.weights(size):
                 return chosen, "a larger one would learn less in a run of this length"
             if self.weights(size) > _MOST_WEIGHTS_PER_DISTINCT_TOKEN * distinct_tokens:
                 return chosen, "a larger one would only memorise this much text"

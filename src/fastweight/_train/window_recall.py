@@ -17,7 +17,7 @@ from fastweight._tokens.ngram_index import MOST_POSITIONS, Marked, NgramIndex, b
 REACH = 1 << 15
 """In one long text, this many tokens before a window are its document. As many after it are hidden,
 and the rest is its corpus."""
-WITHOUT_CORPUS_ONE_IN = 8
+WITHOUT_CORPUS_ONE_IN = 4
 """So that the same weights work when the model is shared without its corpus."""
 SHORT_REACH_ONE_IN, SHORT_REACHES = 4, [1 << bits for bits in range(5, 14)]
 """So that a corpus of long documents also teaches what to do with a short one."""
