@@ -209,13 +209,13 @@ def test_other_things_are_not_taken_for_a_run(notes):
 
 
 def test_python_saves_and_then_lets_ctrl_c_through(notes, monkeypatch):
-    from fastweight._ops.head import head_loss
+    from fastweight._ops.recall_gate import gated_loss
 
     def interrupted(*arguments):
         os.kill(os.getpid(), 2)
-        return head_loss(*arguments)
+        return gated_loss(*arguments)
 
-    monkeypatch.setattr("fastweight._model.network.head_loss", interrupted)
+    monkeypatch.setattr("fastweight._model.recall.recalling_network.gated_loss", interrupted)
     with pytest.raises(KeyboardInterrupt):
         api.train(notes, "run", steps=50)
     facts = fastweight_json("info", "run")

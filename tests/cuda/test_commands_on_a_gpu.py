@@ -26,7 +26,7 @@ GENTLE, GENTLE_ROUNDING = ("--steps", 10, "--optimizer", "adamw", "--lr", 1e-3),
 def train(corpus, run, *flags):
     outcome = fastweight("train", corpus, "--out", run, *flags, "--json")
     assert outcome.status == 0, outcome.stderr
-    assert "slower PyTorch path" not in outcome.stderr
+    assert "slower" not in outcome.stderr
     return run
 
 

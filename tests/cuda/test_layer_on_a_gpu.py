@@ -56,9 +56,9 @@ def test_it_compiles_whole_and_keeps_its_kernels(layer):
 
 
 def test_its_first_use_may_be_under_activation_checkpointing(layer):
-    from fastweight._ops.delta_mixer import _check_kernels
+    from fastweight._ops.delta_mixer import _first_sound_form
 
-    _check_kernels.cache_clear()
+    _first_sound_form.cache_clear()
     recomputed = functools.partial(checkpoint, layer, use_reentrant=False)
     found, expected = (output_and_gradients(layer, x, recomputed) for x in ("cuda", "cpu"))
     assert_all_close(found, expected, TOLERANCE[torch.float32])

@@ -1,17 +1,20 @@
 """What can be checked about the Triton kernels on any machine."""
 
+import functools
 import json
 import os
 import re
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
 import torch
 
 from fastweight import _ops
-from fastweight._ops import delta_mixer, triton_support, window_attention
+from fastweight._ops import add_norm, delta_mixer, head, mlp, triton_support, window_attention
+from fastweight._ops.delta_rule import reference
 from support.triton_forms import DEVICE
 
 pytest.importorskip("triton")
@@ -32,16 +35,41 @@ def test_every_kernel_compiles_for_ampere_and_hopper(tmp_path, capability):
 
 def test_the_kernels_pass_the_checks_that_precede_their_first_use(caplog):
     with torch.inference_mode():
-        assert delta_mixer._check_kernels(DEVICE, torch.float16, 1, True)
+        assert delta_mixer._first_sound_form(DEVICE, torch.float16, 1, True) == "The delta mixer"
     assert window_attention._is_sound(DEVICE, torch.float16, 1, 32)
+    for operation, forms in ((add_norm, add_norm._FORMS), (mlp, mlp._FORMS), (head, head._SUM)):
+        forms.cuda(*operation._example(functools.partial(torch.randn, device=DEVICE)))
     assert not caplog.text
+
+
+def test_fla_is_tried_if_our_kernel_fails(monkeypatch, caplog):
+    # The leading parameters and defaults are those of fla-core 0.6.2.
+    def chunk_gated_delta_rule(
+        q, k, v, g, beta, scale=None, initial_state=None, output_final_state=False
+    ):
+        assert g.isfinite().all()
+        q = q.float() * (k.shape[-1] ** -0.5 if scale is None else scale)
+        out, state = reference.delta_rule(q, k.float(), v.float(), beta, g, initial_state)
+        return out.to(v.dtype), state if output_final_state else None
+
+    choose = functools.partial(
+        delta_mixer._first_sound_form.__wrapped__, DEVICE, torch.bfloat16, 2, True
+    )
+    monkeypatch.setitem(delta_mixer._ON_CUDA, "The delta mixer", crashes)
+    monkeypatch.setitem(sys.modules, "fla", None)
+    assert choose() == "portable"
+    module = types.SimpleNamespace(chunk_gated_delta_rule=chunk_gated_delta_rule, __spec__=object())
+    for name in ("fla", "fla.ops.gated_delta_rule"):
+        monkeypatch.setitem(sys.modules, name, module)
+    assert choose() == "fla"
+    assert "unsupported Triton" in caplog.text
 
 
 def wrong_gradient(x):
     return 1.2 * x.square() - 0.2 * x.square().detach()
 
 
-def crashes(x):
+def crashes(*inputs):
     raise RuntimeError("unsupported Triton")
 
 
@@ -55,8 +83,8 @@ def crashes(x):
     ],
 )
 def test_a_kernel_that_disagrees_or_fails_is_dropped_with_a_warning(caplog, form, complaint):
-    def example(generator):
-        return [torch.randn(9, generator=generator)]
+    def example(random):
+        return [random(9)]
 
     assert not triton_support.agrees("Squaring", form, torch.square, example, DEVICE, True)
     assert complaint in caplog.text

@@ -61,6 +61,7 @@ def test_windows_find_what_the_definition_does(tmp_path, monkeypatch, caplog, mo
     monkeypatch.setattr(corpus_index, "MOST_TOKENS", most_tokens)
     monkeypatch.setattr(window_recall, "SHORT_REACHES", [1000])
     monkeypatch.setattr(window_recall, "WITHOUT_CORPUS_ONE_IN", 10**9)
+    monkeypatch.setattr(window_recall, "REACHES_IN_A_CORPUS", 1)
     caplog.set_level("INFO")
     texts = [noise(seed, 60, "abc") for seed in (0, 1, 0, 2)]
     cache = make_cache(tmp_path, texts)
@@ -95,8 +96,9 @@ def test_a_window_finds_the_same_in_any_batch(tmp_path, monkeypatch):
         assert_same_evidence(alone, together.map(lambda each, row=row: each[row, None]))
 
 
-def test_one_window_in_four_does_without_the_corpus_and_all_do_under_document(tmp_path):
-    cache = make_cache(tmp_path, [noise(seed, 3000) for seed in range(8)])
+@pytest.mark.parametrize("files", [1, 8])
+def test_one_window_in_four_does_without_the_corpus_and_all_do_under_document(tmp_path, files):
+    cache = make_cache(tmp_path, [noise(seed, 24_000 // files) for seed in range(files)])
     for mode, share in (("corpus", 3 / 4), ("document", 0)):
         recall, windows = recall_of(cache, mode=mode)
         hits = look_up(recall.query([(0, index) for index in range(len(windows))])).hits

@@ -2,6 +2,7 @@
 
 import json
 import math
+import pickle
 import random
 import shutil
 from pathlib import Path
@@ -158,9 +159,9 @@ def test_a_copy_of_best_holds_no_corpus_and_says_so(run, tmp_path):
     assert not holds_corpus(copy, api.load(run)._tokenizer)
     assert evaluate(copy, val) == evaluate(run, val, "--recall", "document")
     assert "recalls only the document" in fastweight("eval", copy, val).stderr
-    assert "does not hold the corpus" in refusal("eval", copy, val, "--recall", "corpus")
+    assert "Give its run folder" in refusal("eval", copy, val, "--recall", "corpus")
     flags = ("--format", "hf", "--out", tmp_path / "out", "--with-corpus")
-    assert "does not hold its corpus" in refusal("export", copy, *flags)
+    assert "Give its run folder" in refusal("export", copy, *flags)
 
 
 @pytest.mark.parametrize("format", ["fastweight", "hf"])
@@ -199,10 +200,33 @@ def test_a_damaged_index_is_refused_and_the_advice_mends_it(run, tmp_path):
     copy, val = shutil.copytree(run, tmp_path / "run"), run.parent / "val"
     keys = next(copy.rglob("keys.npy"))
     keys.write_bytes(keys.read_bytes()[:-1] + b"\x01")
-    assert f"`fastweight train --out {copy}` mends it" in refusal("eval", copy, val)
+    assert f"`fastweight prepare --out {copy}` mends it" in refusal("eval", copy, val)
     assert evaluate(copy, val, "--recall", "document")["recall"] == "document"
-    fastweight_json("train", "--out", copy)
+    fastweight_json("prepare", "--out", copy)
     assert evaluate(copy, val) == evaluate(run, val)
+
+    shutil.rmtree(copy / "data")
+    assert "recalls only the document" in fastweight("eval", copy, val).stderr
+    assert f"prepare CORPUS --out {copy}`" in refusal("eval", copy, val, "--recall", "corpus")
+    fastweight_json("prepare", run.parent / "train", "--out", copy)
+    assert evaluate(copy, val) == evaluate(run, val)
+
+
+def test_lost_hashes_of_the_sources_are_not_done_without(run, tmp_path):
+    copy, own = shutil.copytree(run, tmp_path / "run"), run.parent / "train" / "07.txt"
+    next(copy.rglob("train-sources.bin")).unlink()
+    shutil.rmtree(next(copy.rglob("recall")))
+    assert "Give the corpus again" in refusal("train", "--out", copy)
+    fastweight_json("train", run.parent / "train", "--out", copy)
+    assert evaluate(copy, own) == evaluate(run, own)
+
+
+def test_a_pickled_model_names_its_corpus_rather_than_holds_it(run, tmp_path):
+    model = api.load(run)
+    (tmp_path / "pickled").write_bytes(pickle.dumps(model))
+    assert not holds_corpus(tmp_path, model._tokenizer)
+    copy = pickle.loads((tmp_path / "pickled").read_bytes())
+    assert copy.evaluate(text=ledger(99)) == model.evaluate(text=ledger(99))
 
 
 def test_prepare_builds_the_index_unless_recall_is_off(run, tmp_path):

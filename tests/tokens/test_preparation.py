@@ -275,6 +275,6 @@ def test_a_version_1_cache_opens_anywhere_and_a_later_one_is_refused(tmp_path):
     assert stream_texts(cache, cache.val) == ["They read a café menu.\n"]
     assert cache.digest.startswith("de140effa778d8e7")
     manifest = folder / "cache.json"
-    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 2}))
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 3}))
     with pytest.raises(InputError, match="Upgrade"):
         TokenCache.open(folder)

@@ -44,8 +44,7 @@ def export_model(
 def _with_corpus(stored: StoredModel, path: Path) -> StoredModel:
     if stored.network.recall_mode != "corpus":
         raise InputError(f"{path} was not trained to recall its corpus. Leave out --with-corpus.")
-    if (corpus := open_corpus_of(stored, path, "leaving out --with-corpus")) is None:
-        raise InputError(f"{path} does not hold its corpus. Export its run folder instead.")
+    corpus = open_corpus_of(stored, path, "leaving out --with-corpus")
     return dataclasses.replace(stored, corpus=corpus)
 
 

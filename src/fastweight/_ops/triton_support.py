@@ -17,6 +17,8 @@ ACTIVATION_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _TOLERANCE = 0.05
 
 Form = Callable[..., Any]
+Example = Callable[[Callable[..., Tensor]], list[Any]]
+"""Makes a form's inputs, given a function from sizes to normal random numbers."""
 
 
 @kernels.constant_when_compiled
@@ -67,7 +69,7 @@ def agrees(
     name: str,
     fast: Form,
     portable: Form,
-    example: Callable[[torch.Generator], list[Tensor]],
+    example: Example,
     device: torch.device,
     with_gradients: bool,
 ) -> bool:
@@ -79,13 +81,17 @@ def agrees(
         torch.inference_mode(False),
         torch.set_grad_enabled(with_gradients),
         torch.autocast("cpu", enabled=False),
+        torch.autocast(device.type, enabled=False),
         # Activation checkpointing would take the check's tensors for the caller's.
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x),
     ):
-        inputs = example(torch.Generator().manual_seed(0))
-        expected = _results(portable, [x.float() if x.is_floating_point() else x for x in inputs])
+        generator = torch.Generator().manual_seed(0)
+        inputs = example(
+            functools.partial(torch.randn, generator=generator, dtype=torch.float32, device="cpu")
+        )
+        expected = _results(portable, [_if_floating(x, Tensor.float) for x in inputs])
         try:
-            found = _results(fast, [x.to(device) for x in inputs])
+            found = _results(fast, [x.to(device) if isinstance(x, Tensor) else x for x in inputs])
         except torch.OutOfMemoryError:
             raise
         except Exception as failure:  # Triton and its compilers raise types of their own.
@@ -95,19 +101,38 @@ def agrees(
             if (error := float(torch.stack(errors).max())) <= _TOLERANCE:
                 return True
             problem = f"is off by {error:.1%}"
-    log.warning("%s's GPU kernel %s, so the slower PyTorch path is used.", name, problem)
+    log.warning("%s's GPU kernel %s, so a slower path is used.", name, problem)
     return False
 
 
-def _results(form: Form, inputs: list[Tensor]) -> list[Tensor]:
+def checked_on_first_use(name: str, fast: Form, portable: Form, example: Example) -> Form:
+    """`fast` on each card where it agrees with `portable`, and `portable` on any other.
+
+    The card is that of the second input, since the first may be None.
+    """
+
+    @functools.cache
+    def choose(device: torch.device) -> Form:
+        return fast if agrees(name, fast, portable, example, device, True) else portable
+
+    return lambda *inputs: choose(inputs[1].device)(*inputs)
+
+
+def _results(form: Form, inputs: list[Any]) -> list[Tensor]:
     """The outputs and, if they are enabled, the gradients of a fixed random mix of them."""
-    inputs = [x.detach().requires_grad_(x.is_floating_point()) for x in inputs]
+    inputs = [_if_floating(x, lambda y: y.detach().requires_grad_()) for x in inputs]
     results = _as_tuple(form(*inputs))
     if torch.is_grad_enabled():
         generator = torch.Generator().manual_seed(1)
         grads = [torch.randn(y.shape, generator=generator, device="cpu").to(y) for y in results]
-        results += torch.autograd.grad(results, [x for x in inputs if x.requires_grad], grads)
+        results += torch.autograd.grad(
+            results, [x for x in inputs if getattr(x, "requires_grad", False)], grads
+        )
     return [x.detach().float().cpu() for x in results]
+
+
+def _if_floating(x: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    return change(x) if isinstance(x, Tensor) and x.is_floating_point() else x
 
 
 def _as_tuple(results: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:

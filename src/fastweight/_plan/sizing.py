@@ -13,7 +13,7 @@ from fastweight._plan.hardware import Hardware
 from fastweight._plan.plan import Plan, Stage
 from fastweight._plan.recipe import Recipe
 from fastweight._progress import log
-from fastweight._tokens.corpus_index import MOST_TOKENS
+from fastweight._tokens.corpus_index import BYTES_PER_TOKEN, MOST_TOKENS
 from fastweight._tokens.token_cache import TokenCache
 
 # Larger passes fall out of a CPU's cache and get slower, however much memory there is.
@@ -76,14 +76,20 @@ def refit_micro_batch(plan: Plan, stored: Plan, hardware: Hardware, given: int |
 def refuse_memory(plan: Plan, hardware: Hardware, needed: float) -> InputError:
     # The process's own size varies a little from one start to the next.
     least = f"{math.ceil(HEADROOM * needed / MIB) + 8}MiB"
+    index = plan.indexed_tokens * BYTES_PER_TOKEN * (hardware.device.type == "cpu")
+    remark = ""
+    if index > needed / 10:
+        remark = (
+            f" The corpus index takes {format_bytes(index)} of that, and --recall off has none."
+        )
     if plan.memory_budget is None:
         return InputError(
             f"This run needs at least {least}, but only {format_bytes(ceiling(hardware.device))} "
-            "is free. Free some memory, or lower --d-model, --window or --micro-batch."
+            f"is free.{remark} Free some memory, or lower --d-model, --window or --micro-batch."
         )
     return InputError(
         f"Nothing fits in a --memory-budget of {format_bytes(plan.memory_budget)}. "
-        f"With these settings, the least that would do is --memory-budget {least}."
+        f"With these settings, the least that would do is --memory-budget {least}.{remark}"
     )
 
 

@@ -7,11 +7,15 @@ from fastweight._errors import InputError
 from fastweight._progress import log
 from fastweight._storage.model_folder import StoredModel
 from fastweight._storage.model_paths import StrPath, find_run
-from fastweight._tokens.corpus_index import CorpusIndex, index_folder
-from fastweight._tokens.token_cache import MANIFEST, TokenCache
+from fastweight._tokens.corpus_index import INDEX_FOLDER, CorpusIndex
+from fastweight._tokens.token_cache import MANIFEST, Manifest
 
 CORPUS = "corpus"
 """The index's folder in an exported model."""
+
+
+class _NoCorpusError(InputError):
+    """The corpus is absent, rather than damaged."""
 
 
 def with_recall(model: StoredModel, path: StrPath, recall: str | None) -> StoredModel:
@@ -26,23 +30,33 @@ def with_recall(model: StoredModel, path: StrPath, recall: str | None) -> Stored
         )
     if trained != "corpus" or recall == "document":
         return model
-    corpus = open_corpus_of(model, path, "--recall document")
-    if corpus is None:
-        problem = f"{path} does not hold the corpus that it was trained on"
-        if recall == "corpus":
-            raise InputError(f"{problem}. Give its run folder, or leave out --recall.")
-        log.info("%s, so it recalls only the document.", problem)
-    return dataclasses.replace(model, corpus=corpus)
-
-
-def open_corpus_of(model: StoredModel, path: StrPath, way_without: str) -> CorpusIndex | None:
-    run, digest = find_run(path), model.corpus_digest or ""
     try:
-        if run is not None and (run.data / MANIFEST).exists():
-            return CorpusIndex(index_folder(TokenCache.open(run.data)), digest)
-        return CorpusIndex(Path(path, CORPUS), digest) if Path(path, CORPUS).exists() else None
+        return dataclasses.replace(model, corpus=open_corpus_of(model, path, "--recall document"))
+    except _NoCorpusError:
+        if recall == "corpus":
+            raise
+    log.info("%s does not hold its training corpus, so it recalls only the document.", path)
+    return model
+
+
+def open_corpus_of(model: StoredModel, path: StrPath, way_without: str) -> CorpusIndex:
+    """`way_without` is how the command could do without the corpus, for the messages."""
+    run, folder = find_run(path), Path(path, CORPUS)
+    if not (folder if run is None else run.data / MANIFEST).exists():
+        cure = "Give its run folder"
+        if run is not None:
+            cure = f"`fastweight prepare CORPUS --out {run.path}` brings it back"
+        raise _NoCorpusError(
+            f"{path} does not hold its training corpus. {cure}; {way_without} does without it."
+        )
+    try:
+        if run is not None:
+            folder = run.data / Manifest.read(run.data).folder / INDEX_FOLDER
+        return CorpusIndex(folder, model.corpus_digest or "")
     except InputError as error:
-        cure = "Export it again" if run is None else f"`fastweight train --out {run.path}` mends it"
+        cure = "Get another copy of the folder"
+        if run is not None:
+            cure = f"`fastweight prepare --out {run.path}` mends it"
         raise InputError(
             f"The model's corpus index cannot be used. {error} {cure}; {way_without} does "
             "without it."

@@ -11,14 +11,14 @@ from pathlib import Path
 import numpy as np
 
 from fastweight._errors import InputError
-from fastweight._files import hash_json, write_atomic
+from fastweight._files import file_sha256, hash_json, write_atomic
 from fastweight._progress import Progress, log
 from fastweight._text.documents import Skipped
 from fastweight._text.skip_log import counted
 from fastweight._tokens.shards import cut_into_segments, write_shards
 from fastweight._tokens.split import split
 from fastweight._tokens.spool import Spans, Spool, Texts, total_bytes
-from fastweight._tokens.token_cache import SOURCES, TOKENIZER, VERSION, Manifest
+from fastweight._tokens.token_cache import SHARD_VERSION, SOURCES, TOKENIZER, Manifest
 from fastweight._tokens.tokenizer import Tokenizer, train_tokenizer
 
 MIN_CORPUS_BYTES = 100
@@ -99,7 +99,9 @@ def build(
     # The name stands for all that decides the shards, so any found under it can be trusted.
     order = hashlib.sha256(corpus.texts.keys.data)
     order.update(corpus.val.keys.data if corpus.val else b"")
-    name = hash_json([VERSION, order.hexdigest(), len(corpus.texts.keys), tokenizer.digest, limit])
+    name = hash_json(
+        [SHARD_VERSION, order.hexdigest(), len(corpus.texts.keys), tokenizer.digest, limit]
+    )
     files = folder / f"tokens-{name[:16]}"
     files.mkdir(parents=True, exist_ok=True)
     tokenizer.save(files / TOKENIZER)
@@ -137,6 +139,7 @@ def build(
         capped_at=limit if limit == sum(shard.tokens for shard in train_shards) else None,
         train=train_shards,
         val=val_shards,
+        sources_sha256=file_sha256(files / SOURCES),
     )
 
 

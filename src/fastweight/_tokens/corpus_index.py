@@ -29,6 +29,8 @@ from fastweight._tokens.ngram_index import (
 from fastweight._tokens.token_cache import TokenCache
 
 FORMAT, VERSION, MANIFEST = "fastweight corpus index", 1, "index.json"
+INDEX_FOLDER = "recall"
+"""In the folder of a token cache's shards."""
 MOST_TOKENS = MOST_POSITIONS
 BYTES_PER_TOKEN = 8 * len(ORDERS) + 5
 _ARRAYS = ("keys", "successors", "directory", "pieces", "sources")
@@ -55,10 +57,15 @@ class CorpusIndex:
         keys, successors, directory, self.pieces, self._sources = (
             np.asarray(np.load(path, mmap_mode="r")) for path in paths
         )
-        self.folder, self.ngrams = folder, NgramIndex(keys, successors, 0, directory)
+        self.folder, self._corpus = folder.absolute(), corpus
+        self.ngrams = NgramIndex(keys, successors, 0, directory)
 
     def __deepcopy__(self, memo: object) -> "CorpusIndex":
         return self
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A pickle names the folder. It would otherwise hold the whole corpus."""
+        return CorpusIndex, (self.folder, self._corpus)
 
     def span_of(self, key: int) -> tuple[int, int]:
         """The positions of the source with this hash, which are none if it is not in the corpus."""
@@ -69,13 +76,9 @@ class CorpusIndex:
         return start, stop
 
 
-def index_folder(cache: TokenCache) -> Path:
-    return cache.folder / "recall"
-
-
 def ensure_index(cache: TokenCache, progress: Progress = SILENT) -> CorpusIndex:
     """It follows from the tokens alone, so a damaged one is built again to the same bytes."""
-    folder = index_folder(cache)
+    folder = cache.folder / INDEX_FOLDER
     if folder.exists():
         try:
             return CorpusIndex(folder, cache.digest)
@@ -92,8 +95,13 @@ def ensure_index(cache: TokenCache, progress: Progress = SILENT) -> CorpusIndex:
         write_versioned(staged / MANIFEST, FORMAT, VERSION, {"corpus": cache.digest, **checksums})
     if (pieces["position"] < 0).any():
         log.info(
-            f"The corpus index is full, so recall reaches only the first {len(tokens):,} distinct "
-            f"tokens of the {len(cache.train):,}. The network still trains on them all."
+            f"The corpus index is full with {len(tokens):,} of the {len(cache.train):,} tokens. "
+            "The rest are trained on too, but cannot be recalled from the corpus."
+        )
+    if not cache.has_sources:
+        log.info(
+            "This token cache is from before recall, so a training file that is scored will recall "
+            "its own copy. A run in a new --out folder does not have that fault."
         )
     return CorpusIndex(folder, cache.digest)
 

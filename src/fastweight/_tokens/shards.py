@@ -16,7 +16,7 @@ from fastweight._files import file_sha256, read_versioned, write_atomic, write_v
 from fastweight._progress import log
 from fastweight._tokens.segments import SEGMENT_CHARS
 from fastweight._tokens.spool import Spool
-from fastweight._tokens.token_cache import VERSION, Shard, id_dtype
+from fastweight._tokens.token_cache import SHARD_VERSION, Shard, id_dtype
 from fastweight._tokens.tokenizer import Tokenizer
 
 SHARD_TOKENS = 1 << 23
@@ -89,7 +89,7 @@ def _finished_shards(folder: Path, stream: str) -> Iterator[Shard]:
     for number in itertools.count():
         path = folder / _shard_name(stream, number)
         try:
-            receipt = read_versioned(path.with_suffix(".json"), RECEIPT_FORMAT, VERSION)
+            receipt = read_versioned(path.with_suffix(".json"), RECEIPT_FORMAT, SHARD_VERSION)
             shard = Shard(**receipt["shard"])
             if file_sha256(path) != shard.sha256:
                 return
@@ -110,7 +110,9 @@ def _write_shard(folder: Path, name: str, parts: list[_Encoded]) -> Shard:
     )
     path = folder / name
     write_atomic(path, data)
-    write_versioned(path.with_suffix(".json"), RECEIPT_FORMAT, VERSION, {"shard": asdict(shard)})
+    write_versioned(
+        path.with_suffix(".json"), RECEIPT_FORMAT, SHARD_VERSION, {"shard": asdict(shard)}
+    )
     return shard
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import numpy.typing as npt
 
 from fastweight._errors import InputError
-from fastweight._files import hash_json, read_versioned, write_versioned
+from fastweight._files import file_sha256, hash_json, read_versioned, write_versioned
 from fastweight._text.skip_log import Skipped
 from fastweight._tokens.tokenizer import Tokenizer
 
@@ -20,7 +20,7 @@ MANIFEST = "cache.json"
 TOKENIZER = "tokenizer.json"
 SOURCES = "train-sources.bin"
 FORMAT = "fastweight token cache"
-VERSION = 1
+VERSION, SHARD_VERSION = 2, 1
 MAX_MAPPED_SHARDS = 64  # Each map holds a file descriptor, and macOS allows 256.
 
 
@@ -55,6 +55,8 @@ class Manifest:
     """The limit on training tokens, if it was reached."""
     train: list[Shard]
     val: list[Shard]
+    sources_sha256: str | None = None
+    """Of the file SOURCES, which version 1 does not have."""
 
     def write(self, folder: Path) -> None:
         write_versioned(folder / MANIFEST, FORMAT, VERSION, asdict(self))
@@ -118,6 +120,12 @@ class TokenCache:
         self.tokenizer = _read_tokenizer(folder, manifest)
         self.train = TokenStream(files, manifest.train, id_dtype(self.tokenizer))
         self.val = TokenStream(files, manifest.val, id_dtype(self.tokenizer))
+        self.has_sources = manifest.sources_sha256 is not None
+        sources = files / SOURCES
+        if self.has_sources and not (
+            sources.is_file() and file_sha256(sources) == manifest.sources_sha256
+        ):
+            raise _damaged(sources, "is missing or was changed")
         self.documents = manifest.documents
         self.bytes = manifest.bytes
         """Of all the text read, as UTF-8, even if a limit on tokens left some of it unused."""
@@ -131,15 +139,9 @@ class TokenCache:
 
     def training_sources(self) -> npt.NDArray[np.uint64]:
         """For each document of `train`, the `content_key` of the file or record that it is from."""
-        path, count = self.folder / SOURCES, self.train.documents
-        if not path.is_file():  # An earlier release made the cache. Each is then its own source.
-            return np.arange(count, dtype=np.uint64)
-        if (size := path.stat().st_size) != 8 * count:
-            raise InputError(
-                f"{path} has {size:,} bytes instead of {8 * count:,}. Delete {self.folder}, and "
-                "give the corpus again."
-            )
-        return np.fromfile(path, "<u8")
+        if self.has_sources:
+            return np.fromfile(self.folder / SOURCES, "<u8")
+        return np.arange(self.train.documents, dtype=np.uint64)  # Each is then its own source.
 
     @classmethod
     def open(cls, folder: str | Path) -> Self:

@@ -17,6 +17,8 @@ from fastweight._tokens.ngram_index import MOST_POSITIONS, Marked, NgramIndex, b
 REACH = 1 << 15
 """In one long text, this many tokens before a window are its document. As many after it are hidden,
 and the rest is its corpus."""
+REACHES_IN_A_CORPUS = 8
+"""A small corpus gets a shorter reach, or all of it would be hidden from every window."""
 WITHOUT_CORPUS_ONE_IN = 4
 """So that the same weights work when the model is shared without its corpus."""
 SHORT_REACH_ONE_IN, SHORT_REACHES = 4, [1 << bits for bits in range(5, 14)]
@@ -27,6 +29,7 @@ class WindowRecall:
     def __init__(self, windows: Windows, index: CorpusIndex, plan: Plan) -> None:
         self._windows, self._index, self._seed = windows, index, plan.seed
         self._sees_corpus = plan.recall == "corpus"
+        self._reach = min(REACH, int(index.ngrams.stop / REACHES_IN_A_CORPUS))
         self._start_token = plan.network_shape.start_token
         self._piece_starts = np.ascontiguousarray(index.pieces["in_stream"])
 
@@ -41,7 +44,7 @@ class WindowRecall:
         pieces = self._index.pieces[self._piece_starts.searchsorted(in_stream, side="right") - 1]
         in_piece = in_stream - pieces["in_stream"]
         positions, seen = pieces["position"] + in_piece, np.minimum(in_piece, reach + steps)
-        around = (positions - steps)[..., None] + (-REACH, REACH + windows.size)
+        around = (positions - steps)[..., None] + (-self._reach, self._reach + windows.size)
         hidden = around.clip(pieces["source_span"][..., :1], pieces["source_span"][..., 1:])
         hidden = np.where(sees_corpus[..., None], hidden, (0, corpus.stop))
 
@@ -62,7 +65,9 @@ class WindowRecall:
         number, for_corpus = divmod(number, WITHOUT_CORPUS_ONE_IN)
         number, for_reach = divmod(number, SHORT_REACH_ONE_IN)
         reach = REACH if for_reach else SHORT_REACHES[number % len(SHORT_REACHES)]
-        return self._windows.start(epoch, index), reach, self._sees_corpus and for_corpus > 0
+        sees_corpus = self._sees_corpus and for_corpus > 0
+        reach = min(reach, self._reach) if sees_corpus else reach
+        return self._windows.start(epoch, index), reach, sees_corpus
 
     def _read(self, starts: Sequence[int]) -> Marked:
         """[windows, HISTORY + size]: each window's inputs, after the tokens before it."""

@@ -1,6 +1,7 @@
 """All of the delta mixer between its two projections."""
 
 import functools
+import importlib.util
 from collections.abc import Callable
 from typing import Any
 
@@ -9,11 +10,14 @@ from torch import Tensor
 
 from fastweight._ops.delta_mixer import cpu, portable
 from fastweight._ops.delta_mixer.portable import HEAD_SIZE, TAPS
+from fastweight._ops.delta_rule.cuda import fla_rule
 from fastweight._ops.forms import Forms
 from fastweight._ops.kernels import constant_when_compiled
 from fastweight._ops.triton_support import agrees
 
 __all__ = ["HEAD_SIZE", "TAPS", "mix"]
+
+_Results = tuple[Tensor, Tensor, Tensor]
 
 
 def mix(
@@ -27,30 +31,37 @@ def mix(
     return _FORMS.pick(projected, taps)(projected, taps, gate_bias, resets, history, state)
 
 
-def _on_cuda(*inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _fused(*inputs: Any) -> _Results:
     from fastweight._ops.delta_mixer import cuda
 
-    projected, state = inputs[0], inputs[-1]
+    return cuda.mix(*inputs)
+
+
+_ON_CUDA: dict[str, Callable[..., _Results]] = {
+    "The delta mixer": _fused,
+    "fla": functools.partial(portable.mix, rule=fla_rule),
+    "portable": portable.mix,
+}
+
+
+def _on_cuda(*inputs: Tensor) -> _Results:
+    projected, heads = inputs[0], inputs[-1].shape[1]
     is_training = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
-    if _is_sound(projected.device, projected.dtype, state.shape[1], is_training):
-        return cuda.mix(*inputs)
-    return portable.mix(*inputs)
+    return _ON_CUDA[_chosen(projected.device, projected.dtype, heads, is_training)](*inputs)
 
 
 @constant_when_compiled
-def _is_sound(device: torch.device, dtype: torch.dtype, heads: int, is_training: bool) -> bool:
-    return _check_kernels(device, dtype, heads, is_training)
+def _chosen(device: torch.device, dtype: torch.dtype, heads: int, is_training: bool) -> str:
+    return _first_sound_form(device, dtype, heads, is_training)
 
 
 @functools.cache
-def _check_kernels(device: torch.device, dtype: torch.dtype, heads: int, is_training: bool) -> bool:
+def _first_sound_form(
+    device: torch.device, dtype: torch.dtype, heads: int, is_training: bool
+) -> str:
     """Triton compiles anew for each type and number of heads, so each gets its own check."""
-    from fastweight._ops.delta_mixer import cuda
 
-    def example(generator: torch.Generator) -> list[Tensor]:
-        random = functools.partial(
-            torch.randn, generator=generator, dtype=torch.float32, device="cpu"
-        )
+    def example(random: Callable[..., Tensor]) -> list[Tensor]:
         width, length = heads * HEAD_SIZE, 77
         projected, taps = random(2, length, 4 * width + 2 * heads), random(TAPS, 3 * width)
         # Keys resemble queries, since the output's norm magnifies rounding where q·k is near 0.
@@ -60,7 +71,11 @@ def _check_kernels(device: torch.device, dtype: torch.dtype, heads: int, is_trai
         states = random(2, TAPS - 1, 3 * width), random(2, heads, HEAD_SIZE, HEAD_SIZE)
         return [projected.to(dtype), taps, gate_bias, random(2, length) > 2, *states]
 
-    return agrees("The delta mixer", cuda.mix, portable.mix, example, device, is_training)
+    has_fla = dtype == torch.bfloat16 and importlib.util.find_spec("fla") is not None
+    for name in ("The delta mixer", "fla")[: 1 + has_fla]:
+        if agrees(name, _ON_CUDA[name], portable.mix, example, device, is_training):
+            return name
+    return "portable"
 
 
-_FORMS = Forms[Callable[..., tuple[Tensor, Tensor, Tensor]]](portable.mix, cpu.mix, _on_cuda)
+_FORMS = Forms[Callable[..., _Results]](portable.mix, cpu.mix, _on_cuda)

@@ -9,24 +9,30 @@ from fastweight._ops.forms import Forms
 from fastweight._ops.head import cpu, portable
 from fastweight._ops.head.portable import IGNORED, logit_rows
 from fastweight._ops.linear import matmul
+from fastweight._ops.triton_support import checked_on_first_use
 
 __all__ = ["IGNORED", "head_loss", "logit_rows", "token_losses"]
 
 _Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-def _forms(chunked: Callable[..., Tensor], on_cpu: _Loss) -> Forms[_Loss]:
-    def on_cuda(*inputs: Tensor) -> Tensor:
-        from fastweight._ops.head import cuda
+def _on_cuda(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
+    from fastweight._ops.head import cuda
 
-        return chunked(*inputs, cuda.LOSS)
-
-    plain = portable.ChunkedLoss(matmul, portable.cross_entropy)
-    return Forms(functools.partial(chunked, form=plain), on_cpu, on_cuda)
+    return portable.head_loss(hidden, head, targets, cuda.LOSS)
 
 
-_SUM = _forms(portable.head_loss, cpu.head_loss)
-_EACH = _forms(portable.token_losses, cpu.token_losses)
+def _example(random: Callable[..., Tensor]) -> list[Tensor]:
+    return [random(70, 16), random(512, 16), (30 * random(70)).long().abs()]
+
+
+_PLAIN = portable.ChunkedLoss(matmul, portable.cross_entropy)
+_SUM = Forms[_Loss](
+    functools.partial(portable.head_loss, form=_PLAIN),
+    cpu.head_loss,
+    checked_on_first_use("The loss", _on_cuda, portable.head_loss, _example),
+)
+_EACH = Forms[_Loss](functools.partial(portable.token_losses, form=_PLAIN), cpu.token_losses)
 
 
 def head_loss(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:

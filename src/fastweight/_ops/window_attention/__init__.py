@@ -1,6 +1,7 @@
 """All of the attention mixer between its two projections."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -37,10 +38,7 @@ def _is_sound(device: torch.device, dtype: torch.dtype, heads: int, size: int) -
 
     length, window = 150, 100
 
-    def example(generator: torch.Generator) -> list[Tensor]:
-        random = functools.partial(
-            torch.randn, generator=generator, dtype=torch.float32, device="cpu"
-        )
+    def example(random: Callable[..., Tensor]) -> list[Tensor]:
         return [
             random(2, length, 4, heads, size).to(dtype),
             random(heads, size),
