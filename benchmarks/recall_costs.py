@@ -33,7 +33,8 @@ def kept_share(with_recall: Callable[[], float], without: Callable[[], float]) -
 
 def training_speed(run: Path) -> float:
     """Over a few more steps of a paused run."""
-    ends, step = [], command("info", run)["step"] + WARM_UP_STEPS + TIMED_STEPS + 1
+    done = (run / "metrics.jsonl").read_text().count("\n")
+    ends, step = [], done + WARM_UP_STEPS + TIMED_STEPS + 1
     fastweight.train(
         out=run,
         stop_after=step,
@@ -51,8 +52,11 @@ def measure_training(corpus: Path, length: tuple) -> dict:
         plan = json.loads((planned / "fastweight-run.json").read_text())["plan"]
         settings = {name: plan["shape"][name] for name in ("d_model", "layers", "vocab_size")}
         settings |= {name: plan[name] for name in ("window", "batch_size", "dropout")}
+        (test := Path(folder, "val.txt")).write_text("Each pause evaluates, so this is short.")
         for run in (on, off):
-            fastweight.train(corpus, run, recall=run.name, steps=10**4, stop_after=1, **settings)
+            fastweight.train(
+                corpus, run, recall=run.name, steps=10**4, stop_after=1, val=test, **settings
+            )
         return settings | kept_share(lambda: training_speed(on), lambda: training_speed(off))
 
 

@@ -8,7 +8,7 @@
 namespace fastweight {
 
 constexpr int kOrders = 6, kSlots = 2 * kOrders, kCandidates = 16, kSummary = 3 * kSlots + 4;
-constexpr int kFromDocument = 16, kFromCorpus = 32;
+constexpr int kFromDocument = 16, kFromCorpus = 32, kFromNgrams = 12;
 constexpr int kRecent = 256, kHistory = 2048;
 
 struct Hit {

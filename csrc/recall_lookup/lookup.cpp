@@ -33,6 +33,23 @@ struct Bounds {
 
 Token unmarked(Token token) { return std::max(token, ~token); }
 
+struct Spelling {
+  Key ending, scale;
+};
+
+Key as_key(Key hash) { return hash * kMultiplier >> (64 - kHashBits) << kPositionBits; }
+
+// The hash of the word that the text ends with at `last`, or 0 if it ends with none.
+Key word_hash(const Token* last, Index earlier, const Spelling* spelling, Index vocab) {
+  Key hash = 0, scale = 1;
+  for (Index back = 0; scale && back < kOrderOfRow[0] && back <= earlier; ++back) {
+    if (last[-back] < 0 || last[-back] >= vocab) break;
+    hash += scale * spelling[last[-back]].ending;
+    scale *= spelling[last[-back]].scale;
+  }
+  return hash;
+}
+
 // The keys of the n-grams that end at `last`, before which the row has `earlier` tokens.
 void ngram_keys(const Token* last, Index earlier, Key keys[kOrders][kBlock], Index column) {
   Key running = 0;
@@ -42,8 +59,7 @@ void ngram_keys(const Token* last, Index earlier, Key keys[kOrders][kBlock], Ind
     running = (running + (reaches ? Key(unmarked(token)) + 1 : 0)) * kMultiplier;
     running ^= running >> 32;
     reaches &= token >= 0;
-    if (order == kOrderOfRow[row])
-      keys[row--][column] = running * kMultiplier >> (64 - kHashBits) << kPositionBits;
+    if (order == kOrderOfRow[row]) keys[row--][column] = as_key(running);
   }
 }
 
@@ -166,11 +182,12 @@ unsigned places_of(Token token, const Token* candidates) {
 // Adds a slot's occurrences to the evidence of one position.
 void tally(const Occurrences& found, int slot, Token* candidates, int& filled, Hit (*hits)[kSlots],
            float* summary) {
+  const int room = slot < kSlots - 2 ? kFromNgrams : kCandidates;
   int most = 0;
   for (int i = 0; i < found.counted; ++i) {
     const Token token = *found.successors[i];
     const int place = __builtin_ctz(places_of(token, candidates) | 1 << filled);
-    if (place == kCandidates) continue;
+    if (place == room) continue;
     if (place == filled) candidates[filled++] = token;
     Hit& hit = hits[place][slot];
     if (slot % 2 == 0 && !hit.count)
@@ -228,7 +245,8 @@ class RecentTokens {
 }  // namespace
 
 // `indexes` holds the corpus, which may be empty, and then the parts of the document.
-EXPORT void recall_look_up(Index threads, Index rows, Index width, Index length, Index index_count,
+EXPORT void recall_look_up(Index threads, Index rows, Index width, Index length, Index vocab,
+                           const Spelling* spelling, Index index_count,
                            const NgramIndex* indexes, const Token* tokens, const Bounds* all_bounds,
                            Token (*candidates)[kCandidates], Hit (*hits)[kCandidates][kSlots],
                            float (*summary)[kSummary], Token (*recent)[kRecent]) {
@@ -238,7 +256,11 @@ EXPORT void recall_look_up(Index threads, Index rows, Index width, Index length,
     const Index count = std::min(kBlock, length - first), earlier = width - length + first;
     const Token* const own = tokens + row * width + earlier;
     Key keys[kOrders][kBlock];
-    for (Index t = 0; t < count; ++t) ngram_keys(own + t, earlier + t, keys, t);
+    for (Index t = 0; t < count; ++t) {
+      ngram_keys(own + t, earlier + t, keys, t);
+      if (const Key word = word_hash(own + t, earlier + t, spelling, vocab))
+        keys[kOrders - 1][t] = as_key(word);
+    }
 
     for (Index t = 0; t < count && indexes[0].directory; ++t)
       for (int order = 0; order < kOrders; ++order)

@@ -1,3 +1,5 @@
+import types
+
 import numpy as np
 import pytest
 import torch
@@ -7,8 +9,10 @@ from hypothesis import strategies as st
 import fastweight
 from fastweight._inference.generation.sampling import Sampling, sample
 from fastweight._inference.generation.text_stream import TextStream
+from fastweight._inference.generation.token_healing import TokenHealer
 from fastweight._model.decoder import TorchDecoder
 from fastweight._ops.decode import TokenStep
+from fastweight._tokens.tokenizer import train_tokenizer
 from support import axiom
 from support.forms import INSTRUCTION_SETS, using_kernels
 from support.models import prose, random_model, stored, tokenizer, trained_model
@@ -148,3 +152,18 @@ def test_a_temperature_beyond_float32_draws_evenly():
     model = trained_model()
     hot, hotter = (model.generate(seed=0, max_tokens=9, temperature=t) for t in (1e20, 1e300))
     assert hot == hotter
+
+
+def test_a_healed_token_may_begin_inside_one_of_the_prompts():
+    tokenizer = train_tokenizer(["sys\n" * 50 + "stem\n" * 90 + "sy\n" * 99], 262)
+    (sys,), (sy,), (stem,) = map(tokenizer.encode, ("sys", "sy", "stem"))
+
+    def predict(ahead):
+        logits = torch.zeros(1 + len(ahead), tokenizer.vocab_size)
+        logits[0, sy], logits[1:, stem] = 20, 20
+        return logits, None
+
+    healer = TokenHealer(tokenizer)
+    assert healer.count_unsure([sys]) == 1
+    healed = healer.heal(types.SimpleNamespace(predict=predict), [sys], np.argmax)
+    assert healed == ([sy, stem], b"tem")

@@ -19,7 +19,14 @@ from support.forms import (
     using_kernels,
     using_threads,
 )
-from support.recall import assert_same_evidence, defined_evidence, index_of, some_evidence
+from support.recall import (
+    SPELLING,
+    VOCABULARY,
+    assert_same_evidence,
+    defined_evidence,
+    index_of,
+    some_evidence,
+)
 
 each_form = pytest.mark.parametrize("choice", ["off", *INSTRUCTION_SETS])
 
@@ -49,7 +56,11 @@ def test_the_lookup_is_its_definition_however_the_text_arrives(
     choice, text, corpus, sizes, first, count
 ):
     hidden = range(len(corpus) - 1)[first : first + count] or range(0)
-    expected, memory, start = defined_evidence(text, None, corpus, hidden), DocumentMemory(), 0
+    expected, memory, start = (
+        defined_evidence(text, None, corpus, hidden),
+        DocumentMemory(SPELLING),
+        0,
+    )
     with using_kernels(choice):
         for size in (*sizes, len(text)):
             block = np.array(text[start : start + size + 1], np.int32)
@@ -70,10 +81,12 @@ def test_far_into_a_text_and_past_what_was_written(choice, alphabet, unwritten):
     written, count = len(text) - unwritten, min(3, unwritten + 1)
     with using_kernels(choice):
         found = look_up(
-            DocumentMemory().write(text[:written]).ahead(text[written - 1 :], count, None)
+            DocumentMemory(SPELLING).write(text[:written]).ahead(text[written - 1 :], count, None)
         )
     for back in range(count):
-        expected = reference.look_up(text[: len(text) - back].tolist(), written, [])
+        expected = reference.look_up(
+            text[: len(text) - back].tolist(), written, [], vocabulary=VOCABULARY
+        )
         assert_same_evidence(found.map(lambda each, back=back: each[0, -1 - back]), expected)
 
 
@@ -84,6 +97,13 @@ def test_the_definition_on_an_example():
     in_document, in_corpus = evidence.hits[2, -2:].tolist()
     assert (in_document, in_corpus) == ([1, 2, 1, 3], [1, 2, 0, 0])
     assert evidence.recent[:6].tolist() == [5, 8, 7, 6, 0, -1]
+
+
+def test_a_word_is_found_again_however_it_was_cut_into_tokens():
+    # " a" "a" is followed by "b". Then comes "(" "aa", which shares no token with it.
+    document = [-1, 2, 1, 5, 4, 3]
+    assert reference.look_up(document, 6, [], vocabulary=VOCABULARY).candidates[0] == 5
+    assert reference.look_up(document, 6, []).candidates[0] == -1
 
 
 @each_type

@@ -15,6 +15,7 @@ from fastweight._tokens.spool import content_key
 from fastweight._train import window_recall
 from fastweight._train.window_recall import WindowRecall
 from support.caches import prepare
+from support.models import vocabulary_of
 from support.recall import assert_same_evidence, defined_evidence
 
 LETTERS = "abcdefghijklmnopqrstuvwxyz"
@@ -37,7 +38,7 @@ def recall_of(cache, size=32, mode="corpus"):
     shape = types.SimpleNamespace(start_token=cache.tokenizer.start_token)
     plan = types.SimpleNamespace(seed=0, recall=mode, network_shape=shape)
     windows = Windows(cache.train, size, 0)
-    return WindowRecall(windows, ensure_index(cache), plan), windows
+    return WindowRecall(windows, ensure_index(cache), cache.tokenizer.spelling, plan), windows
 
 
 def share_given_away(cache):
@@ -75,6 +76,7 @@ def test_windows_find_what_the_definition_does(tmp_path, monkeypatch, caplog, mo
             None,
             corpus,
             range(*index.span_of(content_key([text]))),
+            vocabulary_of(cache.tokenizer),
         )
         for text in texts
     ]

@@ -107,7 +107,10 @@ def test_loss_by_position_matches_plain_forward_passes(finished, monkeypatch):
         for first in range(0, len(ids), length)
     ]
     assert len(passages) > len(VALIDATION)
-    losses = [plain_losses(model.network, [tokenizer.start_token, *ids]) for ids in passages]
+    losses = [
+        plain_losses(model.network, [tokenizer.start_token, *ids], spelled_by=tokenizer)
+        for ids in passages
+    ]
     ends, found = loss_by_position(model, TokenCache.open(finished / "data"))
     assert ends.tolist() == [4, 8, 16, 32, 64, 128, 256]
     for start, end, bits in zip([0, *map(int, ends)], map(int, ends), found, strict=False):

@@ -35,7 +35,12 @@ def tokenizer():
 
 
 def stored(network):
+    network.learn_spelling(tokenizer().spelling)
     return StoredModel(network.eval(), tokenizer(), 32, weights_digest(network.stored_tensors()))
+
+
+def vocabulary_of(tokenizer):
+    return [tokenizer.token_bytes(id) for id in range(tokenizer.vocab_size)]
 
 
 def random_model(seed=0, **options):
@@ -70,13 +75,15 @@ def save(model, folder):
 
 
 @torch.no_grad()
-def plain_logits(network, ids, written=None, corpus=()):
+def plain_logits(network, ids, written=None, spelled_by=None):
     """From one ordinary forward pass. Recall goes by its definition, and sees `written` tokens."""
     evidence = None
     if network.recall_mode != "off":
         marked = [~id if id == network.shape.start_token else id for id in ids]
         marked[0] = ~ids[0]
-        evidence = defined_evidence(marked, written, corpus)
+        evidence = defined_evidence(
+            marked, written, vocabulary=vocabulary_of(spelled_by or tokenizer())
+        )
     features = network(torch.tensor([ids]), evidence=evidence)[0]
     with using_kernels("off"):
         return network.logits(features[0])

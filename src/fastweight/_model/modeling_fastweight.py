@@ -93,11 +93,12 @@ class FastweightForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[m
 
     @functools.cached_property
     def _corpus_index(self) -> NgramIndex | None:
-        if not self.config.corpus_tokens:
+        if self.network.recall is None or not self.config.corpus_tokens:
             return None
         tokens = self.corpus.cpu()
         marked = tokens.where(tokens != self.network.shape.start_token, ~tokens)
-        return build_index(torch.cat([marked, marked[:1]]).numpy(), len(tokens))
+        spelling = self.network.recall.spelling.cpu().numpy()
+        return build_index(torch.cat([marked, marked[:1]]).numpy(), len(tokens), spelling)
 
     def generate(self, inputs: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:
         prompt = kwargs.get("input_ids") if inputs is None else inputs
@@ -138,7 +139,8 @@ class FastweightForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[m
 
         evidence = recalled = None
         if self.network.recall is not None:
-            rows = (cache and cache.recalled) or [RowMemory()] * len(input_ids)
+            empty = RowMemory(self.network.recall.empty_document())
+            rows = (cache and cache.recalled) or [empty] * len(input_ids)
             columns = length if prompt_length is None else prompt_length - (total - length)
             marked = input_ids.where(~resets, ~input_ids)
             evidence, recalled = recall_batch(marked, real, columns, rows, self._corpus_index)

@@ -12,11 +12,13 @@ from torch import Tensor, nn
 
 from fastweight._errors import InputError
 from fastweight._model.decoder import CapturedDecoder, Decoder, TorchDecoder
+from fastweight._model.recall.document_memory import DocumentMemory
 from fastweight._model.shape import Shape
 from fastweight._model.state import State, flatten_state, unflatten_state
 from fastweight._ops.head import IGNORED, head_loss, token_losses
 from fastweight._ops.recall_lookup import Evidence
 from fastweight._optim.sharding import copy_whole_into
+from fastweight._tokens.ngram_index import Spelling
 
 Features = Any
 """A tensor, or something else that can be indexed by batch and position as one can."""
@@ -111,6 +113,13 @@ class Network(nn.Module, abc.ABC):
     def recall_mode(self) -> str:
         """The most that it can recall: corpus, document or off."""
         return "off"
+
+    def empty_document(self) -> DocumentMemory | None:
+        """Recall's memory before anything is read, if the network has recall."""
+        return None
+
+    def learn_spelling(self, spelling: Spelling) -> None:
+        """Tell a new network how its tokens are spelled, which recall needs to find words."""
 
     def log_probs(self, features: Features) -> Tensor:
         logits = self.logits(features)

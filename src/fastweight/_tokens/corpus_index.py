@@ -22,6 +22,7 @@ from fastweight._tokens.ngram_index import (
     ORDERS,
     Marked,
     NgramIndex,
+    Spelling,
     directory_row,
     ngram_keys,
     unmarked,
@@ -87,7 +88,10 @@ def ensure_index(cache: TokenCache, progress: Progress = SILENT) -> CorpusIndex:
             shutil.rmtree(folder)
     with progress.task("Indexing", None), staged_folder(folder) as staged:
         tokens, pieces, sources = _lay_out(cache)
-        np.save(staged / "directory.npy", _write_keys(staged / "keys.npy", tokens))
+        np.save(
+            staged / "directory.npy",
+            _write_keys(staged / "keys.npy", tokens, cache.tokenizer.spelling),
+        )
         np.save(staged / "successors.npy", np.roll(unmarked(tokens), -1))
         np.save(staged / "pieces.npy", pieces)
         np.save(staged / "sources.npy", sources)
@@ -155,7 +159,7 @@ def _lay_out(cache: TokenCache) -> tuple[Marked, npt.NDArray[Any], npt.NDArray[A
     return np.concatenate([kept[each] for each in order]), pieces, sources
 
 
-def _write_keys(path: Path, tokens: Marked) -> npt.NDArray[np.int32]:
+def _write_keys(path: Path, tokens: Marked, spelling: Spelling) -> npt.NDArray[np.int32]:
     """A row at a time, so that memory holds only a sixth of them. Returns their directory."""
     keys, directory = np.empty(len(tokens), "<i8"), []
     with path.open("wb") as file:
@@ -164,7 +168,7 @@ def _write_keys(path: Path, tokens: Marked) -> npt.NDArray[np.int32]:
         for order in ORDERS:
             for start in range(0, len(keys), _HASHED_AT_ONCE):
                 stop = min(start + _HASHED_AT_ONCE, len(keys))
-                found = ngram_keys(tokens[max(0, start - order) : stop], stop - start)
+                found = ngram_keys(tokens[max(0, start - ORDERS[0]) : stop], stop - start, spelling)
                 hashes = next(hashes for row, hashes in found if ORDERS[row] == order)
                 keys[start:stop] = hashes | np.arange(start, stop)
             keys.sort()

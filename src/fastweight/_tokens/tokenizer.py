@@ -15,6 +15,7 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 from fastweight._errors import InputError
 from fastweight._files import hash_json, write_atomic
 from fastweight._progress import log
+from fastweight._tokens.ngram_index import Spelling, spelling_of
 from fastweight._tokens.segments import GPT2_BOUNDARY, SEGMENT_CHARS, WORD_BOUNDARY, by_line, cut_at
 
 END_OF_TEXT = "<|endoftext|>"
@@ -154,6 +155,10 @@ class Tokenizer:
     @functools.cached_property
     def byte_lengths(self) -> npt.NDArray[np.int64]:
         return np.array([len(token) for token in self._bytes_by_id], dtype=np.int64)
+
+    @functools.cached_property
+    def spelling(self) -> Spelling:
+        return spelling_of(self._bytes_by_id)
 
     def decode(self, ids: Iterable[int]) -> str:
         """Special tokens give no text, and an incomplete character gives U+FFFD."""

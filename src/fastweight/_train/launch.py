@@ -197,7 +197,10 @@ def _build(
         network.start_from(model.network, Path(plan.init_from))
     spans = document_spans(cache.val, network)
     windows = Windows(cache.train, plan.window, plan.seed)
-    recall = None if index is None else WindowRecall(windows, index, plan)
+    recall = None
+    if index is not None:
+        network.learn_spelling(cache.tokenizer.spelling)
+        recall = WindowRecall(windows, index, cache.tokenizer.spelling, plan)
     corpus = index if plan.recall == "corpus" else None
     validation = Validation(cache.val, spans, cache.tokenizer.byte_lengths, corpus)
     best = BestFolder(run, plan, cache.tokenizer, group)

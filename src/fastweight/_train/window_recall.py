@@ -12,7 +12,7 @@ from fastweight._ops.recall_lookup import HISTORY, Evidence, Query, look_up
 from fastweight._order.windows import Windows, derive_seed
 from fastweight._plan.plan import Plan
 from fastweight._tokens.corpus_index import CorpusIndex
-from fastweight._tokens.ngram_index import MOST_POSITIONS, Marked, NgramIndex, build_index
+from fastweight._tokens.ngram_index import MOST_POSITIONS, Marked, NgramIndex, Spelling, build_index
 
 REACH = 1 << 15
 """In one long text, this many tokens before a window are its document. As many after it are hidden,
@@ -26,7 +26,10 @@ SHORT_REACH_ONE_IN, SHORT_REACHES = 4, [1 << bits for bits in range(5, 14)]
 
 
 class WindowRecall:
-    def __init__(self, windows: Windows, index: CorpusIndex, plan: Plan) -> None:
+    def __init__(
+        self, windows: Windows, index: CorpusIndex, spelling: Spelling, plan: Plan
+    ) -> None:
+        self._spelling = spelling
         self._windows, self._index, self._seed = windows, index, plan.seed
         self._sees_corpus = plan.recall == "corpus"
         self._reach = min(REACH, int(index.ngrams.stop / REACHES_IN_A_CORPUS))
@@ -52,12 +55,12 @@ class WindowRecall:
         if (is_left_out := pieces["position"] < 0).any():
             # The corpus index has no room for these, so their rows of context are indexed here.
             has_some = is_left_out.any(1)
-            document += _index_rows(tokens[has_some], corpus.stop)
+            document += _index_rows(tokens[has_some], self._spelling, corpus.stop)
             row_starts = corpus.stop + (has_some.cumsum()[:, None] - 1) * tokens.shape[1]
             positions = np.where(is_left_out, row_starts + HISTORY + steps, positions)
             seen = np.where(is_left_out, np.minimum(seen, HISTORY + steps), seen)
         bounds = np.dstack([positions, positions - seen, positions, hidden])
-        return Query(tokens, bounds, document, corpus)
+        return Query(tokens, bounds, document, corpus, self._spelling)
 
     def _draw(self, epoch: int, index: int) -> tuple[int, int, bool]:
         """A window's start, how far back it sees, and whether it sees the corpus."""
@@ -83,8 +86,11 @@ class WindowRecall:
         return np.invert(tokens, out=tokens, where=opens)
 
 
-def _index_rows(tokens: Marked, first: int) -> list[NgramIndex]:
+def _index_rows(tokens: Marked, spelling: Spelling, first: int) -> list[NgramIndex]:
     joined = np.append(tokens, tokens[0, 0])
     stops = [*range(MOST_POSITIONS, tokens.size, MOST_POSITIONS), tokens.size]
     spans = zip([0, *stops], stops, strict=False)
-    return [build_index(joined[: stop + 1], stop - start, first + start) for start, stop in spans]
+    return [
+        build_index(joined[: stop + 1], stop - start, spelling, first + start)
+        for start, stop in spans
+    ]

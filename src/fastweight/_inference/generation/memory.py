@@ -15,7 +15,6 @@ from fastweight._errors import InputError
 from fastweight._files import expand_home, hash_json, may_replace
 from fastweight._inference.scoring.scorer import Scorer
 from fastweight._model.digest import weights_digest
-from fastweight._model.recall.document_memory import DocumentMemory
 from fastweight._model.state import flatten_state
 from fastweight._optim.optimizer_state import optimizer_tensors, restore_optimizer
 from fastweight._progress import Progress
@@ -124,7 +123,7 @@ def load_memory(path: Path, stored: StoredModel) -> Memory:
     scorer.pending = tensors["pending"].numpy()
     if scorer.document is not None:
         text, first = tensors["text"].numpy(), int(tensors["text_position"])
-        scorer.document = DocumentMemory.from_text(text, first, stored.network.shape.start_token)
+        scorer.document = scorer.document.with_text(text, first, stored.network.shape.start_token)
     tensors = {name: tensor.to(stored.network.device) for name, tensor in tensors.items()}
     if state := _within("state", tensors):
         try:

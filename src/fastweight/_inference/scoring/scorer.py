@@ -55,7 +55,7 @@ class Scorer:
         self.network = self.evaluator.network if self.evaluator else network
         self.state: State = None
         self.corpus = corpus
-        self.document = None if network.recall_mode == "off" else DocumentMemory()
+        self.document = network.empty_document()
         """Recall's memory of the same tokens as are in `state`."""
         self._hidden = np.empty((0, 2), np.int64)
         self.pending: Ids = np.empty(0, np.int64)

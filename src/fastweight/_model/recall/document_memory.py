@@ -6,7 +6,14 @@ import numpy as np
 import numpy.typing as npt
 
 from fastweight._ops.recall_lookup import HISTORY, Evidence, Query, look_up
-from fastweight._tokens.ngram_index import ORDERS, Marked, NgramIndex, build_index, merge_indexes
+from fastweight._tokens.ngram_index import (
+    ORDERS,
+    Marked,
+    NgramIndex,
+    Spelling,
+    build_index,
+    merge_indexes,
+)
 
 CAPACITY = 1 << 20
 """At least this many of a document's latest tokens are recalled."""
@@ -26,6 +33,7 @@ class DocumentMemory:
     Positions count from the start of the first document, and run on through the later ones.
     """
 
+    spelling: Spelling
     indexes: tuple[NgramIndex, ...] = ()
     """From the oldest and largest to the latest and smallest."""
     history: Marked = dataclasses.field(default_factory=lambda: np.empty(0, np.int32))
@@ -54,7 +62,9 @@ class DocumentMemory:
         bounds[..., 0] = bounds[..., 2] = positions
         bounds[..., 1], bounds[..., 3:] = np.maximum(starts, earliest_recalled(positions)), hidden
         context = np.concatenate([self.history, tokens[:count]])
-        return look_up(Query(context[None], bounds, after.indexes, corpus)), after._compact()
+        return look_up(
+            Query(context[None], bounds, after.indexes, corpus, self.spelling)
+        ), after._compact()
 
     def ahead(self, tokens: Marked, count: int, corpus: NgramIndex | None) -> Query:
         """The query for the last `count` of some tokens that follow, and are not written."""
@@ -63,7 +73,9 @@ class DocumentMemory:
         has_opened = np.logical_or.accumulate(tokens < 0)[-count:]
         bounds[..., 1], bounds[..., 2] = np.where(has_opened, self.stop, self.earliest), self.stop
         context = np.concatenate([np.full(HISTORY, -1, np.int32), self.history, tokens])
-        return Query(context[None, 1 - HISTORY - count :], bounds, self.indexes, corpus)
+        return Query(
+            context[None, 1 - HISTORY - count :], bounds, self.indexes, corpus, self.spelling
+        )
 
     def write(self, tokens: Marked) -> "DocumentMemory":
         """The last token is only a successor, so the next tokens must begin with it again."""
@@ -74,7 +86,8 @@ class DocumentMemory:
             return self
         joined, openers = np.concatenate([self.history, tokens]), np.flatnonzero(tokens[:-1] < 0)
         return DocumentMemory(
-            (*self.indexes, build_index(joined, count, self.stop)),
+            self.spelling,
+            (*self.indexes, build_index(joined, count, self.spelling, self.stop)),
             joined[:-1][-HISTORY:].copy(),
             self.stop + int(openers[-1]) if len(openers) else self.start,
             self.stop + count,
@@ -85,16 +98,15 @@ class DocumentMemory:
         return max(self.start, int(earliest_recalled(self.stop)))
 
     def text(self) -> tuple[Marked, int]:
-        """The tokens from which `from_text` makes it again, and the position of the first."""
+        """The tokens from which `with_text` makes it again, and the position of the first."""
         first = max(self.start + 1, self.earliest - ORDERS[0])
         parts = [index.successors[max(0, first - 1 - index.first) :] for index in self.indexes]
         return np.concatenate([np.empty(0, np.int32), *parts]), first
 
-    @classmethod
-    def from_text(cls, tokens: Marked, first: int, start_token: int) -> "DocumentMemory":
+    def with_text(self, tokens: Marked, first: int, start_token: int) -> "DocumentMemory":
         """If the document's start has dropped out, the opener stands where no lookup reaches."""
         tokens = np.insert(tokens, 0, ~start_token)
-        memory = cls(start=first - 1, stop=first - 1)
+        memory = DocumentMemory(self.spelling, start=first - 1, stop=first - 1)
         for start in range(0, len(tokens), _PART):
             memory = memory.write(tokens[start : start + _PART + 1])
         return memory

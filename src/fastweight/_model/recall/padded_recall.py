@@ -13,7 +13,7 @@ from fastweight._tokens.ngram_index import Marked, NgramIndex
 
 
 class RowMemory(NamedTuple):
-    document: DocumentMemory = DocumentMemory()
+    document: DocumentMemory
     unwritten: Marked = np.empty(0, np.int32)
     """The prompt's last token, and all that were generated after it."""
 

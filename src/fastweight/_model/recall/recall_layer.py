@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastweight._model.recall.document_memory import DocumentMemory
 from fastweight._model.shape import Shape
 from fastweight._ops.linear import linear
 from fastweight._ops.recall_blend import FEATURES, blend
@@ -12,6 +13,8 @@ from fastweight._ops.recall_lookup import SUMMARY, Evidence
 
 
 class RecallLayer(nn.Module):
+    spelling: Tensor
+
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.trust = nn.Parameter(torch.zeros(FEATURES))
@@ -19,6 +22,7 @@ class RecallLayer(nn.Module):
         scale = 0.3 * shape.d_model**-0.5
         self.context = nn.Parameter(scale * torch.randn(HIDDEN + 1, shape.d_model))
         self.gate = nn.Parameter(new_gate_weights(shape.vocab_size))
+        self.register_buffer("spelling", torch.zeros(shape.vocab_size, 2, dtype=torch.int64))
 
     @torch.no_grad()
     def make_neutral(self) -> None:
@@ -28,6 +32,9 @@ class RecallLayer(nn.Module):
     def forward(self, embedding: Tensor, evidence: Evidence) -> Tensor:
         """What is added to the embeddings of the tokens."""
         return linear(blend(embedding, self.trust, evidence), self.into)
+
+    def empty_document(self) -> DocumentMemory:
+        return DocumentMemory(self.spelling.cpu().numpy())
 
     def extend_head(self, head: Tensor) -> Tensor:
         """The head as the gate's operations take it."""

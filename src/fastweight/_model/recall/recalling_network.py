@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fastweight._model.decoder import Decoder, Logits, join_states
 from fastweight._model.network import Network, Role
+from fastweight._model.recall.document_memory import DocumentMemory
 from fastweight._model.recall.recall_layer import RecallLayer
 from fastweight._model.state import State
 from fastweight._model.ttt import TTTNetwork
@@ -17,6 +18,7 @@ from fastweight._ops.decode import AddedInput, TokenStep
 from fastweight._ops.recall_blend import bind_blend
 from fastweight._ops.recall_gate import bind_gate, gated_loss, gated_token_losses, log_probs
 from fastweight._ops.recall_lookup import Evidence, no_evidence
+from fastweight._tokens.ngram_index import Spelling
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +39,12 @@ class RecallingNetwork(TTTNetwork):
 
     def trained_roles(self) -> dict[str, Role]:
         return super().trained_roles() | {"recall.into": Role.MATRIX}
+
+    def empty_document(self) -> DocumentMemory:
+        return self.recall.empty_document()
+
+    def learn_spelling(self, spelling: Spelling) -> None:
+        self.recall.spelling.copy_(torch.from_numpy(spelling))
 
     def start_from(self, base: Network, source: Path) -> None:
         super().start_from(base, source)

@@ -48,7 +48,8 @@ def bind(query: Query, evidence: Evidence) -> Callable[[], None]:
     check("bounds", bounds, (rows, length, 5), torch.int64)
     check_evidence((rows, length), *evidence)
     table = torch.from_numpy(np.array([_row(each) for each in (query.corpus, *query.document)]))
-    sizes = (rows, width, length, len(table))
+    vocab = len(query.spelling)
+    sizes = (rows, width, length, vocab, _address(query.spelling, np.int64, vocab, 2), len(table))
     return kernels.bind("recall_look_up", *sizes, table, tokens, bounds, *evidence, keep=query)
 
 

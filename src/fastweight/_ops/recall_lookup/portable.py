@@ -16,13 +16,15 @@ from fastweight._tokens.ngram_index import (
     ORDERS,
     Marked,
     NgramIndex,
+    Spelling,
     ngram_keys,
     unmarked,
 )
 
 # csrc/common/recall.h repeats these. Trained weights depend on every one of them.
 SLOTS = 2 * len(ORDERS)
-CANDIDATES = 16
+CANDIDATES, FROM_NGRAMS = 16, 12
+"""Only the word's two slots fill the last places, or the corpus would crowd out recent names."""
 FROM_DOCUMENT, FROM_CORPUS = 16, 32
 """The most occurrences that a slot counts."""
 RECENT, HISTORY = 256, 2048
@@ -41,6 +43,7 @@ class Query(NamedTuple):
     document: Sequence[NgramIndex]
     """In the order of their positions."""
     corpus: NgramIndex | None
+    spelling: Spelling
 
 
 class Evidence(NamedTuple):
@@ -99,16 +102,18 @@ def look_up(query: Query) -> Evidence:
     candidates, hits, summary, recent = (each.numpy() for each in evidence)
     position, start, stop, *hidden = query.bounds.reshape(-1, 5).T
     slots = []
-    for row, keys in sorted(ngram_keys(query.tokens, length), key=lambda pair: pair[0]):
+    for row, keys in sorted(
+        ngram_keys(query.tokens, length, query.spelling), key=lambda pair: pair[0]
+    ):
         slots.append(_in_document(query.document, row, keys.ravel(), start, stop))
         slots.append(_in_corpus(query.corpus, row, keys.ravel(), *hidden))
 
-    unplaced, every = np.hstack([slot.successors for slot in slots]), np.arange(len(position))
-    for place in range(CANDIDATES):
-        candidates[:, place] = unplaced[every, (unplaced >= 0).argmax(1)]
-        unplaced[unplaced == candidates[:, place, None]] = -1
+    early = _first_distinct([slot.successors for slot in slots[:-2]], FROM_NGRAMS)
+    candidates[:] = _first_distinct([early, *(slot.successors for slot in slots[-2:])], CANDIDATES)
+    early = np.pad(early, ((0, 0), (0, CANDIDATES - FROM_NGRAMS)), constant_values=-1)
     for slot, (total, successors, positions) in enumerate(slots):
-        matches = (successors[:, None] == candidates[..., None]) & (candidates[..., None] >= 0)
+        placed = (early if slot < SLOTS - 2 else candidates)[..., None]
+        matches = (successors[:, None] == placed) & (placed >= 0)
         count, counted = matches.sum(2), (successors >= 0).sum(1, keepdims=True)
         hits[:, :, slot, 0], hits[:, :, slot, 1] = count, counted * (count > 0)
         if positions is not None:
@@ -128,6 +133,15 @@ def look_up(query: Query) -> Evidence:
             listed = list(dict.fromkeys(reversed(written)))[:RECENT]
             recent[at, : len(listed)] = listed
     return evidence.map(lambda each: each.unflatten(0, (rows, length)))
+
+
+def _first_distinct(lists: Sequence[Integers], count: int) -> Integers:
+    left = np.hstack(lists)
+    found = np.empty((len(left), count), np.int64)
+    for place in range(count):
+        found[:, place] = left[np.arange(len(left)), (left >= 0).argmax(1)]
+        left[left == found[:, place, None]] = -1
+    return found
 
 
 def _entry_from(index: NgramIndex, row: int, keys: Integers, position: npt.ArrayLike) -> Integers:
