@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import fastweight as api
-from fastweight._train import captured_pass
 from support.commands import COMMAND, fastweight, fastweight_json
 from support.models import prose, save, stored, tokenizer
 from support.networks import random_network
@@ -52,14 +51,6 @@ def test_training_follows_the_cpu(corpus, tmp_path, flags, tolerance):
     assert losses(gpu) == pytest.approx(losses(cpu), abs=tolerance)
 
 
-def test_a_replayed_pass_is_the_ordinary_one_dropout_included(corpus, tmp_path, monkeypatch):
-    flags = (*HYBRID, *GENTLE, "--precision", "fp32", "--dropout", 0.3)
-    replayed = train(corpus, tmp_path / "replayed", *flags)
-    monkeypatch.setattr(captured_pass, "_MOST_WORK", 0)
-    ordinary = train(corpus, tmp_path / "ordinary", *flags)
-    assert losses(replayed) == pytest.approx(losses(ordinary), abs=GENTLE_ROUNDING)
-
-
 @pytest.mark.parametrize("flags", [(), ("--micro-batch", 4), ("--precision", "fp16")])
 def test_a_killed_run_ends_with_the_same_bytes(corpus, tmp_path, flags):
     flags = (*HYBRID, *flags, "--steps", 300, "--dropout", 0.1, "--checkpoint-every", 7)
@@ -101,9 +92,7 @@ def test_a_step_waits_for_the_device_only_to_read_its_loss_and_norm(corpus, tmp_
     assert waits[1:5] == [2] * 4
 
 
-@pytest.mark.parametrize("is_captured", [True, False])
-def test_running_out_of_memory_halves_the_micro_batch(corpus, tmp_path, monkeypatch, is_captured):
-    monkeypatch.setattr(captured_pass, "_MOST_WORK", 1e15 * is_captured)
+def test_running_out_of_memory_halves_the_micro_batch(corpus, tmp_path):
     flags = ("--d-model", 64, "--layers", 2, "--window", 512, "--batch-size", 512, "--steps", 3)
     torch.cuda.empty_cache()
     allowed = torch.cuda.memory_reserved() + (600 << 20)  # The whole batch needs twice that.

@@ -7,10 +7,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 import numpy.typing as npt
 import torch
-from torch import Tensor
 
 from fastweight._model.state import State, flatten_state, map_state
-from fastweight._ops.cuda_graph import CapturedCall
 from fastweight._ops.recall_lookup import Evidence
 
 if TYPE_CHECKING:
@@ -48,30 +46,3 @@ class TorchDecoder:
             features, self._states[index] = self._network(batch, state, resets, evidence=evidence)
             logits.append(self._network.logits(features[:, 0]))
         return torch.cat(logits).float().cpu().numpy()
-
-
-class CapturedDecoder:
-    """Replays one token's pass as a CUDA graph. The states must not grow with the text."""
-
-    @torch.no_grad()
-    def __init__(
-        self, network: "Network", states: Sequence[State], evidence: Evidence | None = None
-    ) -> None:
-        # The graph knows the weights and the state only by their addresses, so keep them alive.
-        self._network, start = network, join_states(states)
-        self._state = state = map_state(torch.clone, start)
-
-        def advance(tokens: Tensor, *found: Tensor) -> list[Tensor]:
-            resets = torch.zeros_like(tokens, dtype=torch.bool)
-            features, after = network(tokens, state, resets, evidence=evidence and Evidence(*found))
-            map_state(Tensor.copy_, state, after)
-            return [network.logits(features[:, 0]).float()]
-
-        example = torch.zeros(len(states), 1, dtype=torch.int64)
-        self._evidence = evidence or ()
-        self._advance = CapturedCall(advance, [example, *self._evidence], network.device)
-        map_state(Tensor.copy_, state, start)  # The example has moved it on.
-
-    @torch.inference_mode()  # Its tensors may have been made in this mode.
-    def __call__(self, tokens: Sequence[int]) -> Logits:
-        return self._advance(torch.tensor(tokens)[:, None], *self._evidence)[0].cpu().numpy()

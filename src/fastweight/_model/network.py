@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fastweight._errors import InputError
-from fastweight._model.decoder import CapturedDecoder, Decoder, TorchDecoder
+from fastweight._model.decoder import Decoder, TorchDecoder
 from fastweight._model.recall.document_memory import DocumentMemory
 from fastweight._model.shape import Shape
 from fastweight._model.state import State, flatten_state, unflatten_state
@@ -149,17 +149,12 @@ class Network(nn.Module, abc.ABC):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
-    @property
-    def is_capturable(self) -> bool:
-        """Whether it is on a GPU, and its passes may be replayed there as CUDA graphs."""
-        return False
-
     def decoder(self, states: Sequence[State], evidence: Evidence | None = None) -> Decoder:
         """The fastest way to go on from `states`, which have one row each.
 
         With recall, the caller fills `evidence` [B, 1, ...] in place before each call.
         """
-        return (CapturedDecoder if self.is_capturable else TorchDecoder)(self, states, evidence)
+        return TorchDecoder(self, states, evidence)
 
     def fork_state(self, state: State) -> State:
         """A state that can go on apart from `state`. It is free while states are immutable."""

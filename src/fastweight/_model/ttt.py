@@ -35,12 +35,6 @@ class TTTNetwork(BlockStack, LinearHeadNetwork):
     def trained_roles(self) -> dict[str, Role]:
         return self._roles
 
-    @property
-    def is_capturable(self) -> bool:
-        return self.head.is_cuda and all(
-            find_mixer(name).is_capturable for name in self.shape.pattern
-        )
-
     def decoder(self, states: Sequence[State], evidence: Evidence | None = None) -> Decoder:
         if (layers := self._native_layers(len(states))) is None:
             return super().decoder(states)

@@ -1,7 +1,6 @@
 """One update: draw a batch, gather its gradient over all processes, and apply it if it is sound."""
 
 import dataclasses
-import functools
 import math
 import zlib
 from typing import Any
@@ -19,12 +18,13 @@ from fastweight._optim.step import accumulate_gradients, guarded_step
 from fastweight._order.windows import Windows, derive_seed
 from fastweight._plan.plan import Plan
 from fastweight._progress import log
-from fastweight._train.captured_pass import Batch, CapturedPass
 from fastweight._train.training_state import TrainingState
 from fastweight._train.window_recall import WindowRecall
 
 Sample = tuple[int, int]
 """An epoch, and the index of a window in it."""
+Batch = list[Tensor]
+"""The inputs, the targets, and the tensors of any evidence."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -108,10 +108,8 @@ class TrainStep:
         while True:
             size = min(counters.micro_batch, max(1, len(samples)))
             parts = (self._batch(samples[i : i + size]) for i in range(0, len(samples), size))
+            self._seed_dropout()
             try:
-                if size == self.plan.batch_size and self._is_captured:
-                    return self._replay(next(parts), divisor)
-                self._seed_dropout()
                 return accumulate_gradients(self._summed_loss, parts, divisor, self.state.scaler)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
@@ -123,7 +121,6 @@ class TrainStep:
                     ) from error
             # Out here the exception is gone, and with it the tensors that its frames held.
             self.state.network.zero_grad()
-            self._captured_pass.release()
             counters.micro_batch = size // 2
             log.warning("Out of memory. Repeating the batch, %d windows at a time.", size // 2)
 
@@ -137,20 +134,6 @@ class TrainStep:
             return tensor.to(self.device)
         # From pinned memory, the copy need not wait for the last update to finish.
         return tensor.pin_memory().to(self.device, non_blocking=True)
-
-    @functools.cached_property
-    def _captured_pass(self) -> CapturedPass:
-        return CapturedPass(self.state.network, self._summed_loss)
-
-    @functools.cached_property
-    def _is_captured(self) -> bool:
-        tokens = self.plan.batch_size * self.plan.window
-        return self.group.world_size == 1 and self._captured_pass.pays_for(tokens)
-
-    def _replay(self, batch: Batch, divisor: float) -> Tensor:
-        self._captured_pass.capture(batch)
-        self._seed_dropout()
-        return self._captured_pass(batch, self.state.scaler.factor / divisor) / divisor
 
     def _seed_dropout(self) -> None:
         seed = derive_seed("dropout", self.plan.seed, self.state.counters.step, self.group.rank)

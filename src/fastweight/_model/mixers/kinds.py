@@ -24,8 +24,6 @@ class MixerKind(abc.ABC):
     takes_heads = True
     is_exportable = False
     """Whether an exported model can carry its code."""
-    is_capturable = False
-    """Whether it is known to do the same work for any values, and never to wait for a GPU."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -57,7 +55,7 @@ class MixerKind(abc.ABC):
 
 
 class _BuiltInKind(MixerKind):
-    is_exportable = is_capturable = True
+    is_exportable = True
 
     def build(self, shape: TTTShape, layer: int = 0) -> "nn.Module":
         from fastweight._model.mixers.built_in import BUILT_IN

@@ -16,7 +16,7 @@ from fastweight._ops.delta_mixer.portable import HEAD_SIZE
 from fastweight._ops.delta_mixer.rule_kernels import rule_backward, rule_forward
 from fastweight._ops.triton_support import differentiable_gradients, on_device_of
 
-# The fastest of those tried on an H100.
+# Not tuned on a card yet.
 CHUNK = 32
 RULE_FORWARD = {"num_warps": 2, "num_stages": 2}
 RULE_BACKWARD = {"num_warps": 4, "num_stages": 2}

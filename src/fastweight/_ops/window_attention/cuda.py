@@ -17,7 +17,7 @@ from fastweight._ops.window_attention.attention_kernels import (
 )
 from fastweight._ops.window_attention.portable import Cache
 
-# The fastest of those tried on an H100.
+# Not tuned on a card yet.
 FORWARD = {"ROWS": 128, "STEP": 64, "num_warps": 4, "num_stages": 2}
 BACKWARD_QUERIES = {"ROWS": 64, "STEP": 64, "num_warps": 4, "num_stages": 2}
 BACKWARD_KEYS = {"ROWS": 64, "STEP": 64, "num_warps": 4, "num_stages": 2}
