@@ -5,6 +5,8 @@ import math
 import pickle
 import random
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -323,3 +325,10 @@ def test_the_losses_do_not_depend_on_how_a_long_text_arrives(monkeypatch):
 def test_the_command_says_that_a_saved_memory_holds_the_text(run, tmp_path):
     flags = ("--context", run.parent / "val", "--save-memory", tmp_path / "memory")
     assert "holds the text" in fastweight("generate", run, *flags, "--max-tokens", 1).stderr
+
+
+def test_the_example_runs(run):
+    example = Path(__file__).parents[2] / "examples" / "read_once.py"
+    output = subprocess.check_output([sys.executable, example, run], text=True)
+    assert output.count("harbour_gate_code = ") == 2
+    assert "It completes: " in output

@@ -1,5 +1,6 @@
 """The output head and its loss in plain PyTorch, a few rows of logits at a time."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -16,7 +17,8 @@ Product = Callable[[Tensor, Tensor], Tensor]
 
 def logit_rows(vocab_size: int, device: torch.device) -> int:
     """How many rows of logits exist at once: a cache's worth on a CPU, enough to fill a GPU."""
-    return max(256, (1 << 21 if device.type == "cpu" else 1 << 26) // vocab_size)
+    # A power of two, so that a batch leaves no small chunk over.
+    return 1 << max(8, (21 if device.type == "cpu" else 26) - round(math.log2(vocab_size)))
 
 
 def cross_entropy(logits: Tensor, targets: Tensor, with_gradient: bool) -> Tensor:
