@@ -38,7 +38,7 @@ def with_a_model_of_random_symbols(count):
     with tempfile.TemporaryDirectory() as folder:
         corpus, run = Path(folder, "symbols.txt"), Path(folder, "run")
         corpus.write_text(random_symbols(500_000, seed=1))
-        fastweight.train(corpus, run, epochs=1)
+        fastweight.train(corpus, run, epochs=1, recall="off")
         return on_random_symbols(fastweight.load(run), count)
 
 

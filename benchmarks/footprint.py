@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.commands import FASTWEIGHT, fastweight, with_peak_memory
+from benchmarks.quality import NO_RECALL
 
 SIZES = ((64, 2, 16), (256, 4, 32), (384, 6, 16), (512, 8, 8))
 BUDGETS_MIB = (450, 550, 700)
@@ -15,7 +16,7 @@ def peak_of(corpus: Path, *flags: object) -> dict:
     with tempfile.TemporaryDirectory() as run:
         Path(run, "val").write_text("import os\n" * 500)
         out = ("--out", Path(run, "run"), "--val", Path(run, "val"), "--max-tokens", 3_000_000)
-        result = with_peak_memory(*FASTWEIGHT, "train", corpus, *out, *flags, "--json")
+        result = with_peak_memory(*FASTWEIGHT, "train", corpus, *out, *flags, *NO_RECALL, "--json")
     estimate = int(re.search(r"about (\d+)MiB at the peak", result["stderr"])[1])
     return {
         "flags": " ".join(map(str, flags)),
@@ -45,7 +46,7 @@ def measure_memory(corpus: Path) -> dict:
 
 def measure_default_run(corpus: Path, test: Path) -> dict:
     with tempfile.TemporaryDirectory() as run:
-        result = fastweight("train", corpus, "--out", run, "--recall", "off")
+        result = fastweight("train", corpus, "--out", run, *NO_RECALL)
         events = map(json.loads, Path(run, "events.jsonl").read_text().splitlines())
         saves = [event["took"] for event in events if event["event"] == "save"]
         loss = fastweight("eval", run, test)["nats_per_byte"]

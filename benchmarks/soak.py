@@ -41,7 +41,16 @@ def measure(kills: int = 100, seed: int = 0) -> dict:
     with tempfile.TemporaryDirectory() as folder:
         straight, broken = Path(folder, "straight"), Path(folder, "broken")
         # The text is small, so that the run crosses many epochs.
-        command = ("train", os.__file__, *SETTINGS, "--recall", "off", "--steps", 30 * kills, "--out")
+        command = (
+            "train",
+            os.__file__,
+            *SETTINGS,
+            "--recall",
+            "off",
+            "--steps",
+            30 * kills,
+            "--out",
+        )
         reference = fastweight(*command, straight)
         arguments = [sys.executable, *FASTWEIGHT, *map(str, command), broken]
         longest = reference["wall_seconds"] / kills

@@ -18,6 +18,8 @@ from benchmarks.commands import fastweight
 from benchmarks.corpora import stdlib_split
 from benchmarks.quality import plot
 
+PLAIN_RUN = "stdlib-run-without-recall"
+
 
 def hardware() -> dict:
     import torch
@@ -38,7 +40,7 @@ def hardware() -> dict:
 
 def list_parts(runs: dict[str, tuple[Path, Path, Path]], out: Path, seeds: int) -> dict[str, tuple]:
     """Each part's function, as `module.name`, and its arguments."""
-    (_, train, val), (code_run, code, unseen_code) = runs["plays"], runs["stdlib"]
+    (_, train, val), (_, code, unseen_code) = runs["plays"], runs["stdlib"]
     axiom = (train, val, 130, "--arch", "axiom")
     return {
         "recall_modes": ("quality.measure_recall_modes", train, val, seeds),
@@ -65,7 +67,7 @@ def list_parts(runs: dict[str, tuple[Path, Path, Path]], out: Path, seeds: int) 
         "axiom_loss": ("quality.over_seeds", 1, *axiom),
         "axiom_gradients": ("quality.measure_axiom_gradients", train, val),
         **{
-            name: (f"{name}.measure", code_run)
+            name: (f"{name}.measure", out / PLAIN_RUN)
             for name in ("adapt", "anomalies", "long_context", "generation")
         },
     }
@@ -120,12 +122,14 @@ def main() -> None:
     stored = options.out / "results.json"
     results = json.loads(stored.read_text()) if stored.exists() else {}
     results["hardware"] = in_new_process(hardware)
-    for run, *_ in runs.values():
+    shared = {run: (train, "--time", "90s") for run, train, _ in runs.values()}
+    shared[options.out / PLAIN_RUN] = (runs["stdlib"][1], "--time", "60s", "--recall", "off")
+    for run in shared:
         shutil.rmtree(run, ignore_errors=True)
     for name in options.only or parts:
-        for run, train, _ in runs.values():
+        for run, arguments in shared.items():
             if uses(parts[name], run) and not run.exists():
-                fastweight("train", train, "--out", run, "--time", "90s")
+                fastweight("train", *arguments, "--out", run)
         results[name] = in_new_process(call, *parts[name])
         print(name, json.dumps(results[name]), flush=True)
         stored.write_text(json.dumps(results, indent=2))
