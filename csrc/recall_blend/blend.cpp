@@ -7,12 +7,23 @@ namespace {
 
 constexpr int kBlended = 4;
 
-using Token = std::int32_t;
+INLINE Features load_features(const float* from) {
+  Features x;
+  std::memcpy(&x, from, sizeof x);
+  return x;
+}
 
-float weight_of(const Hit* hits, const float* trust) {
-  float logit = -1;
-  for_features(hits, [&](int index, float value) { logit += trust[index] * value; });
-  return 1 / (1 + std::exp(-logit));
+// Lane k is the weight of candidate k.
+INLINE Vec weights_of(const Hit (*hits)[kSlots], const float* trust) {
+  static_assert(kBlended == 4);
+  Features terms[kBlended] = {};
+  for_hits_of_four(hits, [&](int k, int slot, Features features) {
+    terms[k] += features * load_features(trust + kSlotFeatures * slot);
+  });
+  Vec logits = {};
+  for (int k = 0; k < kBlended; ++k)
+    logits[k] = (terms[k][0] + terms[k][1]) + (terms[k][2] + terms[k][3]);
+  return sigmoid(logits - 1);
 }
 
 }  // namespace
@@ -29,11 +40,12 @@ EXPORT void recall_blend_forward(Index threads, Index is_bfloat16, Index rows, I
       for (Index row = first; row < last; ++row) {
         const float* vectors[kBlended];
         float weights[kBlended];
+        const Vec shares = weights_of(hits[row], trust);
         for (int k = 0; k < kBlended; ++k) {
           const Token token = candidates[row][k];
           const bool exists = token >= 0 && token < vocab;
           vectors[k] = embedding + (exists ? token : 0) * size;
-          weights[k] = exists ? scale * weight_of(hits[row][k], trust) : 0;
+          weights[k] = exists ? scale * shares[k] : 0;
         }
         auto* const to = (decltype(zero)*)out + row * (size + kSummary);
         for_lanes(size, LANES(j, n) {
@@ -49,7 +61,7 @@ EXPORT void recall_blend_forward(Index threads, Index is_bfloat16, Index rows, I
   });
 }
 
-// Adds to `grad_embedding`, and to one row of `grad_trust` for each block of rows.
+// Adds to `grad_embedding`, and writes one row of `grad_trust` for each block of rows.
 EXPORT void recall_blend_backward(Index threads, Index is_bfloat16, Index rows, Index vocab,
                                   Index size, const float* embedding, const float* trust,
                                   const Token (*candidates)[kCandidates],
@@ -62,7 +74,10 @@ EXPORT void recall_blend_backward(Index threads, Index is_bfloat16, Index rows, 
       return (const decltype(zero)*)grad_out + row * (size + kSummary);
     };
     for_blocks(rows, threads, [&](Index block, Index first, Index last) {
-      for (Index row = first; row < last; ++row)
+      Features by_slot[kSlots] = {};
+      for (Index row = first; row < last; ++row) {
+        const Vec shares = weights_of(hits[row], trust);
+        float grad_logits[kBlended] = {};
         for (int k = 0; k < kBlended; ++k) {
           const Token token = candidates[row][k];
           if (token < 0 || token >= vocab) continue;
@@ -71,12 +86,14 @@ EXPORT void recall_blend_backward(Index threads, Index is_bfloat16, Index rows, 
             const Vec vector = load_some(embedding + token * size + j, n);
             along += load_some(grad_of(row) + j, n) * vector;
           });
-          const float weight = weight_of(hits[row][k], trust);
-          const float grad = scale * sum(along) * weight * (1 - weight);
-          for_features(hits[row][k],
-                       [&](int i, float value) { grad_trust[block][i] += grad * value; });
-          weights[row * kBlended + k] = scale * weight;
+          weights[row * kBlended + k] = scale * shares[k];
+          grad_logits[k] = scale * sum(along) * shares[k] * (1 - shares[k]);
         }
+        for_hits_of_four(hits[row], [&](int k, int slot, Features features) {
+          by_slot[slot] += grad_logits[k] * features;
+        });
+      }
+      std::memcpy(grad_trust[block], by_slot, sizeof by_slot);
     });
     // Each token's sum belongs to one thread, and goes in the order of the rows.
     parallel_for(threads, threads, [&](Index part) {

@@ -118,6 +118,10 @@ def test_blend(each_library, dtype):
     check(native, definition, [torch.randn(30, 21), torch.randn(recall_blend.FEATURES)], dtype)
 
 
+FLOOR = -4.0
+"""High enough that many of the candidates here are below it."""
+
+
 def gate_inputs(vocab_size, rows, dtype=torch.float32):
     weights = new_gate_weights(vocab_size)
     weights += 0.2 * torch.randn_like(weights)
@@ -135,28 +139,36 @@ def test_the_gates_loss_and_its_gradients(dtype, choice, vocab_size, rows):
     inputs, evidence, targets = gate_inputs(vocab_size, rows, dtype)
 
     def plain(*inputs, reduction="sum"):
-        return F.nll_loss(portable.log_probs(*inputs, evidence), targets, reduction=reduction)
+        return F.nll_loss(
+            portable.log_probs(*inputs, FLOOR, evidence), targets, reduction=reduction
+        )
 
     exact = [x.double() for x in inputs]
     with using_kernels(choice), torch.no_grad():
-        losses = recall_gate.gated_token_losses(*inputs, evidence, targets)
+        losses = recall_gate.gated_token_losses(*inputs, FLOOR, evidence, targets)
         assert_all_close([losses], [plain(*exact, reduction="none")], TOLERANCE[dtype])
         if dtype == torch.float32:
-            found = recall_gate.log_probs(*inputs, evidence)
-            assert_all_close([found], [portable.log_probs(*exact, evidence)], TOLERANCE[dtype])
+            found = recall_gate.log_probs(*inputs, FLOOR, evidence)
+            assert_all_close(
+                [found], [portable.log_probs(*exact, FLOOR, evidence)], TOLERANCE[dtype]
+            )
             assert found.exp().sum(-1).tolist() == pytest.approx([1] * rows, abs=1e-5)
     if dtype == torch.bfloat16:
         # Rounding may flip a ReLU and so move a gradient by a step. These products are exact.
         inputs = (inputs[0].round(), (8 * inputs[1]).round() / 8, inputs[2])
     with using_kernels(choice):
-        loss = functools.partial(recall_gate.gated_loss, evidence=evidence, targets=targets)
+        loss = functools.partial(
+            recall_gate.gated_loss, floor=FLOOR, evidence=evidence, targets=targets
+        )
         check(loss, plain, inputs, dtype)
 
 
 @pytest.mark.parametrize("scale", [30, torch.nan])
 def test_extreme_logits_give_finite_losses_and_a_nan_is_not_hidden(each_library, scale):
     (hidden, *weights), evidence, targets = gate_inputs(37, 70)
-    loss = functools.partial(recall_gate.gated_loss, evidence=evidence, targets=targets)
+    loss = functools.partial(
+        recall_gate.gated_loss, floor=FLOOR, evidence=evidence, targets=targets
+    )
     for result in results_and_gradients(loss, (scale * hidden, *weights)):
         assert result.isfinite().all() == (scale == 30)
 
@@ -166,7 +178,7 @@ def test_the_thread_count_changes_no_bit(each_library):
     trust = torch.randn(recall_blend.FEATURES)
 
     def both(hidden, head, weights, trust):
-        loss = recall_gate.gated_loss(hidden, head, weights, evidence, targets)
+        loss = recall_gate.gated_loss(hidden, head, weights, FLOOR, evidence, targets)
         return loss, recall_blend.blend(head, trust, evidence)
 
     results = []

@@ -91,7 +91,14 @@ def _gate(dtype):
     hidden, head = _random((20, 7), (11 + CONTEXT, 7))
     weights = new_gate_weights(11)
     weights += 0.1 * torch.randn_like(weights)
-    return [hidden.to(dtype), head, weights, *some_evidence(11, 20), torch.randint(-1, 11, (20,))]
+    return [
+        hidden.to(dtype),
+        head,
+        weights,
+        -3.0,
+        *some_evidence(11, 20),
+        torch.randint(-1, 11, (20,)),
+    ]
 
 
 _WITH_BACKWARD = {

@@ -16,7 +16,7 @@ from fastweight._model.architectures import architecture_of
 from fastweight._storage.model_folder import StoredModel
 from fastweight._storage.tensor_files import write_tensors
 
-VERSION = 2
+VERSION = 3
 _OUR_IMPORT = re.compile(r"(?<=from )fastweight\S*(?= import)")
 
 

@@ -76,7 +76,8 @@ class FastweightNetwork(BlockStack):
     def logits(self, hidden: Tensor, evidence: Evidence | None) -> Tensor:
         if self.recall is None or evidence is None:
             return hidden @ self.head.T
-        return log_probs(hidden, self.recall.extend_head(self.head), self.recall.gate, evidence)
+        head = self.recall.extend_head(self.head)
+        return log_probs(hidden, head, self.recall.gate, self.shape.gate_floor, evidence)
 
 
 class FastweightForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc]

@@ -1,6 +1,7 @@
 """The settings that fix a network's weights and arithmetic, as JSON values."""
 
 import dataclasses
+import math
 
 USUAL_HEAD_SIZE = 32
 
@@ -31,6 +32,12 @@ class TTTShape(Shape):
     """How many tokens an attention layer sees, counting the current one."""
     recall: str = "off"
     """What it was trained to recall: corpus, document or off."""
+    recall_floor: float | None = None
+    """The least log-probability that recall's gate takes the network to give a candidate."""
+
+    @property
+    def gate_floor(self) -> float:
+        return -math.inf if self.recall_floor is None else self.recall_floor
 
     @property
     def pattern(self) -> list[str]:

@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 
 # For each token: the lookup and the gate, counted by the time that they take, and what they keep.
 _RECALL_FLOPS, _EVIDENCE_BYTES = 4e5, 2100
+# Training teaches the gate nothing about tokens that the corpus lacks, whose log-probabilities sink
+# far below all others. With a floor they look like rare ones, and are copied as those are.
+_RECALL_FLOOR = -8.0
 
 
 class TTTArchitecture(Architecture[TTTShape]):
@@ -56,6 +59,9 @@ class TTTArchitecture(Architecture[TTTShape]):
 
     def make_shape(self, fields: Options, window: int) -> TTTShape:
         shape = TTTShape(**{**fields, "recall": self.recall_mode(fields)})
+        shape = dataclasses.replace(
+            shape, recall_floor=None if shape.recall == "off" else _RECALL_FLOOR
+        )
         if "attention" in shape.pattern and shape.attention_window is None:
             # It has learned nothing about greater distances than those within a training window.
             return dataclasses.replace(shape, attention_window=window)

@@ -13,7 +13,7 @@ from fastweight._files import RUN_FILE, hash_json, read_versioned, staging_path,
 from fastweight._plan.plan import Plan
 from fastweight._storage.run_folder import RunFolder
 
-FORMAT, VERSION = "fastweight-run", 3
+FORMAT, VERSION = "fastweight-run", 4
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,7 +8,7 @@ its bytes, so a name is found again even if a space or a bracket before it has c
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -46,7 +46,7 @@ class NgramIndex(NamedTuple):
         return self.first + len(self.successors)
 
 
-def unmarked(tokens: Marked) -> npt.NDArray[np.int32]:
+def unmarked(tokens: npt.NDArray[Any]) -> npt.NDArray[Any]:
     return np.maximum(tokens, ~tokens)
 
 

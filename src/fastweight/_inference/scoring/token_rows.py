@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fastweight._model.network import Conventions
 from fastweight._ops.head import IGNORED
+from fastweight._tokens.ngram_index import unmarked
 
 Ids = npt.NDArray[np.int64]
 Losses = npt.NDArray[np.float32]
@@ -43,9 +44,7 @@ class ResetMarker:
 
 def unmark(rows: Ids, device: torch.device) -> tuple[Tensor, Tensor]:
     """The plain ids, and where the state is cleared."""
-    resets = rows < 0
-    tokens = np.where(resets, ~rows, rows)
-    return torch.from_numpy(tokens).to(device), torch.from_numpy(resets).to(device)
+    return torch.from_numpy(unmarked(rows)).to(device), torch.from_numpy(rows < 0).to(device)
 
 
 def as_batch(rows: Ids, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:

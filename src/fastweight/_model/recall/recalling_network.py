@@ -58,9 +58,11 @@ class RecallingNetwork(TTTNetwork):
         hidden, state = self.features(tokens, state, resets, evidence)
         return RecalledFeatures(hidden, evidence), state
 
-    def _gate_inputs(self, features: RecalledFeatures) -> tuple[Tensor, Tensor, Tensor, Evidence]:
+    def _gate_inputs(
+        self, features: RecalledFeatures
+    ) -> tuple[Tensor, Tensor, Tensor, float, Evidence]:
         head = self.recall.extend_head(self.head)
-        return features.hidden, head, self.recall.gate, features.evidence
+        return features.hidden, head, self.recall.gate, self.shape.gate_floor, features.evidence
 
     def logits(self, features: Any) -> Tensor:
         return log_probs(*self._gate_inputs(features))
@@ -82,7 +84,8 @@ class RecallingNetwork(TTTNetwork):
         blended, blend = bind_blend(self.embedding, recall.trust, rows)
         head, added = recall.extend_head(self.head), AddedInput(blended, recall.into)
         step = TokenStep(head, self.norm, layers, join_states(states), added)
-        gate, vocab_size = bind_gate(step.logits, recall.gate, rows), self.shape.vocab_size
+        gate = bind_gate(step.logits, recall.gate, self.shape.gate_floor, rows)
+        vocab_size = self.shape.vocab_size
 
         def decode(tokens: Sequence[int]) -> Logits:
             blend()

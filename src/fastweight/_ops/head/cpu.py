@@ -1,14 +1,11 @@
 """The output head and its loss, with the cross-entropy kernel of csrc/head."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from fastweight._ops import kernels
 from fastweight._ops.argument_checks import check, empty_like, sizes
-from fastweight._ops.head.portable import ChunkedLoss, as_rows
+from fastweight._ops.head.portable import ChunkedLoss, LossWithGradients, as_rows
 from fastweight._ops.kernels import ACTIVATION_TYPES
 from fastweight._ops.linear.cpu import multiply
 from fastweight._ops.operators import define, define_differentiable
@@ -62,23 +59,8 @@ def _run_forward(hidden: Tensor, head: Tensor, targets: Tensor) -> tuple[Tensor,
     return _LOSS.sum_and_gradients(hidden, head, targets)
 
 
-class _HeadLoss(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        *inputs, forward = arguments
-        loss, *grads = forward(*inputs)
-        ctx.save_for_backward(*grads)
-        return loss
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        grad_hidden, grad_head = ctx.saved_tensors
-        return grad_hidden * grad, grad_head * grad, None, None
-
-
 _ARGUMENTS = "(Tensor hidden, Tensor head, Tensor targets)"
 _head_loss = define_differentiable(
-    f"head_loss{_ARGUMENTS}", _run_forward, _fake_forward, _HeadLoss, outputs=1, saved=2
+    f"head_loss{_ARGUMENTS}", _run_forward, _fake_forward, LossWithGradients, outputs=1, saved=2
 )
 _token_losses = define(f"token_losses{_ARGUMENTS} -> Tensor", _run_losses, _fake_losses)

@@ -71,18 +71,20 @@ class ChunkedLoss(NamedTuple):
         return torch.stack(totals).sum(), torch.cat(grad_rows), grad_head
 
 
-class _HeadLoss(torch.autograd.Function):
+class LossWithGradients(torch.autograd.Function):
+    """Its last argument turns the others into a loss, and the gradients of the first few."""
+
     @staticmethod
-    def forward(ctx: Any, form: ChunkedLoss, *inputs: Tensor) -> Tensor:
-        loss, *grads = form.sum_and_gradients(*inputs)
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        loss, *grads = arguments[-1](*arguments[:-1])
         ctx.save_for_backward(*grads)
+        ctx.without_gradient = len(arguments) - len(grads)
         return loss
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, Tensor, None]:
-        grad_hidden, grad_head = ctx.saved_tensors
-        return None, grad_hidden * grad, grad_head * grad, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *(each * grad for each in ctx.saved_tensors), *[None] * ctx.without_gradient
 
 
 def as_rows(hidden: Tensor) -> Tensor:
@@ -93,7 +95,7 @@ _PLAIN = ChunkedLoss(torch.mm, cross_entropy)
 
 
 def head_loss(hidden: Tensor, head: Tensor, targets: Tensor, form: ChunkedLoss = _PLAIN) -> Tensor:
-    return _HeadLoss.apply(form, as_rows(hidden), head, targets.flatten())
+    return LossWithGradients.apply(as_rows(hidden), head, targets.flatten(), form.sum_and_gradients)
 
 
 @torch.no_grad()

@@ -25,21 +25,23 @@ _SUM = Forms(portable.gated_loss, cpu.gated_loss)
 _EACH = Forms(portable.gated_token_losses, cpu.gated_token_losses)
 
 
-def log_probs(hidden: Tensor, head: Tensor, weights: Tensor, evidence: Evidence) -> Tensor:
+def log_probs(
+    hidden: Tensor, head: Tensor, weights: Tensor, floor: float, evidence: Evidence
+) -> Tensor:
     """The next token's log-probabilities [..., vocab], which sum to 1."""
     form = _LOG_PROBS.pick(hidden, head, weights, fits=not torch.is_grad_enabled())
-    return form(hidden, head, weights, evidence)
+    return form(hidden, head, weights, floor, evidence)
 
 
 def gated_loss(
-    hidden: Tensor, head: Tensor, weights: Tensor, evidence: Evidence, targets: Tensor
+    hidden: Tensor, head: Tensor, weights: Tensor, floor: float, evidence: Evidence, targets: Tensor
 ) -> Tensor:
     """The summed cross-entropy, a few rows at a time."""
-    return _SUM.pick(hidden, head, weights)(hidden, head, weights, evidence, targets)
+    return _SUM.pick(hidden, head, weights)(hidden, head, weights, floor, evidence, targets)
 
 
 def gated_token_losses(
-    hidden: Tensor, head: Tensor, weights: Tensor, evidence: Evidence, targets: Tensor
+    hidden: Tensor, head: Tensor, weights: Tensor, floor: float, evidence: Evidence, targets: Tensor
 ) -> Tensor:
     """Each target's cross-entropy, without a gradient."""
-    return _EACH.pick(hidden, head, weights)(hidden, head, weights, evidence, targets)
+    return _EACH.pick(hidden, head, weights)(hidden, head, weights, floor, evidence, targets)

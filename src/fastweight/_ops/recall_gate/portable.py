@@ -4,13 +4,11 @@ The `head` here has CONTEXT rows more than the vocabulary, so that one product g
 and what the gate knows of the network's features.
 """
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastweight._ops.head.portable import ChunkedLoss, as_rows, logit_rows
+from fastweight._ops.head.portable import ChunkedLoss, LossWithGradients, as_rows, logit_rows
 from fastweight._ops.linear.portable import without_autocast
 from fastweight._ops.recall_blend.portable import FEATURES, hit_features
 from fastweight._ops.recall_lookup.portable import RECENT, SUMMARY, Evidence
@@ -39,11 +37,13 @@ def new_gate_weights(vocab_size: int) -> Tensor:
     return torch.cat([*inputs, *outputs, torch.zeros(recency), torch.ones(vocab_size)])
 
 
-def log_probs(hidden: Tensor, head: Tensor, weights: Tensor, evidence: Evidence) -> Tensor:
-    return _log_probs(hidden @ head.T, weights, evidence)
+def log_probs(
+    hidden: Tensor, head: Tensor, weights: Tensor, floor: float, evidence: Evidence
+) -> Tensor:
+    return _log_probs(hidden @ head.T, weights, floor, evidence)
 
 
-def _log_probs(values: Tensor, weights: Tensor, evidence: Evidence) -> Tensor:
+def _log_probs(values: Tensor, weights: Tensor, floor: float, evidence: Evidence) -> Tensor:
     dtype, vocab = torch.promote_types(weights.dtype, torch.float32), values.shape[-1] - CONTEXT
     *parts, gains = weights.to(dtype).split([*SIZES, vocab])
     by_feature, by_summary, by_log_prob, out, out_bias, recency = map(Tensor.view, parts, SHAPES)
@@ -60,7 +60,7 @@ def _log_probs(values: Tensor, weights: Tensor, evidence: Evidence) -> Tensor:
         own = (logits + boost * gains).log_softmax(-1)
 
         # A candidate keeps a multiple of its own probability, and is given some more.
-        of_candidates = own.gather(-1, evidence.candidates.clamp(min=0).long())
+        of_candidates = own.gather(-1, evidence.candidates.clamp(min=0).long()).clamp(min=floor)
         shared = context[..., :HIDDEN] + evidence.summary.to(dtype) @ by_summary
         units = hit_features(evidence.hits, dtype) @ by_feature + shared[..., None, :]
         units = F.relu(units + (of_candidates[..., None] / 4 + 1) * by_log_prob)
@@ -69,18 +69,22 @@ def _log_probs(values: Tensor, weights: Tensor, evidence: Evidence) -> Tensor:
         return scattered(own, evidence.candidates, scores).log_softmax(-1)
 
 
-def _losses(values: Tensor, weights: Tensor, evidence: Evidence, targets: Tensor) -> Tensor:
-    chosen = _log_probs(values, weights, evidence).gather(1, targets.clamp(min=0)[:, None])[:, 0]
+def _losses(
+    values: Tensor, weights: Tensor, floor: float, evidence: Evidence, targets: Tensor
+) -> Tensor:
+    chosen = _log_probs(values, weights, floor, evidence).gather(1, targets.clamp(min=0)[:, None])[
+        :, 0
+    ]
     return torch.where(targets >= 0, -chosen, 0.0)
 
 
 class GateStep:
     """Takes the place of the cross-entropy in a `ChunkedLoss`, for one chunk after another."""
 
-    def __init__(self, head: Tensor, weights: Tensor, evidence: Evidence) -> None:
+    def __init__(self, head: Tensor, weights: Tensor, floor: float, evidence: Evidence) -> None:
         size = logit_rows(head.shape[0], head.device)
         self._chunks = zip(*(each.split(size) for each in evidence), strict=True)
-        self.weights, self.grad_weights = weights, torch.zeros_like(weights)
+        self.weights, self.floor, self.grad_weights = weights, floor, torch.zeros_like(weights)
 
     def __call__(self, values: Tensor, targets: Tensor, with_gradient: bool) -> Tensor:
         return self.apply(values, Evidence(*next(self._chunks)), targets, with_gradient)
@@ -89,29 +93,21 @@ class GateStep:
         self, values: Tensor, evidence: Evidence, targets: Tensor, with_gradient: bool
     ) -> Tensor:
         if not with_gradient:
-            return _losses(values, self.weights, evidence, targets)
+            return _losses(values, self.weights, self.floor, evidence, targets)
         with torch.enable_grad():
             leaves = [each.detach().requires_grad_() for each in (values, self.weights)]
-            losses = _losses(leaves[0], leaves[1], evidence, targets)
+            losses = _losses(leaves[0], leaves[1], self.floor, evidence, targets)
             grad_values, grad_weights = torch.autograd.grad(losses.sum(), leaves)
         values.copy_(grad_values)
         self.grad_weights += grad_weights
         return losses.detach()
 
 
-class _GatedLoss(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
-        hidden, head, weights, evidence, targets = inputs
-        step = GateStep(head, weights, evidence)
-        loss, *grads = ChunkedLoss(torch.mm, step).sum_and_gradients(hidden, head, targets)
-        ctx.save_for_backward(*grads, step.grad_weights)
-        return loss
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *(each * grad for each in ctx.saved_tensors), None, None
+def _sum_and_gradients(
+    hidden: Tensor, head: Tensor, weights: Tensor, floor: float, evidence: Evidence, targets: Tensor
+) -> tuple[Tensor, ...]:
+    step = GateStep(head, weights, floor, evidence)
+    return *ChunkedLoss(torch.mm, step).sum_and_gradients(hidden, head, targets), step.grad_weights
 
 
 def flattened(evidence: Evidence) -> Evidence:
@@ -120,14 +116,15 @@ def flattened(evidence: Evidence) -> Evidence:
 
 
 def gated_loss(
-    hidden: Tensor, head: Tensor, weights: Tensor, evidence: Evidence, targets: Tensor
+    hidden: Tensor, head: Tensor, weights: Tensor, floor: float, evidence: Evidence, targets: Tensor
 ) -> Tensor:
-    return _GatedLoss.apply(as_rows(hidden), head, weights, flattened(evidence), targets.flatten())
+    inputs = (as_rows(hidden), head, weights, floor, flattened(evidence), targets.flatten())
+    return LossWithGradients.apply(*inputs, _sum_and_gradients)
 
 
 @torch.no_grad()
 def gated_token_losses(
-    hidden: Tensor, head: Tensor, weights: Tensor, evidence: Evidence, targets: Tensor
+    hidden: Tensor, head: Tensor, weights: Tensor, floor: float, evidence: Evidence, targets: Tensor
 ) -> Tensor:
-    form = ChunkedLoss(torch.mm, GateStep(head, weights, flattened(evidence)))
+    form = ChunkedLoss(torch.mm, GateStep(head, weights, floor, flattened(evidence)))
     return form.losses(as_rows(hidden), head, targets.flatten()).view(targets.shape)

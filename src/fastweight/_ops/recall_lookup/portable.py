@@ -107,6 +107,9 @@ def look_up(query: Query) -> Evidence:
     ):
         slots.append(_in_document(query.document, row, keys.ravel(), start, stop))
         slots.append(_in_corpus(query.corpus, row, keys.ravel(), *hidden))
+    # An n-gram occurs only where its shorter end does, so anything else is a clash of hashes.
+    for longer, shorter in zip(slots[-5::-1], slots[-3::-1], strict=False):
+        longer.total[shorter.total == 0], longer.successors[shorter.total == 0] = 0, -1
 
     early = _first_distinct([slot.successors for slot in slots[:-2]], FROM_NGRAMS)
     candidates[:] = _first_distinct([early, *(slot.successors for slot in slots[-2:])], CANDIDATES)

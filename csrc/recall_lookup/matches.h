@@ -1,0 +1,102 @@
+// Finding the occurrences of n-grams in the corpus and in the document.
+#pragma once
+
+#include <vector>
+
+#include "common/rows.h"
+#include "recall_lookup/ngram_index.h"
+
+namespace fastweight {
+
+// Where the n-grams of a block of tokens occur. The first index is the corpus.
+class Matches {
+ public:
+  Matches(const NgramIndex* indexes, Index index_count, const Bounds* bounds, Index count)
+      : indexes_(indexes), index_count_(index_count), bounds_(bounds), count_(count),
+        entries_(count * kOrders * (index_count + 1)), searches_(2 * count * (index_count + 1)) {}
+
+  // Most long n-grams occur nowhere, which shows in their shorter ends without a search.
+  void find(const Key (*keys)[kOrders]) {
+    for (Index t = 0; t < count_; ++t) prefetch_directory(kWordRow, keys[t]);
+    for (int row = kWordRow; row >= 0; --row) {
+      for (Index t = 0; t < count_; ++t) {
+        const bool is_first = row >= kWordRow - 1;  // The word is not the end of a 2-gram.
+        const bool corpus = is_first || totals[t][2 * row + 3] > 0;
+        const bool document = is_first || totals[t][2 * row + 2] > 0;
+        if (corpus) search_corpus(t, row, keys[t][row]);
+        if (document) search_document(t, row, keys[t][row]);
+        if (row && (corpus || document)) prefetch_directory(row - 1, keys[t]);
+      }
+      searches_.finish();
+      for (Index t = 0; t < count_; ++t) {
+        const Entries* const found = entries(t, row);
+        totals[t][2 * row + 1] = found[0].size() + found[1].size();
+        totals[t][2 * row] = 0;
+        for (Index i = 1; i < index_count_; ++i) totals[t][2 * row] += found[1 + i].size();
+      }
+    }
+  }
+
+  // Calls body(entry) for the occurrences that count, which are spread evenly over the corpus.
+  template <class Body>
+  INLINE void for_corpus(Index t, int row, const Body& body) {
+    const Entries before = entries(t, row)[0], after = entries(t, row)[1];
+    const std::size_t total = totals[t][2 * row + 1], in_before = before.size();
+    const std::size_t stride = std::max<std::size_t>(total, kFromCorpus);
+    const std::size_t gap = after.first - before.last;
+    for (std::size_t i = 0; i < std::min<std::size_t>(total, kFromCorpus); ++i) {
+      const std::size_t number = i * stride / kFromCorpus;
+      body(before.first + number + (gap & -std::size_t(number >= in_before)));
+    }
+  }
+
+  // Calls body(index, entry) for those that count in the document, the latest first.
+  template <class Body>
+  INLINE void for_document(Index t, int row, const Body& body) {
+    Index left = kFromDocument;
+    for (Index i = index_count_ - 1; i > 0 && left; --i) {
+      const Entries found = entries(t, row)[1 + i];
+      const Index count = std::min(left, found.size());
+      for (Index back = 1; back <= count; ++back) body(indexes_[i], found.last - back);
+      left -= count;
+    }
+  }
+
+  // The search has already fetched the entries of an n-gram that has only a few.
+  INLINE void prefetch_entries(Index t) {
+    for (int row = 0; row < kOrders; ++row)
+      if (totals[t][2 * row + 1] > kFromCorpus)
+        for_corpus(t, row, [](const Key* entry) { prefetch(entry, 1); });
+  }
+
+  // For each token and slot, the number of occurrences.
+  Index totals[kBlock][kSlots];
+
+ private:
+  // The corpus before and after its hidden part, and then each part of the document.
+  Entries* entries(Index t, int row) { return &entries_[(t * kOrders + row) * (index_count_ + 1)]; }
+
+  INLINE void prefetch_directory(int row, const Key* keys) const {
+    if (indexes_->directory) __builtin_prefetch(indexes_->directory_entry(row, keys[row]));
+  }
+  INLINE void search_corpus(Index t, int row, Key key) {
+    const NgramIndex& corpus = indexes_[0];
+    const Entries bucket = corpus.bucket(row, key);
+    searches_.add(corpus, bucket, key, 0, bounds_[t].hidden_start, entries(t, row)[0]);
+    searches_.add(corpus, bucket, key, bounds_[t].hidden_stop, corpus.size, entries(t, row)[1]);
+  }
+  INLINE void search_document(Index t, int row, Key key) {
+    for (Index i = 1; i < index_count_; ++i)
+      searches_.add(indexes_[i], indexes_[i].bucket(row, key), key, bounds_[t].start,
+                    bounds_[t].stop, entries(t, row)[1 + i]);
+  }
+
+  const NgramIndex* const indexes_;
+  const Index index_count_;
+  const Bounds* const bounds_;
+  const Index count_;
+  std::vector<Entries> entries_;
+  Searches searches_;
+};
+
+}  // namespace fastweight
