@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fastweight._ops.add_norm import portable
+from fastweight._ops.triton_math import inverse_rms
 from fastweight._ops.triton_support import on_device_of
 
 NORM_EPSILON = tl.constexpr(portable.NORM_EPSILON)
@@ -39,11 +40,6 @@ def _tile(
     return rows * SIZE + columns, (rows < count) & (columns < SIZE)
 
 
-@triton.jit
-def _inverse_rms(x: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    return tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / SIZE + NORM_EPSILON)
-
-
 @triton.jit(do_not_specialize=["count"])
 def add_norm_forward(
     stream: tl.tensor, branch: tl.tensor, weight: tl.tensor, seed: tl.tensor, total: tl.tensor,
@@ -57,7 +53,7 @@ def add_norm_forward(
         x += tl.load(stream + at, exists, 0.0)
     tl.store(total + at, x, exists)
     gain = tl.load(weight + columns, columns < SIZE, 0.0)
-    tl.store(normed + at, x * _inverse_rms(x, SIZE) * gain, exists)
+    tl.store(normed + at, x * inverse_rms(x, SIZE, NORM_EPSILON) * gain, exists)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -75,7 +71,7 @@ def add_norm_backward(
         x = tl.load(total + at, exists, 0.0)
         grad = tl.load(grad_normed + at, exists, 0.0).to(tl.float32)
         later = tl.load(grad_total + at, exists, 0.0) if grad_total is not None else 0.0
-        scale = _inverse_rms(x, SIZE)
+        scale = inverse_rms(x, SIZE, NORM_EPSILON)
         x *= scale
         grad_gain += grad * x
         grad *= gain

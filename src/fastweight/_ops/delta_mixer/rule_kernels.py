@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from fastweight._ops.delta_mixer import portable
-from fastweight._ops.triton_math import dot
+from fastweight._ops.triton_math import dot, inverse_rms
 
 SIZE = tl.constexpr(portable.HEAD_SIZE)
 NORM_EPSILON = tl.constexpr(portable.NORM_EPSILON)
@@ -71,11 +71,6 @@ def _invert(overlap: tl.tensor, CHUNK: tl.constexpr, TYPE: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def _inverse_rms(x: tl.tensor) -> tl.tensor:
-    return tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / SIZE + NORM_EPSILON)
-
-
-@triton.jit
 def _tile(
     base: tl.tensor, index: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -120,7 +115,7 @@ def rule_forward(
         inverse = _invert(rate[:, None] * dot(k, k.T, TYPE) * decay, CHUNK, TYPE)
         writes = dot(inverse, rate[:, None] * (v - from_start * dot(k, state, TYPE)), TYPE)
         read = from_start * dot(q, state, TYPE) + dot(dot(q, k.T, TYPE) * decay, writes, TYPE)
-        y = read * _inverse_rms(read) * gate * tl.sigmoid(gate)
+        y = read * inverse_rms(read, SIZE, NORM_EPSILON) * gate * tl.sigmoid(gate)
         tl.store(out + first * WIDTH + (rows[:, None] * WIDTH + channels), y, exists[:, None])
         if starts is not None:
             tl.store(_tile(starts, own * chunks + chunk, SIZE, SIZE), state)
@@ -168,7 +163,7 @@ def rule_backward(
         scores = dot(q, k.T, TYPE) * decay
         recalled = from_start * dot(q, state, TYPE)
         read = recalled + dot(scores, writes, TYPE)
-        scale = _inverse_rms(read)
+        scale = inverse_rms(read, SIZE, NORM_EPSILON)
         normed = read * scale
         gate = tl.load(projected + in_gate, exists[:, None], 0.0).to(tl.float32)
         in_out = grad_out + first * WIDTH + (rows[:, None] * WIDTH + channels)

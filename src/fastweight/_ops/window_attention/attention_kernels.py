@@ -8,7 +8,7 @@ atomic add and every run gives the same bits. Heads of SIZE channels are padded 
 import triton
 import triton.language as tl
 
-from fastweight._ops.triton_math import dot
+from fastweight._ops.triton_math import dot, inverse_rms
 from fastweight._ops.window_attention import portable
 
 NORM_EPSILON = tl.constexpr(portable.NORM_EPSILON)
@@ -70,7 +70,7 @@ def _rotate(
 @triton.jit
 def _normalise(x: tl.tensor, SIZE: tl.constexpr) -> tuple[tl.tensor, ...]:
     x = x.to(tl.float32)
-    scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / SIZE + NORM_EPSILON)
+    scale = inverse_rms(x, SIZE, NORM_EPSILON)
     return x * scale, scale
 
 
