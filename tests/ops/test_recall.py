@@ -90,6 +90,16 @@ def test_far_into_a_text_and_past_what_was_written(choice, alphabet, unwritten):
         assert_same_evidence(found.map(lambda each, back=back: each[0, -1 - back]), expected)
 
 
+@each_form
+def test_a_long_ngram_whose_end_occurs_nowhere_is_a_clash_of_hashes(choice):
+    text, other = [-1, *range(10, 25)], [-1, *range(30, 45)]
+    corpus = index_of(other)
+    corpus.keys[0] = index_of(text).keys[0]
+    with using_kernels(choice):
+        found, _ = DocumentMemory(SPELLING).read(np.array(text, np.int32), len(text) - 1, corpus)
+    assert_same_evidence(found, defined_evidence(text[:-1], None, other))
+
+
 def test_the_definition_on_an_example():
     evidence = reference.look_up([-1, 5, 6, 7, 5, 8, 5], 7, [-1, 8, 5, 9, 5, 6])
     # The corpus has 9 after "8 5". After "5", the document has 8 and, earlier, 6.

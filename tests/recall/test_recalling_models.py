@@ -74,6 +74,14 @@ def test_it_completes_what_it_read_once_long_ago_and_what_its_corpus_holds(run):
     assert not set(api.load(run, recall="document").generate(prompts, **greedy)) & set(answers)
 
 
+def test_it_copies_tokens_that_its_corpus_lacks(run):
+    model, rng = api.load(run), random.Random(6)
+    between = "".join(entry(rng) for _ in range(30))
+    for number in ("4821390", "9057713", "6203548"):
+        prompt = f"{SHARED[0]}zqxjkvw={number}\n{between}zqxjkvw="
+        assert model.generate(prompt, temperature=0, max_tokens=7) == number
+
+
 def test_best_has_both_losses_and_eval_finds_each(run):
     note = json.loads(read_noted_tensors(run / "best" / "model.safetensors")[1])
     assert note["val_loss"] < 0.7 * note["val_loss_without_corpus"]

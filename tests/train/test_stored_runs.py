@@ -49,11 +49,20 @@ def test_a_run_from_before_mixers_had_names_is_one_of_delta_layers(tmp_path):
     assert fastweight_json("train", "--out", run, "--mixer", "delta")["step"] == 8
 
 
-def test_a_stored_corpus_index_is_used_as_it_is():
-    model = api.load(FIXTURES / "run-v3" / "recall", recall="corpus")
-    expected = EXPECTED["run-v3/recall"]["loss_with_corpus"]
+@pytest.mark.parametrize("name", ["run-v3/recall", "run-v4/recall"])
+def test_a_stored_corpus_index_is_used_as_it_is(name):
+    model = api.load(FIXTURES / name, recall="corpus")
+    expected = EXPECTED[name]["loss_with_corpus"]
     loss = model.evaluate(text="one two three " * 30).loss
     assert loss == pytest.approx(expected, abs=MEAN_LOSS_ROUNDING)
+
+
+def test_a_gate_without_a_floor_gets_one_only_by_fine_tuning(tmp_path):
+    old = shutil.copytree(FIXTURES / "run-v3" / "recall", tmp_path / "old")
+    api.train(out=old)
+    api.train(TEXT, tmp_path / "tuned", init_from=old, steps=1)
+    assert api.load(old)._network.shape.recall_floor is None
+    assert api.load(tmp_path / "tuned")._network.shape.recall_floor == -8
 
 
 def test_a_run_from_before_recall_has_none(tmp_path):
