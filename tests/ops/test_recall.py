@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from fastweight._model.recall.document_memory import DocumentMemory
 from fastweight._ops import recall_blend, recall_gate
 from fastweight._ops.recall_gate import CONTEXT, new_gate_weights, portable
-from fastweight._ops.recall_lookup import look_up, reference
+from fastweight._ops.recall_lookup import look_up, no_evidence, reference
 from support.accuracy import TOLERANCE, check, each_type
 from support.forms import (
     INSTRUCTION_SETS,
@@ -171,6 +171,16 @@ def test_the_gates_loss_and_its_gradients(dtype, choice, vocab_size, rows):
             recall_gate.gated_loss, floor=FLOOR, evidence=evidence, targets=targets
         )
         check(loss, plain, inputs, dtype)
+
+
+@each_form
+def test_a_candidate_that_the_network_rules_out_gets_the_floor(choice):
+    evidence, head = no_evidence(1), torch.zeros(9 + CONTEXT, 1)
+    evidence.candidates[0, 0], head[3] = 3, -50
+    with using_kernels(choice), torch.no_grad():
+        found = recall_gate.log_probs(torch.ones(1, 1), head, new_gate_weights(9), FLOOR, evidence)
+    share = np.exp(FLOOR) + np.exp(-6)  # A new gate adds the second.
+    assert found[0, 3].exp() == pytest.approx(share / (1 + share), rel=1e-4)
 
 
 @pytest.mark.parametrize("scale", [30, torch.nan])

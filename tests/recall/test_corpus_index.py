@@ -15,6 +15,7 @@ from fastweight._tokens.spool import content_key
 from fastweight._train import window_recall
 from fastweight._train.window_recall import WindowRecall
 from support.caches import prepare
+from support.forms import using_kernels
 from support.models import vocabulary_of
 from support.recall import assert_same_evidence, defined_evidence
 
@@ -34,9 +35,9 @@ def make_cache(folder, texts, **options):
     return prepare([folder / "text"], folder / "data", **options)
 
 
-def recall_of(cache, size=32, mode="corpus"):
+def recall_of(cache, size=32, mode="corpus", echo_tokens=0):
     shape = types.SimpleNamespace(start_token=cache.tokenizer.start_token)
-    plan = types.SimpleNamespace(seed=0, recall=mode, network_shape=shape)
+    plan = types.SimpleNamespace(seed=0, recall=mode, network_shape=shape, echo_tokens=echo_tokens)
     windows = Windows(cache.train, size, 0)
     return WindowRecall(windows, ensure_index(cache), cache.tokenizer.spelling, plan), windows
 
@@ -90,12 +91,44 @@ def test_windows_find_what_the_definition_does(tmp_path, monkeypatch, caplog, mo
 
 def test_a_window_finds_the_same_in_any_batch(tmp_path, monkeypatch):
     monkeypatch.setattr(corpus_index, "MOST_TOKENS", 3500)
-    recall, windows = recall_of(make_cache(tmp_path, [noise(x, 3000, "abc") for x in range(3)]))
+    monkeypatch.setattr(window_recall, "ECHO_ONE_IN", 3)
+    cache = make_cache(tmp_path, [noise(x, 3000, "abc") for x in range(3)])
+    recall, windows = recall_of(cache, echo_tokens=16)
     samples = [(0, index) for index in range(0, len(windows), 7)]
     together = recall.evidence(samples)
     for row, sample in enumerate(samples):
         alone = recall.evidence([sample])
         assert_same_evidence(alone, together.map(lambda each, row=row: each[row, None]))
+
+
+@pytest.mark.parametrize("most_tokens", [1 << 24, 10_000])
+def test_one_window_in_32_recalls_a_passage_of_its_own_from_far_back(
+    tmp_path, monkeypatch, most_tokens
+):
+    monkeypatch.setattr(corpus_index, "MOST_TOKENS", most_tokens)
+    cache = make_cache(tmp_path, [noise(seed, 8000) for seed in range(4)])
+    (recall, windows), plain = recall_of(cache, echo_tokens=16), recall_of(cache)[0]
+    samples = [(epoch, index) for epoch in range(3) for index in range(len(windows))]
+    found, targets = recall.evidence(samples), torch.from_numpy(windows.batch(samples)[1])
+    # In noise, only an echo matches 12 tokens. It does so at its last five.
+    is_match = found.hits[:, :, 0, 0, 0] > 0
+    assert is_match.sum() / 5 == pytest.approx(len(samples) / 32, rel=0.3)
+    assert torch.equal(found.candidates[..., 0][is_match], targets[is_match].int())
+    assert found.hits[:, :, 0, 0, 3][is_match].median() > 8
+    is_changed = (found.hits != plain.evidence(samples).hits).flatten(1).any(1)
+    assert is_changed.sum() == pytest.approx(is_match.any(1).sum(), abs=3)
+
+
+@pytest.mark.parametrize("size", [1, 2, 16, 17, 100])
+def test_an_echo_fits_any_window_and_any_documents(tmp_path, monkeypatch, size):
+    monkeypatch.setattr(window_recall, "ECHO_ONE_IN", 1)
+    cache = make_cache(tmp_path, [noise(length, length, "abc") for length in range(1, 30, 2)])
+    recall, windows = recall_of(cache, size, echo_tokens=16)
+    samples = [(1, index) for index in range(len(windows))]
+    with using_kernels("off"):
+        expected = recall.evidence(samples)
+    assert_same_evidence(recall.evidence(samples), expected)
+    assert expected.summary.isfinite().all()
 
 
 @pytest.mark.parametrize("files", [1, 8])

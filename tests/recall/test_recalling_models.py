@@ -1,5 +1,6 @@
 """Recall as its users meet it."""
 
+import dataclasses
 import json
 import math
 import pickle
@@ -80,6 +81,13 @@ def test_it_copies_tokens_that_its_corpus_lacks(run):
     for number in ("4821390", "9057713", "6203548"):
         prompt = f"{SHARED[0]}zqxjkvw={number}\n{between}zqxjkvw="
         assert model.generate(prompt, temperature=0, max_tokens=7) == number
+
+
+def test_a_model_uses_the_floor_that_its_shape_names(run):
+    model, text = api.load(run), ledger(99)
+    usual = model.evaluate(text=text).loss
+    model._network.shape = dataclasses.replace(model._network.shape, recall_floor=-1.0)
+    assert model.evaluate(text=text).loss > 1.05 * usual
 
 
 def test_best_has_both_losses_and_eval_finds_each(run):

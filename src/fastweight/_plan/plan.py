@@ -27,6 +27,8 @@ class Plan:
     """Identifies the token streams."""
     indexed_tokens: int = 0
     """The most that its corpus index holds."""
+    echo_tokens: int = 0
+    """The length of the passage that some windows recall as if they had read it before."""
 
     stages: tuple[Stage, ...]
     steps: int | None = None

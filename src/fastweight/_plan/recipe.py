@@ -50,6 +50,11 @@ class Recipe:
     def recall(self) -> str:
         return self.architecture.recall_mode(self.options)
 
+    @property
+    def echo_tokens(self) -> int:
+        """A little more than recall's longest n-gram."""
+        return 0 if self.recall == "off" else 16
+
     def check(self) -> None:
         """Refuse a model that cannot be made."""
         self.architecture.check(self.options)

@@ -142,6 +142,7 @@ def _plan_for(recipe: Recipe, cache: TokenCache, size: Size) -> Plan:
         parameters=recipe.architecture.count_parameters(shape),
         data=cache.digest,
         indexed_tokens=0 if recipe.recall == "off" else min(distinct, MOST_TOKENS),
+        echo_tokens=recipe.echo_tokens,
         stages=(Stage(0.0, float(steps)),),
         steps=None if settings.time else steps,
         samples=samples,

@@ -171,7 +171,7 @@ def _flat_settings(run: RunFacts) -> dict[str, str]:
     settings: dict[str, Any] = {}
     if run.plan:
         settings = {"arch": run.plan.arch, **vars(run.plan.network_shape), **run.plan.to_json()}
-        for internal in ("shape", "stages", "data", "indexed_tokens"):
+        for internal in ("shape", "stages", "data", "indexed_tokens", "echo_tokens"):
             del settings[internal]
     return {
         _text(name): _text(f"{value:.6g}" if isinstance(value, float) else value)

@@ -23,6 +23,8 @@ WITHOUT_CORPUS_ONE_IN = 4
 """So that the same weights work when the model is shared without its corpus."""
 SHORT_REACH_ONE_IN, SHORT_REACHES = 4, [1 << bits for bits in range(5, 14)]
 """So that a corpus of long documents also teaches what to do with a short one."""
+ECHO_ONE_IN = 32
+"""So that a corpus which seldom repeats itself also teaches that a passage can come again."""
 
 
 class WindowRecall:
@@ -32,12 +34,22 @@ class WindowRecall:
         self._spelling = spelling
         self._windows, self._index, self._seed = windows, index, plan.seed
         self._sees_corpus = plan.recall == "corpus"
+        self._echo_tokens = min(plan.echo_tokens, windows.size - 1)
         self._reach = min(REACH, int(index.ngrams.stop / REACHES_IN_A_CORPUS))
         self._start_token = plan.network_shape.start_token
         self._piece_starts = np.ascontiguousarray(index.pieces["in_stream"])
 
     def evidence(self, samples: Sequence[tuple[int, int]]) -> Evidence:
-        return look_up(self.query(samples))
+        query = self.query(samples)
+        evidence = look_up(query)
+        for row, sample in enumerate(samples):
+            number, for_echo = divmod(derive_seed("echo", self._seed, *sample), ECHO_ONE_IN)
+            if self._echo_tokens and not for_echo:
+                first = number % (self._windows.size - self._echo_tokens)
+                echoed = look_up(_with_echo(query, row, first, self._echo_tokens))
+                for place, found in zip(evidence, echoed, strict=True):
+                    place[row] = found[0]
+        return evidence
 
     def query(self, samples: Sequence[tuple[int, int]]) -> Query:
         windows, corpus = self._windows, self._index.ngrams
@@ -84,6 +96,14 @@ class WindowRecall:
         opens = tokens == self._start_token
         opens[:, 0] = True  # No row may depend on its neighbour, which another rank may have.
         return np.invert(tokens, out=tokens, where=opens)
+
+
+def _with_echo(query: Query, row: int, first: int, count: int) -> Query:
+    """For one window alone, as if its document had also begun with this passage of the window."""
+    tokens, bounds = query.tokens[row, None], query.bounds[row, None]
+    passage, start = tokens[0, HISTORY + first :][: count + 1], int(bounds[0, first, 1])
+    echo = build_index(passage, count, query.spelling, start)
+    return query._replace(tokens=tokens, bounds=bounds, document=[echo, *query.document])
 
 
 def _index_rows(tokens: Marked, spelling: Spelling, first: int) -> list[NgramIndex]:
