@@ -20,6 +20,7 @@ from fastweight._inference.generation.memory import continue_reading
 from fastweight._inference.scoring.scorer import Scorer
 from fastweight._model.recall import document_memory
 from fastweight._model.recall.recall_cursor import RecallCursor
+from fastweight._plan.recipe import Recipe
 from fastweight._storage.tensor_files import read_noted_tensors
 from support.commands import fastweight, fastweight_json, fastweight_process, refusal
 from support.forms import using_kernels
@@ -81,6 +82,17 @@ def test_it_copies_tokens_that_its_corpus_lacks(run):
     for number in ("4821390", "9057713", "6203548"):
         prompt = f"{SHARED[0]}zqxjkvw={number}\n{between}zqxjkvw="
         assert model.generate(prompt, temperature=0, max_tokens=7) == number
+
+
+def test_a_new_run_trains_on_echoes(run, tmp_path, monkeypatch):
+    def first_losses(name):
+        settings = SMALL | {"steps": 32, "precision": "fp32"}  # About 16 windows with an echo.
+        run_folder = api.train(run.parent / "train", tmp_path / name, **settings).run
+        return [line["loss"] for line in metrics(run_folder)]
+
+    usual = first_losses("usual")
+    monkeypatch.setattr(Recipe, "echo_tokens", 0)
+    assert first_losses("without") != usual
 
 
 def test_a_model_uses_the_floor_that_its_shape_names(run):

@@ -1,3 +1,5 @@
+import math
+
 import torch
 
 from fastweight._model.architectures import architecture_of
@@ -9,6 +11,8 @@ START = 0
 def random_network(vocab_size=50, d_model=64, layers=2, start_token=START, seed=0, **options):
     """A TTT network in which, unlike a new one, every parameter affects the output."""
     torch.manual_seed(seed)
+    if options.get("recall", "off") != "off":
+        options["recall_floor"] = -math.log(vocab_size)  # Tokens lie on both sides of it.
     shape = TTTShape(
         vocab_size=vocab_size, d_model=d_model, layers=layers, start_token=start_token, **options
     )
