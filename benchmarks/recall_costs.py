@@ -20,7 +20,7 @@ from benchmarks.corpora import read_texts
 from benchmarks.generation import ours, rate
 from benchmarks.prepare import standard_library, write_folder
 
-ROUNDS, WARM_UP_STEPS, TIMED_STEPS = 5, 4, 12
+ROUNDS, WARM_UP_STEPS, TIMED_STEPS = 15, 4, 12
 LENGTHS = {"10 s": ("--time", "10s"), "60 s": ("--time", "60s"), "no length": ()}
 
 
