@@ -17,6 +17,17 @@ LENGTHS = ("steps", "epochs", "time")
 AXIOM_RATE_POSITIONS = 512
 """The positions with a learned rate of their own in Axiom's model. Later ones share the last."""
 MIXER_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"
+HUB_NAME = r"(\w[\w.-]*/)?\w[\w.-]*"
+_FIXED_BY_A_BASE = (
+    "arch",
+    "d_model",
+    "layers",
+    "mixer",
+    "heads",
+    "tokenizer",
+    "vocab_size",
+    "dropout",
+)
 # Rates and limits reach torch as float32, after some multiplying.
 _LARGEST = 1e30
 
@@ -87,6 +98,13 @@ def _path(value: Any) -> str:
     return expand_home(_text(value))
 
 
+def _model_name(value: Any) -> str:
+    """A folder gets its absolute path, by which it is told from a name on Hugging Face."""
+    name = _path(value)
+    is_folder = os.path.exists(name) or not re.fullmatch(HUB_NAME, name)
+    return os.path.abspath(name) if is_folder else name
+
+
 def _pattern(value: Any) -> str:
     parts = value if isinstance(value, list | tuple) else [value]
     _require(all(isinstance(part, str) for part in parts), value)
@@ -103,6 +121,7 @@ PATHS = Kind("one or more paths", "PATH", _several(_path))
 GLOBS = Kind("one or more patterns", "GLOB", _several(_text))
 _PATH = Kind("a path", "PATH", _path)
 _NAME = Kind("a name", "NAME", _text)
+_MODEL = Kind("a Hugging Face name or a folder", "MODEL", _model_name)
 _MIXERS = Kind(
     "registered names with commas between, such as delta,attention", "NAME[,NAME...]", _pattern
 )
@@ -156,11 +175,12 @@ class Settings:
     strict: bool | None = _setting("Data", SWITCH, "Fail on any file or record that would be skipped.")
 
     arch: str | None = _setting("Model", _choice("ttt", "axiom"), "ttt (the default) or axiom.")
+    base: str | None = _setting("Model", _MODEL, "Train only recall, on this frozen Hugging Face model: a name or a folder.")
     d_model: int | None = _setting("Model", _count(2, 2**20), "Width. Chosen from the corpus and the run's length.")
     layers: int | None = _setting("Model", _count(1), "Depth. Chosen likewise.")
     mixer: str | None = _setting("Model", _MIXERS, "ttt: delta (the default), attention or your own. Several repeat over the layers.")
     heads: int | None = _setting("Model", _count(1, 2**15), "ttt: heads in each mixer. By default, one for every 32 of the width.")
-    recall: str | None = _setting("Model", _choice("corpus", "document", "off"), "ttt: what its n-gram memory reaches: corpus (the default), document or off.")
+    recall: str | None = _setting("Model", _choice("corpus", "document", "off"), "ttt and --base: what its n-gram memory reaches: corpus (the default), document or off.")
     window: int | None = _setting("Model", _count(1), "Tokens that the gradient flows through.")
     dropout: float | None = _setting("Model", _SHARE, "Chosen from how often the text will be repeated.")
     memory_budget: float | None = _setting("Model", _SIZE, "Peak memory of a process, or of its GPU: 2GiB.")
@@ -204,7 +224,8 @@ class Settings:
             from_file = _parse_all(written, lambda key: f"{key} in {config}")
             overruled = LENGTHS if values.keys() & set(LENGTHS) else ()
             values = {k: v for k, v in from_file.items() if k not in overruled} | values
-        for group in (LENGTHS, ("tokenizer", "vocab_size"), ("init_from", "vocab_size")):
+        pairs = [("tokenizer", "vocab_size"), ("init_from", "vocab_size")]
+        for group in (LENGTHS, *pairs, *(("base", name) for name in _FIXED_BY_A_BASE)):
             if len(clash := [flag(name) for name in group if name in values]) > 1:
                 raise InputError(f"{' and '.join(clash)} cannot be combined. Give one of them.")
         return cls(**values)

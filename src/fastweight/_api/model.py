@@ -9,7 +9,15 @@ from typing import TypedDict, Unpack, overload
 import numpy as np
 import torch
 
-from fastweight._api.sources import Paths, Reading, Sources, Texts, as_tuple, check_keywords
+from fastweight._api.sources import (
+    Paths,
+    Reading,
+    Sources,
+    Texts,
+    as_tuple,
+    check_keywords,
+    text_document,
+)
 from fastweight._errors import InputError
 from fastweight._files import expand_home
 from fastweight._inference.generation.continuation import generate
@@ -33,6 +41,7 @@ from fastweight._inference.scoring.lines import (
     percentile_of,
     split_lines,
 )
+from fastweight._inference.scoring.log_lines import score_logs
 from fastweight._inference.scoring.near_copies import noting_near_copies
 from fastweight._inference.scoring.scorer import Scorer
 from fastweight._inference.scoring.spans import (
@@ -61,6 +70,7 @@ class Generating(TypedDict, total=False):
     top_p: float
     seed: int | None
     stop: str | Sequence[str]
+    repetition_penalty: float
     memory: Memory | None
     adapt: bool | float
 
@@ -90,7 +100,7 @@ class Model:
             self._network.to(choose_device(name))
 
     def __repr__(self) -> str:
-        count = sum(parameter.numel() for parameter in self._network.parameters())
+        count = self._network.count_parameters()
         return f"<fastweight.Model of {count:,} parameters on {self._network.device}>"
 
     @property
@@ -114,6 +124,7 @@ class Model:
             top_p: Draw only from the likeliest tokens that make up this share of the probability.
             seed: The same seed gives the same text. Each prompt of a list draws its own numbers.
             stop: End just before this string, or the first of these.
+            repetition_penalty: Above 1, it makes the last 64 generated tokens less likely.
             memory: Text that comes before the prompt, from `read` or `load_memory`.
             adapt: Learn from the prompt. A memory learns or not as it did when it was made.
         """
@@ -147,13 +158,19 @@ class Model:
         *,
         text: Texts | None = None,
         adapt: bool | float = False,
+        log: bool = False,
         **reading: Unpack[Reading],
     ) -> Iterator[Line]:
-        """Every line of files and folders, or of `text`, with its surprise, as it is read."""
-        results = self._score(Sources(paths, text, reading), adapt)
+        """Every line of files and folders, or of `text`, with its surprise, as it is read.
+
+        With `log`, each line is judged alone, and its timestamps, ids and counters do not count.
+        """
+        results = self._score(Sources(paths, text, reading), adapt, log)
         return (result.plain() for result in results if isinstance(result, ShadedLine))
 
-    def calibrate(self, percentile: float, *, adapt: bool | float = False) -> float:
+    def calibrate(
+        self, percentile: float, *, adapt: bool | float = False, log: bool = False
+    ) -> float:
         """The bits per byte within which this percentage of the run's validation lines stay."""
         if isinstance(percentile, str) or not 0 <= percentile <= 100:
             raise InputError(f"A percentile must be a number from 0 to 100, not {percentile!r}.")
@@ -163,8 +180,15 @@ class Model:
             raise InputError(
                 f"{error} To calibrate, give the run folder; or give a number of bits per byte."
             ) from error
-        scored = score_spans(([span] for span in validation), self._line_scorer(adapt))
-        results = split_lines(watched(scored, self._progress), self._scoring_tokenizer)
+        tokenizer, scorer = self._scoring_tokenizer, self._line_scorer(adapt, log)
+        if log:
+            documents = (
+                text_document(span.name, tokenizer.decode(span.ids)) for span in validation
+            )
+            results = score_logs(documents, tokenizer, scorer, self._progress)
+        else:
+            scored = score_spans(([span] for span in validation), scorer)
+            results = split_lines(watched(scored, self._progress), tokenizer)
         return percentile_of((each for each in results if isinstance(each, Line)), percentile)
 
     def read(
@@ -230,15 +254,24 @@ class Model:
     def _evaluate(self, sources: Sources, adapt: bool | float) -> Evaluation:
         return add_up(self._scored(sources, self._scorer(adapt)), self._scoring_tokenizer)
 
-    def _score(self, sources: Sources, adapt: bool | float) -> Iterator[ShadedLine | FileScore]:
-        return split_lines(self._scored(sources, self._line_scorer(adapt)), self._scoring_tokenizer)
+    def _score(
+        self, sources: Sources, adapt: bool | float, is_log: bool = False
+    ) -> Iterator[ShadedLine | FileScore]:
+        tokenizer, scorer = self._scoring_tokenizer, self._line_scorer(adapt, is_log)
+        if is_log:
+            return score_logs(sources.documents(), tokenizer, scorer, self._progress, sources.live)
+        return split_lines(self._scored(sources, scorer), tokenizer)
 
     def _scored(self, sources: Sources, scorer: Scorer) -> Iterator[Scored]:
         tokenizer, corpus = self._scoring_tokenizer, scorer.corpus
         batches = encode_documents(sources.documents(), tokenizer, sources.live, corpus)
         return noting_near_copies(watched(score_spans(batches, scorer), self._progress))
 
-    def _line_scorer(self, adapt: bool | float) -> Scorer:
+    def _line_scorer(self, adapt: bool | float, is_log: bool = False) -> Scorer:
+        if is_log and _checked(adapt):
+            raise InputError("--adapt would learn an incident as normal. Leave it out with --log.")
+        if is_log and not break_tokens(self._tokenizer):
+            raise InputError("This model's tokenizer has no line break, which --log needs.")
         scorer = self._scorer(adapt)
         if breaks := break_tokens(self._tokenizer):
             scorer.breaks = torch.tensor(breaks, device=self._network.device)

@@ -70,7 +70,7 @@ class Sources:
             if not isinstance(text, str):
                 raise InputError(f"Text {number} is {type(text).__name__}. Give only strings.")
             if text:
-                yield _document(f"text {number}", text)
+                yield text_document(f"text {number}", text)
 
     def _is_output(self, name: str) -> bool:
         output = self._output
@@ -89,5 +89,5 @@ def _check_exists(path: str) -> None:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.{hint}") from error
 
 
-def _document(name: str, text: str) -> Document:
+def text_document(name: str, text: str) -> Document:
     return Document(name, lambda: [text])

@@ -44,7 +44,7 @@ class BestFiles:
         step = state.counters.step
         log.info(
             f"Epoch {step / self.windows:.3g}, step {step:,}: validation loss "
-            f"{loss:.4f}, {'saved' if is_better else 'no improvement'}"
+            f"{loss:.4f} nats per token, {'saved' if is_better else 'no improvement'}"
         )
 
     def repair(self, state: TrainingState) -> None:

@@ -102,7 +102,7 @@ def _set_up(environment: Environment, workspace: Workspace) -> tuple[Trainer, Be
 
 def _log_step(every: int, record: dict[str, Any]) -> None:
     if every and record["step"] % every == 0 and not record["skipped"]:
-        log.info("step {step}  loss {loss:.4f}  lr {lr:.3g}".format(**record))
+        log.info("step {step}  loss {loss:.4f} nats/token  lr {lr:.3g}".format(**record))
 
 
 def _new_shape(environment: Environment, workspace: Workspace, corpus: AxiomCorpus) -> AxiomShape:
@@ -183,7 +183,7 @@ def _begin(
         next_window = record.next_window if is_known else updates % len(corpus.windows)
         log.info(
             f"Continuing from {weights} after {updates:,} updates, at window {next_window:,}. "
-            f"Its validation loss is {measured:.4f}."
+            f"Its validation loss is {measured:.4f} nats per token."
         )
     workspace.begin(
         dataclasses.asdict(trainer.state.network.shape),

@@ -20,6 +20,7 @@ COMMANDS = {
     "eval": ("evaluate", "Measure a model's loss on held-out text."),
     "generate": ("generate", "Continue a prompt."),
     "score": ("score", "Rank files and lines by how much they surprise a model."),
+    "serve": ("serve", "Complete text for editors and other programs, over HTTP."),
     "info": ("info", "Show where a run stands."),
     "report": ("report", "Write an HTML page about one run or several."),
     "export": ("export", "Write a model for Hugging Face or the Axiom engine."),

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 
@@ -29,6 +29,7 @@ def generate(
     temperature: float = 0.8,
     top_k: int | None = None,
     top_p: float = 1.0,
+    repetition_penalty: float = 1.0,
     seed: int | None = None,
     stop: Annotated[Repeatable, Parameter(allow_leading_hyphen=True)] = (),
     context: Annotated[Repeatable, Parameter(consume_multiple=1)] = (),
@@ -47,6 +48,7 @@ def generate(
         temperature: 0 always takes the likeliest token.
         top_k: Draw only from this many of the likeliest tokens.
         top_p: Draw only from the likeliest tokens that make up this share of the probability.
+        repetition_penalty: Above 1, it makes the last 64 generated tokens less likely. Try 1.2.
         seed: The same seed gives the same text.
         stop: End just before this text. May be repeated.
         context: Files and folders to read before the prompt, or - for standard input.
@@ -57,15 +59,16 @@ def generate(
     from fastweight._inference.generation.memory import check_destination
     from fastweight._inference.generation.sampling import Sampling
 
-    # Mistakes should show before a long context is read, not after.
-    settings = Sampling(
-        max_tokens=max_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        seed=seed,
-        stop=stop,
-    )
+    settings: dict[str, Any] = {
+        "max_tokens": max_tokens,
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "repetition_penalty": repetition_penalty,
+        "seed": seed,
+        "stop": stop,
+    }
+    Sampling(**settings)  # Mistakes should show before a long context is read, not after.
     if save_memory:
         check_destination(save_memory)
         if not (context or memory):
@@ -83,7 +86,7 @@ def generate(
         known.save(save_memory)
         warning = "" if loaded.recall == "off" else " It holds the text that was read."
         log.info("Saved the memory in %s.%s", save_memory, warning)
-    pieces = loaded.stream(prompt, memory=known, **vars(settings))
+    pieces = loaded.stream(prompt, memory=known, **settings)
     if json:
         show_json({"text": "".join(pieces), "recall": loaded.recall})
     elif sys.stdout.isatty():

@@ -54,21 +54,13 @@ class ReadingFlags:
 
 @Parameter(name="*", group="Model")
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ModelFlags:
-    adapt: bool = False
-    """Learn from the text already read, in a copy of the model."""
-    adapt_rate: float | None = None
-    """Adapt at this rate, rather than at one chosen on the run's validation text."""
+class LoadingFlags:
     recall: Literal["corpus", "document"] | None = None
     """document leaves the corpus out, and corpus insists on it. The default is all there is."""
     device: str = "auto"
     """Such as cpu or cuda:1."""
     tokenizer: Path | None = None
     """For an Axiom .bin file, a tokenizer.json in place of the one that its sidecar names."""
-
-    @property
-    def adaptation(self) -> bool | float:
-        return self.adapt if self.adapt_rate is None else self.adapt_rate
 
     def load(self, path: Path, progress: Progress | None = None) -> "Model":
         from fastweight._api.model import Model
@@ -80,4 +72,17 @@ class ModelFlags:
         return Model(stored, self.device, run=find_run(path), progress=progress)
 
 
-DEFAULT_READING, DEFAULT_MODEL = ReadingFlags(), ModelFlags()
+@Parameter(name="*", group="Model")
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelFlags(LoadingFlags):
+    adapt: bool = False
+    """Learn from the text already read, in a copy of the model."""
+    adapt_rate: float | None = None
+    """Adapt at this rate, rather than at one chosen on the run's validation text."""
+
+    @property
+    def adaptation(self) -> bool | float:
+        return self.adapt if self.adapt_rate is None else self.adapt_rate
+
+
+DEFAULT_READING, DEFAULT_LOADING, DEFAULT_MODEL = ReadingFlags(), LoadingFlags(), ModelFlags()

@@ -43,7 +43,9 @@ def score(
     in_order: Annotated[bool, Parameter(name="--all")] = False,
     fail_above: str | None = None,
     html: Path | None = None,
+    is_log: Annotated[bool, Parameter(name="--log")] = False,
     json: JsonFlag = False,
+    jsonl: bool = False,
     using: ModelFlags = DEFAULT_MODEL,
     reading: ReadingFlags = DEFAULT_READING,
 ) -> int:
@@ -57,12 +59,17 @@ def score(
         fail_above: Exit with status 3 if a line has more bits per byte than this number, or than
             a percentile of the run's validation lines, such as p99.9.
         html: Also write a heat map to this file.
+        is_log: For log files: judge each line alone, leaving out timestamps, ids and counters.
         json: Print the result as one JSON object.
+        jsonl: Print each line's result as a JSON object as soon as it is scored.
     """
     if top is not None and top < 0:
         raise InputError(f"--top must be 0 (all) or more, not {top}.")
     if top is not None and in_order:
         raise InputError("--all gives every line, and --top only some. Leave out one of them.")
+    if jsonl and (json or top is not None):
+        other = "--json" if json else "--top"
+        raise InputError(f"--jsonl gives every line as it comes. Leave out {other}.")
     threshold, is_percentile = _parse_limit(fail_above)
     if html:
         check_destination(html, "--html")
@@ -73,14 +80,14 @@ def score(
     from fastweight._report.heat_map import HeatMap
 
     sources = Sources(paths, None, reading.keywords(), output=html)
-    as_read = not json and (in_order or (sources.live and top is None))
+    as_read = not json and (in_order or jsonl or (sources.live and top is None))
     loaded = using.load(model, SILENT if as_read else None)
     if threshold is not None and is_percentile:
-        threshold = loaded.calibrate(threshold, adapt=using.adaptation)
+        threshold = loaded.calibrate(threshold, adapt=using.adaptation, log=is_log)
         log.info("%s of the validation lines is %.2f bits per byte.", fail_above, threshold)
     ranking = Ranking(_SHOWN_BY_DEFAULT if top is None and not json else top, threshold)
     heat_map = HeatMap(ranking)
-    results = loaded._score(sources, using.adaptation)
+    results = loaded._score(sources, using.adaptation, is_log)
     if threshold is not None and paths == ("-",):
         results = _unless_empty(results)
     every_line: list[Line] = []
@@ -91,7 +98,11 @@ def score(
                 every_line.append(result.plain())
             if html:
                 heat_map.add(result)
-            if as_read and (in_order or threshold is None or ranking.is_above(result)):
+            if jsonl:
+                gate = {} if threshold is None else {"above": ranking.is_above(result)}
+                show_json(_line_as_json(result) | gate)
+                sys.stdout.flush()
+            elif as_read and (in_order or threshold is None or ranking.is_above(result)):
                 _show_line(result, ranking, width=len(result.path) + 5)
     if html:
         write_atomic(html, heat_map.page().encode())
@@ -137,15 +148,19 @@ def _parse_limit(text: str | None) -> tuple[float | None, bool]:
     return number, is_percentile
 
 
-def _as_json(ranking: "Ranking", lines: Sequence["Line"]) -> dict[str, Any]:
+def _line_as_json(line: "Line") -> dict[str, Any]:
     fields = ("path", "number", "text", "bytes", "bits", "bits_per_byte")
+    return {name: getattr(line, name) for name in fields}
+
+
+def _as_json(ranking: "Ranking", lines: Sequence["Line"]) -> dict[str, Any]:
     return {
         "documents": ranking.total.documents,
         **figures(ranking.total),
         "threshold": ranking.threshold,
         "lines_above": ranking.lines_above,
         "files": [{"path": path, **figures(total)} for path, total in ranking.files()],
-        "lines": [{name: getattr(line, name) for name in fields} for line in lines],
+        "lines": list(map(_line_as_json, lines)),
     }
 
 

@@ -47,8 +47,8 @@ def _summarise(result: "TrainResult") -> None:
             f"Best validation loss: {result.best_loss:.4f} nats per token, at step "
             f"{result.best_step:,}. That model is in {result.run / 'best'}."
         )
-        # A process that was told to stop may have only seconds left.
-        if not result.stop_reason.startswith("SIG"):
+        # A process that was told to stop may have only seconds left, and a base would take several.
+        if not result.stop_reason.startswith("SIG") and result.base is None:
             say(f"\nSample:\n{textwrap.indent(_sample(result), '  | ', lambda line: True)}")
     if is_finished:
         say(f'\nNext: fastweight generate {run} --prompt "..."')

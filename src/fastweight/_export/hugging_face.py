@@ -13,10 +13,10 @@ from tokenizers.processors import TemplateProcessing
 
 from fastweight._files import encode_json, require_empty, staged_folder
 from fastweight._model.architectures import architecture_of
+from fastweight._storage.hugging_face_folder import MODEL_TYPE, VERSION
 from fastweight._storage.model_folder import StoredModel
 from fastweight._storage.tensor_files import write_tensors
 
-VERSION = 3
 _OUR_IMPORT = re.compile(r"(?<=from )fastweight\S*(?= import)")
 
 
@@ -60,7 +60,7 @@ def _config_files(model: StoredModel, wrapper: str) -> dict[str, bytes]:
     shape, stem = model.network.shape, _exported_as(wrapper)[0]
     token_ids = {f"{role}_token_id": shape.start_token for role in ("bos", "eos", "pad")}
     config: dict[str, Any] = {
-        "model_type": "fastweight",
+        "model_type": MODEL_TYPE,
         "format_version": VERSION,
         "architectures": ["FastweightForCausalLM"],
         "auto_map": {

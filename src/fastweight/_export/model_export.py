@@ -10,6 +10,7 @@ from typing import Literal
 from fastweight._errors import InputError
 from fastweight._files import require_empty, staged_folder
 from fastweight._storage.axiom.axiom_files import export_axiom
+from fastweight._storage.hugging_face_folder import hugging_face_type
 from fastweight._storage.model_corpus import CORPUS, open_corpus_of
 from fastweight._storage.model_folder import CONFIG, TOKENIZER, WEIGHTS, StoredModel
 from fastweight._storage.model_paths import find_model_folder, is_axiom_file, open_model
@@ -24,6 +25,8 @@ def export_model(
 ) -> tuple[list[str], str]:
     """Fill the new or empty folder `out`. Return the names in it, and what the export recalls."""
     _check_place(out)
+    if hugging_face_type(model):
+        raise InputError(f"{model} is a Hugging Face folder. Export the model that it came from.")
     stored = open_model(model, tokenizer)
     if with_corpus:
         stored = _with_corpus(stored, model)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 from fastweight._model.costs import Execution, Work
 from fastweight._model.shape import Shape
 from fastweight._progress import log
-from fastweight._tokens.tokenizer import DEFAULT_SPECIAL_TOKENS
+from fastweight._tokens.tokenizer import DEFAULT_SPECIAL_TOKENS, Tokenizer
 
 if TYPE_CHECKING:
     from fastweight._model.network import Network
@@ -45,6 +45,10 @@ class Architecture(abc.ABC, Generic[OwnShape]):
     window: ClassVar[int | None] = None
     """The training window, if it needs a particular one."""
     has_gpu_kernels: ClassVar[bool] = True
+    has_frozen_base: ClassVar[bool] = False
+    """Whether only recall's gate learns, on a large model that comes with its size."""
+    scoring_cost: ClassVar[float] = 1 / 3
+    """Of a token, as a share of training on it."""
 
     @abc.abstractmethod
     def build(self, shape: OwnShape, dropout: float) -> "Network":
@@ -63,6 +67,14 @@ class Architecture(abc.ABC, Generic[OwnShape]):
     @abc.abstractmethod
     def transformers_module(self, shape: OwnShape) -> str:
         """The module that presents the network to transformers. An InputError if none can."""
+
+    def frozen_bytes(self, shape: OwnShape) -> int:
+        """The memory for weights that `count_parameters` leaves out."""
+        return 0
+
+    def own_tokenizer(self, shape: OwnShape) -> Tokenizer | None:
+        """The tokenizer that comes with the shape, if one does."""
+        return None
 
     def device_name(self, name: str) -> str:
         """The device to use where the user asked for `name`, which may be "auto"."""

@@ -7,10 +7,12 @@ from fastweight._config import Settings, flag
 from fastweight._errors import InputError
 from fastweight._model.architecture import Architecture
 from fastweight._model.axiom_architecture import AxiomArchitecture
+from fastweight._model.pretrained.pretrained_architecture import PretrainedArchitecture
 from fastweight._model.shape import Shape
 from fastweight._model.ttt_architecture import TTTArchitecture
 
-_ALL: tuple[Architecture[Any], ...] = (TTTArchitecture(), AxiomArchitecture())
+_PRETRAINED = PretrainedArchitecture()
+_ALL: tuple[Architecture[Any], ...] = (TTTArchitecture(), AxiomArchitecture(), _PRETRAINED)
 
 
 def find_architecture(name: str | None) -> Architecture[Any]:
@@ -25,6 +27,11 @@ def architecture_of(shape: Shape) -> Architecture[Any]:
     return next(each for each in _ALL if isinstance(shape, each.shape_type))
 
 
+def shape_on_base(name: str) -> Shape:
+    """That of a new network on the model that `--base` names, which is downloaded if need be."""
+    return _PRETRAINED.describe(name)
+
+
 def read_shape(arch: str, fields: Mapping[str, Any]) -> Shape:
     """From stored fields. Those that are newer than the file take their defaults."""
     return find_architecture(arch).shape_type(**fields)
@@ -35,8 +42,6 @@ def shape_settings(settings: Settings) -> dict[str, Any]:
     chosen, given = find_architecture(settings.arch), settings.given()
     for other in _ALL:
         if foreign := sorted(given.keys() & set(other.settings) - set(chosen.settings)):
-            raise InputError(
-                f"{flag(foreign[0])} means nothing to {chosen.name}. "
-                f"Drop it, or give --arch {other.name}."
-            )
+            cure = "" if _PRETRAINED in (chosen, other) else f", or give --arch {other.name}"
+            raise InputError(f"{flag(foreign[0])} means nothing to {chosen.name}. Drop it{cure}.")
     return {name: given[name] for name in chosen.settings if name in given}

@@ -109,6 +109,17 @@ class Network(nn.Module, abc.ABC):
     ) -> tuple[Features, State]:
         return self.features(tokens, state, resets)
 
+    def absorb(
+        self, tokens: Tensor, state: State, resets: Tensor, evidence: Evidence | None
+    ) -> State:
+        """The state after tokens whose features nobody needs."""
+        return self(tokens, state, resets, evidence=evidence)[1]
+
+    @property
+    def absorbs_evidence(self) -> bool:
+        """Whether its state depends on what recall finds."""
+        return self.recall_mode != "off"
+
     @property
     def recall_mode(self) -> str:
         """The most that it can recall: corpus, document or off."""
@@ -160,13 +171,21 @@ class Network(nn.Module, abc.ABC):
         """A state that can go on apart from `state`. It is free while states are immutable."""
         return state
 
+    def state_tensors(self, state: State) -> dict[str, Tensor]:
+        """What a saved memory holds of a state with one row."""
+        return flatten_state(state)
+
     @torch.no_grad()
     def restore_state(self, tensors: Mapping[str, Tensor]) -> State:
-        """The state that `flatten_state` made these tensors of."""
+        """The state that `state_tensors` made these of."""
         _, like = self(torch.zeros(1, 1, dtype=torch.int64, device=self.device))
         if flatten_state(like).keys() != tensors.keys():
             raise ValueError("its state has other parts than the model's")
         return unflatten_state(tensors, like)
+
+    def count_parameters(self) -> int:
+        """Trained or not."""
+        return sum(each.numel() for each in self.parameters())
 
     def parameters_in(self, *roles: Role) -> dict[str, nn.Parameter]:
         trained = self.trained_roles()
@@ -201,12 +220,12 @@ class Network(nn.Module, abc.ABC):
                 "such values in buffers has them stored."
             )
 
-    def start_from(self, base: "Network", source: Path) -> None:
+    def start_from(self, origin: "Network", source: Path) -> None:
         """Take the weights of a network that is like this one, except perhaps for its recall."""
-        own, given = self.stored_tensors(), base.stored_tensors()
-        if (self.recall_mode == "off") != (base.recall_mode == "off"):
+        own, given = self.stored_tensors(), origin.stored_tensors()
+        if (self.recall_mode == "off") != (origin.recall_mode == "off"):
             given = {name: given.get(name, own[name]) for name in own}
-        self.check_fit(given, base.frozen_digest, source)
+        self.check_fit(given, origin.frozen_digest, source)
         self.load_stored(given)
 
     def load_stored(self, tensors: Mapping[str, Tensor]) -> None:

@@ -45,3 +45,19 @@ class TTTShape(Shape):
 
     def mixer_of(self, layer: int) -> str:
         return self.pattern[layer % len(self.pattern)]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PretrainedShape(Shape):
+    """The width and the depth are the base's."""
+
+    base: str
+    """A name on Hugging Face, or the absolute path of a folder."""
+    base_revision: str | None
+    base_sha256: str
+    """Of its configuration, tokenizer and weights."""
+    base_parameters: int
+    context: int
+    """The most tokens that the base sees at once."""
+    recall: str = "corpus"
+    recall_floor: float = -20.0

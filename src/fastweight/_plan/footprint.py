@@ -98,6 +98,7 @@ def estimate_footprint(plan: Plan, hardware: Hardware) -> Footprint:
         logits += _PORTABLE_GATE_BYTES * logit_rows(shape.vocab_size, device)
     head = shape.vocab_size * (8 * shape.d_model + logits)
     held = _FIRST_STEP_BYTES[device.type] + (0 if device.type == "cuda" else _resident())
+    held += architecture_of(shape).frozen_bytes(shape)
     if device.type == "cpu":  # Mapped pages count, for a budget is about the resident size.
         held += plan.indexed_tokens * BYTES_PER_TOKEN
     has_kernels = device.type == "cpu" and kernels.library() is not None

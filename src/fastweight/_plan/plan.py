@@ -68,6 +68,8 @@ class Plan:
     loss_scale: float = 2.0**15
 
     eval_every: int
+    validation_windows: int | None = None
+    """How many windows of the validation text are scored, or None for all of it."""
     checkpoint_every: int | None = None
     keep_checkpoints: int = 3
     patience: int = 0

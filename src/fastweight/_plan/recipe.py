@@ -22,7 +22,8 @@ _MOST_WEIGHTS_PER_DISTINCT_TOKEN = 3.0
 _DEFAULT_WORK = {"cpu": 5e13, "mps": 2e14, "cuda": 1e16}
 _DEFAULT_EPOCHS, _MOST_USEFUL_EPOCHS = 8, 16
 _FEWEST_DEFAULT_STEPS = 200
-_STEPS_OF_A_LONG_RUN = 5000
+_TOKENS_FOR_A_GATE = 1 << 16
+_STEPS_OF_A_LONG_RUN, _STEPS_OF_A_GATE = 5000, 1000
 
 
 def _power_of_two(number: float) -> int:
@@ -35,8 +36,8 @@ class Recipe:
     device_type: str
     work: float | None
     """The matrix arithmetic that fits into `--time`, in FLOPs. None for the other lengths."""
-    base: Options = dataclasses.field(default_factory=dict)
-    """The shape of the model to go on from, if there is one."""
+    fixed: Options = dataclasses.field(default_factory=dict)
+    """The shape that `--init-from` or `--base` gives."""
 
     @property
     def architecture(self) -> Architecture[Any]:
@@ -44,7 +45,7 @@ class Recipe:
 
     @property
     def options(self) -> Options:
-        return {**self.base, **shape_settings(self.settings)}
+        return {**self.fixed, **shape_settings(self.settings)}
 
     @property
     def recall(self) -> str:
@@ -52,8 +53,25 @@ class Recipe:
 
     @property
     def echo_tokens(self) -> int:
-        """A little more than recall's longest n-gram."""
-        return 0 if self.recall == "off" else 16
+        """A little more than recall's longest n-gram. A base has learned to copy by itself."""
+        return 0 if self.recall == "off" or self.has_frozen_base else 16
+
+    @property
+    def has_frozen_base(self) -> bool:
+        return self.architecture.has_frozen_base
+
+    @property
+    def optimizer(self) -> str:
+        return self.settings.optimizer or ("adamw" if self.has_frozen_base else "muon")
+
+    @property
+    def betas(self) -> tuple[float, float]:
+        """A gate on a base gets only a hundred or so steps, and more momentum overshoots."""
+        return 0.5 if self.has_frozen_base else 0.9, 0.95
+
+    def validation_windows(self, steps: int, batch_size: int) -> int | None:
+        """A base is so slow that only a sample is scored, about a sixteenth of what is trained."""
+        return min(64, max(8, steps * batch_size // 16)) if self.has_frozen_base else None
 
     def check(self) -> None:
         """Refuse a model that cannot be made."""
@@ -76,7 +94,8 @@ class Recipe:
     def work_per_token(self, size: Size, vocab_size: int) -> float:
         """FLOPs, counting what is not a matrix product by the time that it takes."""
         weights, other_flops = self._work(size)
-        return 6 * (weights + vocab_size * size[0]) + other_flops
+        head = 0 if self.has_frozen_base else vocab_size * size[0]
+        return 6 * (weights + head) + other_flops
 
     @functools.cached_property
     def _work(self) -> Callable[[Size], Work]:
@@ -97,6 +116,8 @@ class Recipe:
         """Grows as the root of the run's tokens, so that the number of steps grows too."""
         if self.settings.batch_size is not None:
             return self.settings.batch_size
+        if self.has_frozen_base:  # The gate gains more from many steps than from quiet ones.
+            return max(1, _power_of_two(tokens / _STEPS_OF_A_GATE) // window)
         least = 1024 if self.device_type == "cpu" else 16384
         useful = min(tokens, _MOST_USEFUL_EPOCHS * distinct_tokens)
         return max(1, max(least, _power_of_two(1.2 * math.sqrt(useful))) // window)
@@ -114,6 +135,8 @@ class Recipe:
         if self.work is not None:
             return max(1, self.work / self.work_per_token(size, vocab_size))
         affordable = _DEFAULT_WORK[self.device_type] / self.work_per_token(size, vocab_size)
+        if self.has_frozen_base:
+            affordable = min(affordable, _TOKENS_FOR_A_GATE)
         return max(1, min(affordable, _DEFAULT_EPOCHS * distinct_tokens))
 
     def sizes(self, distinct_tokens: float) -> tuple[list[Size], str]:
@@ -143,12 +166,16 @@ class Recipe:
 
     def dropout(self, epochs: float) -> float:
         """None until the text repeats, then more with each doubling of the repeats."""
+        if self.has_frozen_base:
+            return 0.0
         return round(min(0.3, max(0.0, 0.05 * math.log2(max(1.0, epochs) / 2))), 2)
 
     def rates(self, d_model: int, optimizer: str) -> tuple[float, float]:
         """For the hidden matrices and for the other parameters."""
         adamw = self.architecture.adamw_lr * min(1, math.sqrt(128 / d_model))
         main = adamw / 2 if optimizer == "adamw" else 2.5 * adamw
+        if self.has_frozen_base:  # The gate has one size, whatever the base's.
+            main = adamw = self.architecture.adamw_lr
         factor = (
             self.settings.lr / main if self.settings.lr else 0.3 if self.settings.init_from else 1
         )

@@ -13,13 +13,13 @@ from fastweight._files import RUN_FILE, hash_json, read_versioned, staging_path,
 from fastweight._plan.plan import Plan
 from fastweight._storage.run_folder import RunFolder
 
-FORMAT, VERSION = "fastweight-run", 4
+FORMAT, VERSION = "fastweight-run", 5
 
 
 @dataclasses.dataclass(frozen=True)
 class RunFile:
     data: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """The settings with which the corpus was read."""
+    """The settings with which the corpus was read and, as `corpus`, where it was."""
     plan: Plan | None = None
     """None until training begins."""
 

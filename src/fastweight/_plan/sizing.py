@@ -18,6 +18,7 @@ from fastweight._tokens.token_cache import TokenCache
 
 # Larger passes fall out of a CPU's cache and get slower, however much memory there is.
 _MOST_CPU_TOKENS_AT_ONCE = 2048
+_STEPS_PER_STEP_OF_EVALUATION = 30
 
 
 def adopt_shape(settings: Settings, shape: Shape) -> Settings:
@@ -108,7 +109,6 @@ def make_plan(recipe: Recipe, cache: TokenCache, hardware: Hardware) -> Plan:
 
 def _plan_for(recipe: Recipe, cache: TokenCache, size: Size) -> Plan:
     settings, tokenizer, distinct = recipe.settings, cache.tokenizer, len(cache.train)
-    optimizer = settings.optimizer or "muon"
     assert tokenizer.start_token is not None
     shape = recipe.shape(size, tokenizer.vocab_size, tokenizer.start_token)
 
@@ -129,13 +129,15 @@ def _plan_for(recipe: Recipe, cache: TokenCache, size: Size) -> Plan:
         )
 
     epochs = steps * batch_size / windows
-    lr, adamw_lr = recipe.rates(shape.d_model, optimizer)
+    lr, adamw_lr = recipe.rates(shape.d_model, recipe.optimizer)
     weight_decay = settings.weight_decay
     if weight_decay is None:
         weight_decay = recipe.weight_decay(steps, lr)
-    # An evaluation costs a third as much per token as training, and should take about 3% of it.
+    sampled = recipe.validation_windows(steps, batch_size)
+    scored = min(len(cache.val), math.inf if sampled is None else sampled * window)
     passes = 2 if recipe.recall == "corpus" else 1  # With the corpus, and without.
-    affordable_every = math.ceil(10 * passes * len(cache.val) / (batch_size * window))
+    cost = recipe.architecture.scoring_cost * passes * scored / (batch_size * window)
+    affordable_every = math.ceil(_STEPS_PER_STEP_OF_EVALUATION * cost)
     chosen = Plan(
         arch=recipe.architecture.name,
         shape=dataclasses.asdict(shape),
@@ -150,15 +152,16 @@ def _plan_for(recipe: Recipe, cache: TokenCache, size: Size) -> Plan:
         batch_size=batch_size,
         micro_batch=batch_size,
         dropout=recipe.dropout(epochs),
-        optimizer=optimizer,
+        optimizer=recipe.optimizer,
         lr=lr,
         adamw_lr=adamw_lr,
         momentum=recipe.momentum(steps),
-        betas=(0.9, 0.95),
+        betas=recipe.betas,
         weight_decay=weight_decay,
         adamw_weight_decay=weight_decay,
         warmup=min(steps // 4, max(10, min(500, steps // 50))),
         eval_every=max(10, affordable_every, min(1000, steps // 12)),
+        validation_windows=sampled,
     )
     fields = {field.name for field in dataclasses.fields(Plan)}
     return dataclasses.replace(chosen, **{k: v for k, v in settings.given().items() if k in fields})

@@ -19,8 +19,7 @@ _FEWEST_IN_A_BIN = 16
 def loss_by_position(model: StoredModel, cache: TokenCache) -> tuple[Values, Values]:
     """The ends of ranges of positions that double in length, and the bits per byte in each."""
     network = model.network
-    parameters = sum(each.numel() for each in network.parameters())
-    limit = min(max(_BUDGET // parameters, _FEWEST_TOKENS), _MOST_TOKENS)
+    limit = min(max(_BUDGET // network.count_parameters(), _FEWEST_TOKENS), _MOST_TOKENS)
     windows = _WINDOWS_IN_A_PASSAGE if model.recall == "off" else _WINDOWS_WITH_RECALL
     length = network.conventions.block_limit or windows * model.window
     # Without cutting, one long document would give a single token for each position.

@@ -176,7 +176,7 @@ def _flat_settings(run: RunFacts) -> dict[str, str]:
     return {
         _text(name): _text(f"{value:.6g}" if isinstance(value, float) else value)
         for name, value in (run.reading | settings).items()
-        if value not in (None, [], ())
+        if value not in (None, [], ()) and name != "corpus"
     }
 
 

@@ -29,6 +29,8 @@ def with_recall(model: StoredModel, path: StrPath, recall: str | None) -> Stored
             "Leave out --recall."
         )
     if trained != "corpus" or recall == "document":
+        return dataclasses.replace(model, corpus=None)
+    if model.corpus is not None:
         return model
     try:
         return dataclasses.replace(model, corpus=open_corpus_of(model, path, "--recall document"))

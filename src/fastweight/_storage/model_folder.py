@@ -22,7 +22,7 @@ from fastweight._storage.tensor_files import read_noted_tensors, write_tensors
 from fastweight._tokens.corpus_index import CorpusIndex
 from fastweight._tokens.tokenizer import Tokenizer
 
-FORMAT, VERSION = "fastweight-model", 4
+FORMAT, VERSION = "fastweight-model", 5
 WEIGHTS, CONFIG, TOKENIZER = "model.safetensors", "config.json", "tokenizer.json"
 
 

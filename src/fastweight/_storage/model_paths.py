@@ -5,6 +5,7 @@ from pathlib import Path
 
 from fastweight._errors import InputError
 from fastweight._model.digest import weights_digest
+from fastweight._storage.hugging_face_folder import hugging_face_type, load_export
 from fastweight._storage.model_folder import (
     CONFIG,
     WEIGHTS,
@@ -40,7 +41,7 @@ def open_model(path: StrPath, tokenizer: StrPath | None = None) -> StoredModel:
         raise InputError(
             f"{path} has its own tokenizer. Leave out --tokenizer, which is for Axiom .bin files."
         )
-    return load_model(folder)
+    return load_export(folder) if hugging_face_type(folder) else load_model(folder)
 
 
 def find_run(path: StrPath) -> RunFolder | None:

@@ -77,6 +77,16 @@ class CorpusIndex:
         return start, stop
 
 
+class IndexInMemory(CorpusIndex):
+    """That of an export which holds only the tokens, and so cannot tell their sources."""
+
+    def __init__(self, ngrams: NgramIndex) -> None:
+        self.ngrams, self._sources = ngrams, np.empty(0, _SOURCE)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return IndexInMemory, (self.ngrams,)
+
+
 def ensure_index(cache: TokenCache, progress: Progress = SILENT) -> CorpusIndex:
     """It follows from the tokens alone, so a damaged one is built again to the same bytes."""
     folder = cache.folder / INDEX_FOLDER

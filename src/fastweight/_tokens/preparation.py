@@ -21,6 +21,10 @@ from fastweight._tokens.stamp import is_stamped, take_stamp, write_stamp
 from fastweight._tokens.token_cache import MANIFEST, Manifest, TokenCache
 
 
+class ChangedTextError(InputError):
+    """The text is not that of a run which has begun, though its tokenizer would still do."""
+
+
 class Preparation(contextlib.ExitStack):
     """Try `reuse` first. Failing that, choose a vocabulary for `training_bytes` and `build`."""
 
@@ -56,11 +60,11 @@ class Preparation(contextlib.ExitStack):
                 return cache
             if frozen:
                 raise _refusal(changes)
-        changes = _changed_text(old, self._corpus) + changes
+        is_only_text, changes = not changes, _changed_text(old, self._corpus) + changes
         if cache and not changes:
             return self._commit(dataclasses.replace(old, skipped=self._skipped))
         if changes and frozen:
-            raise _refusal(changes)
+            raise _refusal(changes, ChangedTextError if is_only_text else InputError)
         if changes:
             log.info("Preparing again, because of a change in %s.", " and ".join(changes))
         return None
@@ -136,8 +140,8 @@ def _changed_settings(old: Manifest, request: TokenSettings) -> list[str]:
     return changes
 
 
-def _refusal(changes: list[str]) -> InputError:
-    return InputError(
+def _refusal(changes: list[str], kind: type[InputError] = InputError) -> InputError:
+    return kind(
         f"This run has begun training, but there is a change in {' and '.join(changes)}. "
         "Undo the change, give only --out to go on as before, or choose a new --out."
     )

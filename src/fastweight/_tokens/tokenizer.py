@@ -1,7 +1,9 @@
 """Text to token ids and back, exactly, on the `tokenizers` library."""
 
 import functools
+import itertools
 import json
+import operator
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -12,6 +14,7 @@ import numpy.typing as npt
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
+from fastweight._config import HUB_NAME
 from fastweight._errors import InputError
 from fastweight._files import hash_json, write_atomic
 from fastweight._progress import log
@@ -25,10 +28,10 @@ START_TOKEN_NAMES = (
     *(END_OF_TEXT, "<|end_of_text|>", "<eos>", "</s>", "[EOS]", "<EOS>", "<|eos|>"),
     *("<|startoftext|>", "<|begin_of_text|>", "<bos>", "<s>", "[BOS]", "<BOS>", "<|bos|>"),
 )
+PLAIN_PROBES = ("Hello, World", "  two  spaces\tand\r\nline ends \n\n")
 # Between them these meet every normaliser, and every byte that UTF-8 can hold.
 ROUND_TRIP_PROBES = (
-    "Hello, World",
-    "  two  spaces\tand\r\nline ends \n\n",
+    *PLAIN_PROBES,
     "\u00e9 e\u0301 \ufb01 \u2581 \u6f22\u5b57 \U0001f469\u200d\U0001f52c",
     "".join(map(chr, range(0x100))),
     "".join(map(chr, [*range(0x100, 0xD800, 0x40), *range(0xE000, 0x110000, 0x1000)])),
@@ -51,6 +54,8 @@ class Tokenizer:
         if getattr(backend.model, "dropout", None):
             backend.model.dropout = None
         self._backend = backend
+        self._watches_text = False
+        """Whether it changes some rare characters, and has not yet met one to warn of."""
         added = backend.get_added_tokens_decoder()
         self._specials = {token.content: id for id, token in added.items() if token.special}
         self._added_text = {id: token.content for id, token in added.items() if not token.special}
@@ -71,18 +76,7 @@ class Tokenizer:
     @classmethod
     def load(cls, source: str | Path, *, add_start_token: bool = True) -> Self:
         """Load a tokenizer.json, a folder that holds one, or a Hugging Face repository's."""
-        path = _locate(source)
-        try:
-            backend = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
-        except OSError as error:
-            raise InputError(
-                f"Cannot read the tokenizer {path}: {error.strerror}. Check the path."
-            ) from error
-        except Exception as error:  # The library raises nothing more specific.
-            raise InputError(
-                f"{source} is not a usable tokenizer ({error}). Give a Hugging Face "
-                "tokenizer.json, or leave out --tokenizer to train one."
-            ) from error
+        backend = _read_backend(_locate(source), source)
         tokenizer = cls(backend)
         if (changed := tokenizer._find_changed_text()) is not None:
             problem = f"The tokenizer {source} changes text such as {changed[:30]!a}"
@@ -91,12 +85,37 @@ class Tokenizer:
                     f"{problem}, so it is not usable. Give a byte-level tokenizer without a "
                     "normalizer or prefix space, or leave out --tokenizer to train one."
                 )
-            log.warning("%s, so byte counts and generated text may be off.", problem)
+            if changed in PLAIN_PROBES:
+                log.warning("%s, so byte counts and generated text may be off.", problem)
+            else:
+                tokenizer._watches_text = True
         if tokenizer.start_token is None and add_start_token:
             log.info("The tokenizer %s has no end-of-text token; added %s.", source, END_OF_TEXT)
             backend.add_special_tokens([END_OF_TEXT])
             tokenizer = cls(backend)
         return tokenizer
+
+    @classmethod
+    def load_pretrained(cls, path: Path, model: str) -> Self:
+        """That of a frozen model, which must be taken as it is, even if it changes rare text."""
+        tokenizer = cls(_read_backend(path, path))
+        changed = tokenizer._find_changed_text()
+        if changed in PLAIN_PROBES:
+            raise InputError(
+                f"The tokenizer of {model} changes even text such as {changed!a}. Give a --base "
+                "whose tokenizer neither adds spaces nor changes the case."
+            )
+        if tokenizer.start_token is None:
+            raise InputError(
+                f"The tokenizer of {model} has no end-of-text token to put between documents. "
+                "Give another --base."
+            )
+        tokenizer._watches_text = changed is not None
+        return tokenizer
+
+    @property
+    def start_spelling(self) -> str | None:
+        return None if self.start_token is None else self._backend.id_to_token(self.start_token)
 
     def to_json(self) -> str:
         return self._backend.to_str()
@@ -138,7 +157,17 @@ class Tokenizer:
             encodings = self._backend.encode_batch_fast(segments, add_special_tokens=False)
         except (TypeError, UnicodeError) as error:
             raise InputError("The text is not valid Unicode. Convert it to UTF-8.") from error
-        return [encoding.ids for encoding in encodings]
+        encoded = [encoding.ids for encoding in encodings]
+        for text, ids in zip(segments, encoded, strict=True):
+            if self._watches_text and (decoded := self.decode(ids)) != text:
+                self._watches_text = False
+                at = sum(itertools.takewhile(bool, map(operator.eq, text, decoded)))
+                log.warning(
+                    "The tokenizer drops or changes some characters of the text, first in %a. The "
+                    "model does not see them as they are.",
+                    text[max(0, at - 10) : at + 10],
+                )
+        return encoded
 
     def encode(self, text: str) -> list[int]:
         return [id for ids in self.encode_stream([text]) for id in ids]
@@ -214,11 +243,25 @@ def train_tokenizer(
     return Tokenizer(backend)
 
 
+def _read_backend(path: Path, source: str | Path) -> tokenizers.Tokenizer:
+    try:
+        return tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(
+            f"Cannot read the tokenizer {path}: {error.strerror}. Check the path."
+        ) from error
+    except Exception as error:  # The library raises nothing more specific.
+        raise InputError(
+            f"{source} is not a usable tokenizer ({error}). Give a Hugging Face "
+            "tokenizer.json, or leave out --tokenizer to train one."
+        ) from error
+
+
 def _locate(source: str | Path) -> Path:
     path = Path(source)
     if path.is_dir():
         return path / "tokenizer.json"
-    is_hub_name = isinstance(source, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source)
+    is_hub_name = isinstance(source, str) and re.fullmatch(HUB_NAME, source)
     if path.exists() or not is_hub_name or path.suffix.lower() == ".json":
         return path
     from huggingface_hub import hf_hub_download

@@ -10,7 +10,7 @@ from pathlib import Path
 from fastweight._config import Settings
 from fastweight._distributed.process_group import ProcessGroup, join_process_group
 from fastweight._errors import FastweightError, InputError
-from fastweight._model.architectures import architecture_of, find_architecture
+from fastweight._model.architectures import architecture_of, find_architecture, shape_on_base
 from fastweight._model.building import build_network
 from fastweight._model.network import Network
 from fastweight._optim.precision import Precision, choose_precision
@@ -29,13 +29,14 @@ from fastweight._storage.run_folder import RunFolder
 from fastweight._tokens.corpus_index import CorpusIndex, ensure_index
 from fastweight._tokens.token_cache import TokenCache
 from fastweight._train.best_model import BestFolder
+from fastweight._train.data_flags import with_data_flags_of
 from fastweight._train.loop import MOST_SKIPS_IN_A_ROW, Callback, Job, Trainer, final_reason
 from fastweight._train.metrics import require_tensorboard
 from fastweight._train.process_settings import keep_freed_memory
 from fastweight._train.run_summary import TrainResult, latest_checkpoint
 from fastweight._train.run_tokens import given_tokenizer, open_corpus
 from fastweight._train.training_state import read_counters
-from fastweight._train.validation import Validation, document_spans
+from fastweight._train.validation import Validation, document_spans, spread_windows
 from fastweight._train.window_recall import WindowRecall
 
 
@@ -58,11 +59,13 @@ def launch(request: Request) -> TrainResult:
         checkpoint = group.on_rank_zero(lambda: latest_checkpoint(run))
         requested = settings if stored.plan is None else resuming.revise(stored.plan, settings)
         init_from = requested.init_from if checkpoint is None else None
-        base = group.on_all_ranks(lambda: _open_base(init_from, settings) if init_from else None)
-        hardware = group.on_all_ranks(lambda: _find_hardware(requested, base, group))
+        origin = group.on_all_ranks(
+            lambda: _open_origin(init_from, settings) if init_from else None
+        )
+        hardware = group.on_all_ranks(lambda: _find_hardware(requested, origin, group))
         planned = group.on_rank_zero(
             lambda: (
-                _plan_new_run(request, stored, base, hardware)
+                _plan_new_run(request, stored, origin, hardware)
                 if stored.plan is None
                 else _plan_resume(request, stored, checkpoint, hardware)
             )
@@ -70,8 +73,8 @@ def launch(request: Request) -> TrainResult:
         plan = planned.plan
         assert plan is not None
         index = None if plan.recall == "off" else _open_index(request, group)
-        job, network = group.on_all_ranks(lambda: _build(request, plan, base, index, group))
-        base = None  # Its weights have been copied, and would only take up memory.
+        job, network = group.on_all_ranks(lambda: _build(request, plan, origin, index, group))
+        origin = None  # Its weights have been copied, and would only take up memory.
         keep_freed_memory()
         trainer = Trainer(job, network, group, hardware.device, hardware.precision)
         if checkpoint is not None:
@@ -99,6 +102,7 @@ def launch(request: Request) -> TrainResult:
         reason,
         counters.tokens_per_second(),
         plan.recall,
+        plan.shape.get("base"),
     )
 
 
@@ -109,12 +113,12 @@ def _cure(hardware: Hardware) -> str:
 
 
 def _find_hardware(
-    requested: Plan | Settings, base: StoredModel | None, group: ProcessGroup
+    requested: Plan | Settings, origin: StoredModel | None, group: ProcessGroup
 ) -> Hardware:
     if requested.tensorboard:
         require_tensorboard()
     architecture = (
-        architecture_of(base.network.shape) if base else find_architecture(requested.arch)
+        architecture_of(origin.network.shape) if origin else find_architecture(requested.arch)
     )
     device = group.device(architecture.device_name(requested.device or "auto"))
     return Hardware(
@@ -122,7 +126,7 @@ def _find_hardware(
     )
 
 
-def _open_base(path: str, settings: Settings) -> StoredModel:
+def _open_origin(path: str, settings: Settings) -> StoredModel:
     return open_model(path, settings.tokenizer if is_axiom_file(Path(path)) else None)
 
 
@@ -130,7 +134,7 @@ def _plan_new_run(
     request: Request, stored: RunFile, model: StoredModel | None, hardware: Hardware
 ) -> RunFile:
     settings, tokenizer = request.settings, given_tokenizer(request.settings)
-    base, init_seed = {}, None
+    fixed, init_seed = {}, None
     if model is not None:
         if tokenizer is not None and tokenizer.digest != model.tokenizer.digest:
             raise InputError("The model of --init-from has another tokenizer. Drop --tokenizer.")
@@ -140,9 +144,15 @@ def _plan_new_run(
                 "documents. Train it further with `fastweight train-semantic`."
             )
         network, tokenizer = model.network, model.tokenizer
-        settings, base = sizing.adopt_shape(settings, network.shape), vars(network.shape)
+        settings, fixed = sizing.adopt_shape(settings, network.shape), vars(network.shape)
         init_seed = network.seed
-    recipe = Recipe(settings, hardware.device.type, None, base)
+        settings = with_data_flags_of(settings.init_from or "", request.corpus, settings, stored)
+    elif settings.base is not None:
+        shape = shape_on_base(settings.base)
+        architecture, fixed = architecture_of(shape), vars(shape)
+        settings = dataclasses.replace(settings, arch=architecture.name)
+        tokenizer = architecture.own_tokenizer(shape)
+    recipe = Recipe(settings, hardware.device.type, None, fixed)
     recipe.check()  # Before the slow part.
     if settings.time is not None:
         left = settings.time - (time.monotonic() - request.started)
@@ -168,8 +178,10 @@ def _plan_resume(
     settings, before = request.settings, stored.plan
     assert before is not None
     recipe = Recipe(settings, hardware.device.type, None)
+    shape = before.network_shape
+    tokenizer = given_tokenizer(settings) or architecture_of(shape).own_tokenizer(shape)
     cache, stored = open_corpus(
-        request.run, stored, request.corpus, recipe, given_tokenizer(settings), request.progress
+        request.run, stored, request.corpus, recipe, tokenizer, request.progress
     )
     if cache.digest != before.data:
         raise InputError(
@@ -196,6 +208,8 @@ def _build(
     if model is not None and plan.init_from is not None:
         network.start_from(model.network, Path(plan.init_from))
     spans = document_spans(cache.val, network)
+    if plan.validation_windows is not None:
+        spans = spread_windows(len(cache.val), plan.window, plan.validation_windows)
     windows = Windows(cache.train, plan.window, plan.seed)
     recall = None
     if index is not None:

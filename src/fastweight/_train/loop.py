@@ -11,6 +11,7 @@ import torch
 
 from fastweight._distributed.process_group import ProcessGroup
 from fastweight._distributed.replica import Replica
+from fastweight._model.architectures import architecture_of
 from fastweight._model.network import Network
 from fastweight._optim.precision import Precision
 from fastweight._order.windows import Windows
@@ -85,6 +86,8 @@ class Trainer:
         self._rate_share = rate_share(plan)
         self._store = CheckpointStore(job.run.checkpoints, plan.keep_checkpoints)
         self._identity = {"tokenizer": job.tokenizer.digest, "corpus": plan.data}
+        scoring_cost = architecture_of(network.shape).scoring_cost
+        self._evaluation_tokens = scoring_cost * job.validation.tokens_read
         self._is_resumed = False
         self._metrics_log: MetricsLog | None = None
         self._clock = Clock(0, 0)
@@ -183,9 +186,7 @@ class Trainer:
     def _agree(self, interruption: Interruption) -> tuple[int, bool]:
         """Settle what each process sees differently, so that all of them make the same choices."""
         plan, counters, clock = self._plan, self.state.counters, self._clock
-        evaluation_in_steps = (
-            self._job.validation.tokens_read / 3 / (counters.tokens / counters.step)
-        )
+        evaluation_in_steps = self._evaluation_tokens / (counters.tokens / counters.step)
         signal_number, is_save_due, seconds, closing, micro_batch = self._group.all_max(
             interruption.number,
             clock.is_save_due(),

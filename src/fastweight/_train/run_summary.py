@@ -30,6 +30,8 @@ class TrainResult:
     """Over the run's training steps, leaving out evaluation and saving."""
     recall: str = "off"
     """What the model recalls, as it did for `best_loss`: corpus, document or off."""
+    base: str | None = None
+    """The frozen model under it, if there is one."""
 
 
 def latest_checkpoint(run: RunFolder) -> Checkpoint | None:

@@ -17,12 +17,14 @@ from fastweight._storage.run_folder import RunFolder
 from fastweight._text.read_options import ReadOptions
 from fastweight._tokens.cache_builder import TokenSettings
 from fastweight._tokens.corpus_index import ensure_index
-from fastweight._tokens.preparation import Preparation
+from fastweight._tokens.preparation import ChangedTextError, Preparation
 from fastweight._tokens.token_cache import MANIFEST, TokenCache, stored_given_tokenizer
 from fastweight._tokens.tokenizer import Tokenizer
+from fastweight._train.data_flags import corpus_paths, spell_data_flags
 
 # A `--time` run keeps this many times the tokens that it expects to have time for.
 _SPARE_TOKENS = 2
+_TOKENS_KEPT_PER_SECOND = 50_000
 
 
 def given_tokenizer(settings: Settings) -> Tokenizer | None:
@@ -66,6 +68,7 @@ def open_corpus(
         return _reopen(run, stored, given, tokenizer), stored
 
     data = stored.data | given
+    data["corpus"] = corpus_paths(paths)
     for name in ("include", "exclude"):
         if name not in given and data.get(name):
             log.info("Reading with %s %s, as before.", flag(name), shlex.join(data[name]))
@@ -91,19 +94,33 @@ def open_corpus(
         options=ReadOptions(**options, strict=bool(recipe.settings.strict)),
         progress=progress,
     ) as preparation:
-        cache = preparation.reuse(frozen=plan is not None)
+        try:
+            cache = preparation.reuse(frozen=plan is not None)
+        except ChangedTextError as error:
+            raise InputError(f"{error}{_way_to_fine_tune(run, paths, data)}") from None
         if cache is None:
             cache = preparation.build(_default_vocab_size(recipe, plan, preparation.training_bytes))
     if "max_tokens" not in data and limit is not None and len(cache.train) >= limit:
         data["max_tokens"] = limit
+        reason = "which is more than --time allows for"
+        cure = "run `fastweight prepare` first"
+        if recipe.has_frozen_base:
+            reason, cure = "to leave time for training", "start again with a larger --max-tokens"
         log.info(
-            f"Keeping {limit:,} tokens from across the corpus, which is more than --time allows "
-            "for. To keep them all, run `fastweight prepare` first."
+            f"Keeping {limit:,} tokens from across the corpus, {reason}. To keep them all, {cure}."
         )
     if data != stored.data:
         stored = dataclasses.replace(stored, data=data)
         stored.write(run)
     return cache, stored
+
+
+def _way_to_fine_tune(run: RunFolder, paths: Sequence[str | Path], data: dict[str, Any]) -> str:
+    if not run.best.is_dir():
+        return ""
+    words = [*map(str, paths), "--out", "NEW", "--init-from", str(run.path)]
+    command = f"fastweight train {shlex.join(words)} {spell_data_flags(data)}".rstrip()
+    return f" To train this model further on the text as it is now: {command}"
 
 
 def _default_vocab_size(recipe: Recipe, plan: Plan | None, training_bytes: int) -> int:
@@ -118,6 +135,8 @@ def _limit_by_time(recipe: Recipe) -> int | None:
     """Tokenizing a large corpus could use up all the time, for text that would never be read."""
     if recipe.work is None:
         return None
+    if recipe.has_frozen_base:  # It trains on little of the text, but recalls all that is kept.
+        return max(1 << 21, round(_TOKENS_KEPT_PER_SECOND * (recipe.settings.time or 0)))
     plenty = 1e15
     size = recipe.sizes(plenty)[0][0]
     expected = recipe.tokens(size, recipe.vocab_size(size, plenty), plenty)

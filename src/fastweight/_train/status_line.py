@@ -57,7 +57,8 @@ class Status:
         speed = self._speed or counters.tokens_per_second()
         self._update(
             done,
-            f"step {counters.step:,}  loss {math.nan if self._loss is None else self._loss:.3f}  "
+            f"step {counters.step:,}  "
+            f"loss {math.nan if self._loss is None else self._loss:.3f} nats/token  "
             f"val {self._validation} bits/byte  {speed:,.0f} tokens/s  "
             f"{format_duration(left)} left",
         )

@@ -50,6 +50,13 @@ def document_spans(stream: Stream, network: Network) -> list[Span]:
     return [span for a, b in itertools.pairwise(cuts) for span in blocks(a, b, _LONGEST_SPAN)]
 
 
+def spread_windows(length: int, window: int, count: int) -> list[Span]:
+    """At most `count` windows from across a stream."""
+    spans = list(blocks(0, length, window + 1))
+    count = min(count, len(spans))
+    return [spans[(2 * number + 1) * len(spans) // (2 * count)] for number in range(count)]
+
+
 class ValidationLoss(NamedTuple):
     loss: float
     """In nats per token."""
@@ -71,7 +78,7 @@ class Validation:
 
     @property
     def tokens_read(self) -> int:
-        return len(self.stream) * (1 if self.corpus is None else 2)
+        return sum(stop - start for start, stop in self.spans) * (1 if self.corpus is None else 2)
 
     def measure_both(self, network: Network, group: ProcessGroup, at_once: int) -> ValidationLoss:
         loss = ValidationLoss(*self.measure(network, group, at_once))

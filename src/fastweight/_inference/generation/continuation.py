@@ -1,13 +1,15 @@
 """Continuing prompts: read each one, then sample all of them a token at a time."""
 
-from collections.abc import Iterator, Sequence
+import collections
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 
 from fastweight._errors import InputError
 from fastweight._inference.generation.memory import Memory, continue_reading
-from fastweight._inference.generation.sampling import Sampling, sample
+from fastweight._inference.generation.sampling import PENALISED_TOKENS, Sampling, penalise, sample
 from fastweight._inference.generation.text_stream import TextStream
 from fastweight._inference.generation.token_healing import TokenHealer
 from fastweight._inference.scoring.scorer import Scorer
@@ -15,9 +17,27 @@ from fastweight._model.decoder import Logits
 from fastweight._model.recall.recall_cursor import RecallCursor
 from fastweight._tokens.tokenizer import Tokenizer
 
+Finish = Literal["stop", "length"]
 
-class _Row:
-    """One continuation in the making."""
+
+class Draw(NamedTuple):
+    """One choice among the next tokens, or among the ways to complete a prompt's last token."""
+
+    logits: Logits
+    """The model's own, which hold until the next draw."""
+    chosen: int
+    bytes_of: Callable[[int], bytes]
+
+
+class Step(NamedTuple):
+    draw: Draw
+    text: str
+    """What has become final with it."""
+    finish: Finish | None
+
+
+class Continuation:
+    """The text that follows one prompt, in the making."""
 
     def __init__(self, tokenizer: Tokenizer, settings: Sampling, index: int) -> None:
         self._tokenizer, self._settings = tokenizer, settings
@@ -25,23 +45,45 @@ class _Row:
         self._rng = np.random.default_rng(seed)
         self._text_stream = TextStream(settings.stop)
         self._left = settings.max_tokens
+        self._recent = collections.deque[int](maxlen=PENALISED_TOKENS)
         self.done = not self._left
         self.token = 0
 
-    def choose(self, logits: Logits) -> int:
-        return sample(logits, self._settings, self._rng)
+    def begin(self, scorer: Scorer, healer: TokenHealer | None, held: list[int]) -> Iterator[Step]:
+        """Bring `scorer` to the end of the prompt, whose last tokens `held` it has yet to read."""
+        if not len(scorer.pending):
+            if self._tokenizer.start_token is None:
+                raise InputError("This model has no start token to begin with. Give a --prompt.")
+            continue_reading(scorer, [self._tokenizer.start_token])
+        if healer is not None and held:
+            ways = healer.ways(scorer, held)
+            chosen = sample(ways.logits, self._settings, self._rng)
+            scorer.pending = np.concatenate([scorer.pending, ways.ids(chosen)])  # Not learned from.
+            if ways.extra(chosen):
+                yield self._write(Draw(ways.logits, chosen, ways.extra), is_end=False)
 
-    def advance(self, logits: Logits) -> str:
+    def advance(self, logits: Logits) -> Step:
         # A model may have more outputs than its tokenizer has tokens.
-        self.token = self.choose(logits[: self._tokenizer.vocab_size])
-        self.done = self.token == self._tokenizer.start_token
-        return self.write(self._tokenizer.token_bytes(self.token))
+        logits, settings = logits[: self._tokenizer.vocab_size], self._settings
+        self.token = sample(penalise(logits, self._recent, settings), settings, self._rng)
+        self._recent.append(self.token)
+        draw = Draw(logits, self.token, self._tokenizer.token_bytes)
+        return self._write(draw, is_end=self.token == self._tokenizer.start_token)
 
-    def write(self, data: bytes) -> str:
-        text = self._text_stream.add(data)
+    def _write(self, draw: Draw, *, is_end: bool) -> Step:
+        text = self._text_stream.add(draw.bytes_of(draw.chosen))
         self._left -= 1
-        self.done |= self._text_stream.stopped or not self._left
-        return text + self._text_stream.close() if self.done else text
+        has_stopped = is_end or self._text_stream.stopped
+        self.done = has_stopped or not self._left
+        if not self.done:
+            return Step(draw, text, None)
+        return Step(draw, text + self._text_stream.close(), "stop" if has_stopped else "length")
+
+
+def split_prompt(ids: list[int], healer: TokenHealer | None) -> tuple[list[int], list[int]]:
+    """The tokens to read as they are, and the last few, which may be chosen again."""
+    sure = len(ids) - (healer.count_unsure(ids) if healer else 0)
+    return ids[:sure], ids[sure:]
 
 
 def generate(
@@ -52,56 +94,42 @@ def generate(
     settings: Sampling,
 ) -> Iterator[tuple[int, str]]:
     """Yield the index of a prompt with each new piece of its continuation."""
-    rows = [_Row(tokenizer, settings, index) for index in range(len(prompts))]
+    rows = [Continuation(tokenizer, settings, index) for index in range(len(prompts))]
     indices = range(len(prompts) if settings.max_tokens else 0)
     # A scorer that learns from its prompt has weights of its own, so it cannot share a batch.
     size = 1 if memory._scorer.evaluator else max(len(indices), 1)
     try:
         for batch in (indices[start : start + size] for start in indices[::size]):
-            scorers = []
-            for index in batch:
-                scorer, text = _prefill(memory, prompts[index], tokenizer, healer, rows[index])
-                scorers.append(scorer)
-                if text:
-                    yield index, text
-            yield from _decode(scorers, [(index, rows[index]) for index in batch])
+            scorers = [memory._scorer.fork() for _ in batch]
+            for index, scorer in zip(batch, scorers, strict=True):
+                sure, held = split_prompt(tokenizer.encode(memory._tail + prompts[index]), healer)
+                continue_reading(scorer, sure)
+                steps = rows[index].begin(scorer, healer, held)
+                yield from ((index, step.text) for step in steps if step.text)
+            for place, step in decode(scorers, [rows[index] for index in batch]):
+                if step.text:
+                    yield batch[place], step.text
     except FloatingPointError as error:
         raise memory._scorer.overflow() from error
 
 
-def _prefill(
-    memory: Memory, prompt: str, tokenizer: Tokenizer, healer: TokenHealer | None, row: _Row
-) -> tuple[Scorer, str]:
-    """A scorer at the end of the prompt, and any text that completes the prompt's last token."""
-    scorer = memory._scorer.fork()
-    ids = tokenizer.encode(memory._tail + prompt)
-    sure = len(ids) - (healer.count_unsure(ids) if healer else 0)
-    continue_reading(scorer, ids[:sure])
-    if not len(scorer.pending):
-        if tokenizer.start_token is None:
-            raise InputError("This model has no start token to begin with. Give a --prompt.")
-        continue_reading(scorer, [tokenizer.start_token])
-    if healer is None or sure == len(ids):
-        return scorer, ""
-    healed = healer.heal(scorer, ids[sure:], row.choose)
-    scorer.pending = np.concatenate([scorer.pending, healed.ids])  # Not for learning from.
-    return scorer, row.write(healed.extra) if healed.extra else ""
-
-
-def _decode(scorers: list[Scorer], rows: list[tuple[int, _Row]]) -> Iterator[tuple[int, str]]:
+def decode(scorers: Sequence[Scorer], rows: Sequence[Continuation]) -> Iterator[tuple[int, Step]]:
+    """Each step of the rows that have begun, with the row's place among them."""
+    if all(row.done for row in rows):
+        return
     firsts, states = zip(*(scorer.predict() for scorer in scorers), strict=True)
     logits: Logits = torch.cat(firsts).float().cpu().numpy()
     prompts = [(each.document, each.pending) for each in scorers if each.document is not None]
     corpus = scorers[0].corpus
     cursor = RecallCursor(prompts, None if corpus is None else corpus.ngrams) if prompts else None
-    step = scorers[0].network.decoder(states, None if cursor is None else cursor.evidence)
+    decoder = scorers[0].network.decoder(states, None if cursor is None else cursor.evidence)
     while True:
-        for place, (index, row) in enumerate(rows):
-            if not row.done and (text := row.advance(logits[place])):
-                yield index, text
-        if all(row.done for _, row in rows):
+        for place, row in enumerate(rows):
+            if not row.done:
+                yield place, row.advance(logits[place])
+        if all(row.done for row in rows):
             return
-        tokens = [row.token for _, row in rows]
+        tokens = [row.token for row in rows]
         if cursor is not None:
             cursor.advance(tokens)
-        logits = step(tokens)
+        logits = decoder(tokens)

@@ -15,7 +15,6 @@ from fastweight._errors import InputError
 from fastweight._files import expand_home, hash_json, may_replace
 from fastweight._inference.scoring.scorer import Scorer
 from fastweight._model.digest import weights_digest
-from fastweight._model.state import flatten_state
 from fastweight._optim.optimizer_state import optimizer_tensors, restore_optimizer
 from fastweight._progress import Progress
 from fastweight._storage.model_folder import StoredModel
@@ -43,7 +42,7 @@ class Memory:
         destination = Path(expand_home(path))
         check_destination(destination)
         tensors = {"pending": torch.from_numpy(scorer.pending)}
-        tensors |= _under("state", flatten_state(scorer.state))
+        tensors |= _under("state", scorer.network.state_tensors(scorer.state))
         if scorer.document is not None:
             text, first = scorer.document.text()
             tensors |= {"text": torch.from_numpy(text), "text_position": torch.tensor(first)}
@@ -159,7 +158,7 @@ def continue_reading(scorer: Scorer, ids: list[int]) -> None:
         if (start := scorer.network.conventions.start_token) is not None:
             ids = [start, *ids]
         ids = [~ids[0], *ids[1:]] if ids else []
-    scorer.read(np.array(ids, np.int64))
+    scorer.absorb(np.array(ids, np.int64))
 
 
 def read_more(memory: Memory, documents: Iterable[Document], progress: Progress) -> Memory:

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import numbers
+from collections.abc import Collection
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from fastweight._errors import InputError
 from fastweight._model.decoder import Logits
 
 _HOTTEST = 1e30  # Every token is equally likely by then, and float32 can still hold it.
+PENALISED_TOKENS = 64
+"""How many of the latest generated tokens the penalties count. A prompt is there to be quoted."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -20,6 +23,9 @@ class Sampling:
     top_p: float = 1.0
     seed: int | None = None
     stop: tuple[str, ...] = ()
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
 
     def __post_init__(self) -> None:
         for name in ("max_tokens", "top_k", "seed"):
@@ -33,8 +39,34 @@ class Sampling:
             raise InputError(f"--temperature must be 0 (greedy) or more, not {self.temperature}.")
         if not 0 < self.top_p <= 1:
             raise InputError(f"--top-p must be above 0 and at most 1, not {self.top_p}.")
+        if not 1e-3 <= self.repetition_penalty <= 1e3:
+            raise InputError(
+                "--repetition-penalty must be from 0.001 to 1000, where 1 is none, not "
+                f"{self.repetition_penalty}."
+            )
         if not all(isinstance(text, str) and text for text in self.stop):
             raise InputError("Each --stop must be a text of at least one character.")
+
+
+def penalise(logits: Logits, recent: Collection[int], settings: Sampling) -> Logits:
+    """Lower the logits of the `recent` tokens, in a copy.
+
+    The repetition penalty is CTRL's, which divides a positive logit and multiplies a negative one.
+    Our logits have no natural zero, so that is put where a token is as likely as in a blind guess.
+    """
+    factor, once, each = (
+        settings.repetition_penalty,
+        settings.presence_penalty,
+        settings.frequency_penalty,
+    )
+    if not recent or (factor, once, each) == (1, 0, 0):
+        return logits
+    tokens, counts = np.unique(list(recent), return_counts=True)
+    logits = logits - logits.max()
+    logits -= np.log(np.exp(logits).mean())
+    own = logits[tokens]
+    logits[tokens] = np.where(own > 0, own / factor, own * factor) - once - each * counts
+    return logits
 
 
 def sample(logits: Logits, settings: Sampling, rng: np.random.Generator) -> int:

@@ -7,7 +7,6 @@ begin inside one of the prompt's own, as when `sys` goes on to be `sy` `stem`.
 """
 
 import bisect
-import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -18,11 +17,36 @@ from fastweight._model.decoder import Logits
 from fastweight._tokens.tokenizer import Tokenizer
 
 
-class Healed(NamedTuple):
-    ids: list[int]
-    """What the model reads in place of the held tokens."""
-    extra: bytes
-    """How far their text goes beyond the prompt."""
+class _Cut(NamedTuple):
+    before: list[int]
+    covering: list[int]
+    """The tokens that start with all the rest of the text."""
+    known: int
+    """The bytes in that rest."""
+
+
+class Ways:
+    """The ways to cover the text of the held tokens, by number."""
+
+    def __init__(self, cuts: list[_Cut], logits: Logits, bytes_of: Callable[[int], bytes]) -> None:
+        self._cuts, self.logits, self._bytes = cuts, logits, bytes_of
+
+    def ids(self, way: int) -> list[int]:
+        """What the model reads in place of the held tokens."""
+        cut, token = self._find(way)
+        return [*cut.before, token]
+
+    def extra(self, way: int) -> bytes:
+        """How far their text goes beyond the prompt."""
+        cut, token = self._find(way)
+        return self._bytes(token)[cut.known :]
+
+    def _find(self, way: int) -> tuple[_Cut, int]:
+        for cut in self._cuts:
+            if way < len(cut.covering):
+                return cut, cut.covering[way]
+            way -= len(cut.covering)
+        raise IndexError(way)
 
 
 class TokenHealer:
@@ -43,19 +67,25 @@ class TokenHealer:
                     unsure = count
         return unsure
 
-    def heal(self, scorer: Scorer, held: list[int], choose: Callable[[Logits], int]) -> Healed:
-        """Choose what follows the text that `scorer` has read. The scorer is left as it is."""
-        text, ways, weights = self._text(held), [], []
-        for cut in range(len(text)):
-            covering = self._starting_with(text[cut:])
-            if covering and (before := self._tokens_before(cut, held)) is not None:
+    def ways(self, scorer: Scorer, held: list[int]) -> Ways:
+        """What may follow the text that `scorer` has read. The scorer is left as it is."""
+        text, cuts = self._text(held), []
+        for place in range(len(text)):
+            covering = self._starting_with(text[place:])
+            if covering and (before := self._tokens_before(place, held)) is not None:
+                cuts.append(_Cut(before, covering, len(text) - place))
+        # One pass also gives the predictions after each beginning of its tokens.
+        predicted: dict[tuple[int, ...], Logits] = {}
+        for before, _, _ in reversed(cuts):
+            if tuple(before) not in predicted:
                 log_probs = scorer.predict(before)[0].float().log_softmax(-1).cpu().numpy()
-                ways += [(before, token, len(text) - cut) for token in covering]
-                weights.append(
-                    log_probs[range(len(before)), before].sum() + log_probs[-1, covering]
-                )
-        before, token, known = ways[choose(np.concatenate(weights))]
-        return Healed([*before, token], self._bytes(token)[known:])
+                for count in range(len(before) + 1):
+                    predicted.setdefault(tuple(before[:count]), log_probs[: count + 1])
+        weights = []
+        for before, covering, _ in cuts:
+            log_probs = predicted[tuple(before)]
+            weights.append(log_probs[range(len(before)), before].sum() + log_probs[-1, covering])
+        return Ways(cuts, np.concatenate(weights), self._bytes)
 
     def _text(self, ids: Sequence[int]) -> bytes:
         return b"".join(map(self._bytes, ids))
@@ -69,5 +99,5 @@ class TokenHealer:
 
     def _starting_with(self, start: bytes) -> list[int]:
         first = bisect.bisect_left(self._ids, start, key=self._bytes)
-        later = map(self._ids.__getitem__, range(first, len(self._ids)))
-        return list(itertools.takewhile(lambda id: self._bytes(id).startswith(start), later))
+        stop = bisect.bisect_right(self._ids, start, key=lambda id: self._bytes(id)[: len(start)])
+        return self._ids[first:stop]

@@ -11,6 +11,11 @@ from fastweight._inference.scoring.spans import Scored
 from fastweight._progress import Progress
 from fastweight._tokens.tokenizer import Tokenizer
 
+NO_TEXT = (
+    "There is no text to score. Give files that hold some (for an Axiom model, at least two "
+    "tokens), and check --include and --exclude."
+)
+
 
 class NoTextError(InputError):
     """The input holds nothing to score."""
@@ -64,10 +69,7 @@ def watched(scored: Iterable[Scored], progress: Progress) -> Iterator[Scored]:
         for part in scored:
             if len(losses := part.losses):
                 tokens, nats = tokens + len(losses), nats + float(losses.sum())
-                update(tokens, f"{tokens:,} tokens, loss {nats / tokens:.3f}")
+                update(tokens, f"{tokens:,} tokens, loss {nats / tokens:.3f} nats/token")
             yield part
     if not tokens:
-        raise NoTextError(
-            "There is no text to score. Give files that hold some (for an Axiom model, at least "
-            "two tokens), and check --include and --exclude."
-        )
+        raise NoTextError(NO_TEXT)

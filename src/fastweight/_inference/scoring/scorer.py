@@ -93,6 +93,35 @@ class Scorer:
         new = slice(len(tokens) - len(row), None)
         return Costs(costs[0, new], costs[1, new], is_quoted[new])
 
+    @torch.no_grad()
+    def absorb(self, row: Ids) -> None:
+        """Read a prompt, whose losses nobody needs."""
+        if self.evaluator:
+            self.read(row)
+            return
+        tokens = np.concatenate([self.pending, row])
+        while len(tokens) > 1:
+            size = self._block_size(len(tokens) - 1)
+            block, tokens, evidence = tokens[: size + 1], tokens[size:], None
+            if self.network.absorbs_evidence:
+                evidence, self.document = self._recall(block, np.zeros((size, 2), np.int64))
+            elif self.document is not None:
+                self.document = self.document.write(block.astype(np.int32))
+            inputs, resets = unmark(block[None, :-1], self._device)
+            self.state = self.network.absorb(inputs, self.state, resets, evidence)
+        self.pending = tokens.copy()
+
+    def read_with_log_probs(self, ids: Sequence[int]) -> Tensor:
+        """Read on without learning, and give the log-probabilities in each id's place."""
+        logits, self.state = self.predict(ids[:-1])
+        tokens = np.concatenate([self.pending, np.array(ids, np.int64)])
+        if self.document is not None:
+            self.document = self.document.write(tokens.astype(np.int32))
+        self.pending = tokens[-1:]
+        if logits.isnan().any():
+            raise self.overflow()
+        return logits.float().log_softmax(-1)
+
     def _hidden_from(self, tokens: Ids) -> Ids:
         """For tokens that begin with the pending ones. Nothing is hidden from a prompt."""
         spans = np.zeros((len(tokens), 2), np.int64)

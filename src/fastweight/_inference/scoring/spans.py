@@ -51,6 +51,12 @@ def reading_special_tokens(tokenizer: Tokenizer) -> Tokenizer:
     return Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(spec)))
 
 
+def find_own_copy(document: Document, corpus: CorpusIndex | None) -> tuple[int, int]:
+    if corpus is None or document.is_pipe:
+        return 0, 0
+    return corpus.span_of(content_key(document.pieces()))
+
+
 def encode_documents(
     documents: Iterable[Document],
     tokenizer: Tokenizer,
@@ -67,9 +73,7 @@ def encode_documents(
         return [dataclasses.replace(span, ids=np.array(ids, np.int64)) for span, ids in pairs]
 
     for document in documents:
-        own_copy = (0, 0)
-        if corpus is not None and not document.is_pipe:
-            own_copy = corpus.span_of(content_key(document.pieces()))
+        own_copy = find_own_copy(document, corpus)
         for span, text in _segments(document, tokenizer):
             spans.append(dataclasses.replace(span, own_copy=own_copy))
             texts.append(text)

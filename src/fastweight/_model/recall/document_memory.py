@@ -1,6 +1,8 @@
 """What recall keeps of the text that has been read."""
 
 import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -26,6 +28,13 @@ def earliest_recalled(positions: npt.ArrayLike) -> npt.NDArray[np.int64]:
     return np.maximum(0, np.subtract(positions, CAPACITY) // _PART * _PART)
 
 
+class Aside(NamedTuple):
+    """Text that recall reaches though the network has not read it, such as that below a cursor."""
+
+    ngrams: NgramIndex
+    last_tokens: Marked
+
+
 @dataclasses.dataclass(frozen=True)
 class DocumentMemory:
     """It never changes. Writing gives a new one that shares its indexes, so a fork costs nothing.
@@ -41,6 +50,8 @@ class DocumentMemory:
     start: int = 0
     """Of the current document."""
     stop: int = 0
+    asides: tuple[NgramIndex, ...] = ()
+    """They lie just before the document, and are seen as a part of it."""
 
     def __deepcopy__(self, memo: object) -> "DocumentMemory":
         return self
@@ -62,9 +73,7 @@ class DocumentMemory:
         bounds[..., 0] = bounds[..., 2] = positions
         bounds[..., 1], bounds[..., 3:] = np.maximum(starts, earliest_recalled(positions)), hidden
         context = np.concatenate([self.history, tokens[:count]])
-        return look_up(
-            Query(context[None], bounds, after.indexes, corpus, self.spelling)
-        ), after._compact()
+        return look_up(after._query(context, bounds, corpus)), after._compact()
 
     def ahead(self, tokens: Marked, count: int, corpus: NgramIndex | None) -> Query:
         """The query for the last `count` of some tokens that follow, and are not written."""
@@ -73,9 +82,27 @@ class DocumentMemory:
         has_opened = np.logical_or.accumulate(tokens < 0)[-count:]
         bounds[..., 1], bounds[..., 2] = np.where(has_opened, self.stop, self.earliest), self.stop
         context = np.concatenate([np.full(HISTORY, -1, np.int32), self.history, tokens])
-        return Query(
-            context[None, 1 - HISTORY - count :], bounds, self.indexes, corpus, self.spelling
-        )
+        return self._query(context[1 - HISTORY - count :], bounds, corpus)
+
+    def _query(
+        self, context: Marked, bounds: npt.NDArray[np.int64], corpus: NgramIndex | None
+    ) -> Query:
+        if self.asides:
+            bounds[..., 1] = self.asides[0].first
+        return Query(context[None], bounds, (*self.asides, *self.indexes), corpus, self.spelling)
+
+    def index_aside(self, tokens: Marked) -> Aside:
+        return Aside(build_index(tokens, len(tokens) - 1, self.spelling), tokens[1:][-HISTORY:])
+
+    def with_asides(self, asides: Sequence[Aside]) -> "DocumentMemory":
+        """For a memory of one document. The last of them counts as the latest."""
+        indexes, history = list[NgramIndex](), self.history
+        first = min([self.earliest, *(index.first for index in self.indexes)])
+        for index, last_tokens in reversed(asides):
+            first -= len(index.successors)
+            indexes.insert(0, index._replace(first=first))
+            history = np.concatenate([last_tokens, history])[-HISTORY:]
+        return dataclasses.replace(self, asides=tuple(indexes), history=history)
 
     def write(self, tokens: Marked) -> "DocumentMemory":
         """The last token is only a successor, so the next tokens must begin with it again."""
@@ -91,6 +118,7 @@ class DocumentMemory:
             joined[:-1][-HISTORY:].copy(),
             self.stop + int(openers[-1]) if len(openers) else self.start,
             self.stop + count,
+            self.asides,
         )
 
     @property

@@ -46,9 +46,9 @@ class RecallingNetwork(TTTNetwork):
     def learn_spelling(self, spelling: Spelling) -> None:
         self.recall.spelling.copy_(torch.from_numpy(spelling))
 
-    def start_from(self, base: Network, source: Path) -> None:
-        super().start_from(base, source)
-        if base.recall_mode == "off":
+    def start_from(self, origin: Network, source: Path) -> None:
+        super().start_from(origin, source)
+        if origin.recall_mode == "off":
             self.recall.make_neutral()
 
     def features_given(

@@ -89,7 +89,7 @@ def _run_log_probs(
     return result.copy_(values[:, :-CONTEXT])
 
 
-class _NativeStep(GateStep):
+class NativeStep(GateStep):
     def apply(
         self, values: Tensor, evidence: Evidence, targets: Tensor, with_gradient: bool
     ) -> Tensor:
@@ -113,7 +113,7 @@ def _run_losses(
     hidden: Tensor, head: Tensor, weights: Tensor, floor: float, *rest: Tensor
 ) -> Tensor:
     _check(hidden, head, weights, floor, *rest)
-    step = _NativeStep(head, weights, floor, Evidence(*rest[:-1]))
+    step = NativeStep(head, weights, floor, Evidence(*rest[:-1]))
     return ChunkedLoss(multiply, step).losses(hidden, head, rest[-1])
 
 
@@ -126,7 +126,7 @@ def _run_forward(
     hidden: Tensor, head: Tensor, weights: Tensor, floor: float, *rest: Tensor
 ) -> tuple[Tensor, ...]:
     _check(hidden, head, weights, floor, *rest)
-    step = _NativeStep(head, weights.contiguous(), floor, Evidence(*rest[:-1]))
+    step = NativeStep(head, weights.contiguous(), floor, Evidence(*rest[:-1]))
     return *ChunkedLoss(multiply, step).sum_and_gradients(hidden, head, rest[-1]), step.grad_weights
 
 

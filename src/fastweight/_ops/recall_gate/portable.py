@@ -40,10 +40,12 @@ def new_gate_weights(vocab_size: int) -> Tensor:
 def log_probs(
     hidden: Tensor, head: Tensor, weights: Tensor, floor: float, evidence: Evidence
 ) -> Tensor:
-    return _log_probs(hidden @ head.T, weights, floor, evidence)
+    return log_probs_of_values(hidden @ head.T, weights, floor, evidence)
 
 
-def _log_probs(values: Tensor, weights: Tensor, floor: float, evidence: Evidence) -> Tensor:
+def log_probs_of_values(
+    values: Tensor, weights: Tensor, floor: float, evidence: Evidence
+) -> Tensor:
     dtype, vocab = torch.promote_types(weights.dtype, torch.float32), values.shape[-1] - CONTEXT
     *parts, gains = weights.to(dtype).split([*SIZES, vocab])
     by_feature, by_summary, by_log_prob, out, out_bias, recency = map(Tensor.view, parts, SHAPES)
@@ -72,9 +74,9 @@ def _log_probs(values: Tensor, weights: Tensor, floor: float, evidence: Evidence
 def _losses(
     values: Tensor, weights: Tensor, floor: float, evidence: Evidence, targets: Tensor
 ) -> Tensor:
-    chosen = _log_probs(values, weights, floor, evidence).gather(1, targets.clamp(min=0)[:, None])[
-        :, 0
-    ]
+    chosen = log_probs_of_values(values, weights, floor, evidence).gather(
+        1, targets.clamp(min=0)[:, None]
+    )[:, 0]
     return torch.where(targets >= 0, -chosen, 0.0)
 
 

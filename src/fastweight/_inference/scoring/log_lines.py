@@ -1,0 +1,150 @@
+"""The surprise of a log's lines: each is judged alone, and by its words.
+
+Read as one document, an incident would surprise only once, since its next lines are recalled.
+"""
+
+import math
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from fastweight._inference.scoring.evaluation import NO_TEXT, Evaluation, NoTextError
+from fastweight._inference.scoring.lines import KEPT_BYTES, FileScore, ShadedLine
+from fastweight._inference.scoring.scorer import Scorer
+from fastweight._inference.scoring.spans import BATCH_CHARS, find_own_copy
+from fastweight._inference.scoring.token_rows import Losses
+from fastweight._progress import Progress
+from fastweight._text.documents import Document
+from fastweight._tokens.segments import by_line
+from fastweight._tokens.tokenizer import Tokenizer
+
+# Punctuation that parts the fields of JSON and of key=value also parts words.
+_WORD = re.compile(rb"[^\s\"',;=|()\[\]{}<>]+")
+_DIGIT = re.compile(rb"\d")
+_DAY_OR_MONTH = re.compile(
+    rb"(?:(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun|Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec),? +){1,2}"
+    rb"(?=\d)"
+)
+
+
+class _Part(NamedTuple):
+    """A line without its break, or a piece of a very long one."""
+
+    text: str
+    opens: bool
+    closes: bool
+
+
+def variable_bytes(line: bytes) -> npt.NDArray[np.bool_]:
+    """Which bytes are of timestamps, ids and counters: words with a digit, and names in dates."""
+    is_variable = np.zeros(len(line), bool)
+    numbered = (word for word in _WORD.finditer(line) if _DIGIT.search(word[0]))
+    for found in (*numbered, *_DAY_OR_MONTH.finditer(line)):
+        is_variable[found.start() : found.end()] = True
+    return is_variable
+
+
+def score_logs(
+    documents: Iterable[Document],
+    tokenizer: Tokenizer,
+    scorer: Scorer,
+    progress: Progress,
+    live: bool = False,
+) -> Iterator[ShadedLine | FileScore]:
+    """Each line, at once if `live`, and each document's total after its last line."""
+    lines = 0
+    with progress.task("Scoring", None) as update:
+        for document in documents:
+            log = _Log(document, tokenizer, scorer)
+            for batch in _batches(_parts(document), 1 if live else BATCH_CHARS):
+                yield from log.score(batch)
+                lines += sum(part.closes for part in batch)
+                update(lines, f"{lines:,} lines")
+            yield FileScore(document.name, log.total())
+    if not lines:
+        raise NoTextError(NO_TEXT)
+
+
+def _parts(document: Document) -> Iterator[_Part]:
+    opens = True
+    for text in by_line(document.pieces()):
+        closes = text.endswith("\n")
+        yield _Part(text.removesuffix("\n"), opens, closes)
+        opens = closes
+    if not opens:
+        yield _Part("", opens=False, closes=True)
+
+
+def _batches(parts: Iterable[_Part], characters: int) -> Iterator[list[_Part]]:
+    batch, size = [], 0
+    for part in parts:
+        batch.append(part)
+        if (size := size + len(part.text) + 1) >= characters:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+class _Log:
+    def __init__(self, document: Document, tokenizer: Tokenizer, scorer: Scorer) -> None:
+        self._path, self._tokenizer, self._scorer = document.name, tokenizer, scorer
+        self._own_copy = find_own_copy(document, scorer.corpus)
+        self._break = tokenizer.encode("\n")[-1:]
+        self._number = self._tokens = self._bytes = 0
+        self._nats = 0.0
+        self._line_began_at = (0, 0.0)
+        self._text, self._byte_nats = b"", np.empty(0, np.float32)
+
+    def total(self) -> Evaluation:
+        return Evaluation(documents=1, tokens=self._tokens, bytes=self._bytes, nats=self._nats)
+
+    def score(self, parts: list[_Part]) -> Iterator[ShadedLine]:
+        # The break before a line opens it, since that is how the line's first tokens were learned.
+        texts = ["\n" * part.opens + part.text for part in parts]
+        encoded = self._tokenizer.encode_segments(texts)
+        row: list[int] = []
+        for part, ids in zip(parts, encoded, strict=True):
+            row += [~ids[0], *ids[1:]] if part.opens else ids
+            row += self._break * part.closes
+        costs, start = self._scorer.read(np.array(row, np.int64), self._own_copy), 0
+        for part, ids in zip(parts, encoded, strict=True):
+            self._add(ids, costs.losses[start : start + len(ids)], part.opens)
+            start += len(ids) + part.closes
+            if part.closes:
+                yield self._close_line(float(costs.break_losses[start - 1]))
+
+    def _add(self, ids: list[int], losses: Losses, opens: bool) -> None:
+        data = b"".join(map(self._tokenizer.token_bytes, ids))
+        sizes = self._tokenizer.byte_lengths[ids]
+        variables_before = np.append(0, variable_bytes(data).cumsum())
+        ends = sizes.cumsum()
+        counts = variables_before[ends] == variables_before[ends - sizes]
+        counts[: int(opens)] = False
+        self._tokens += int(counts.sum())
+        self._bytes += int(sizes[counts].sum())
+        self._nats += float(losses[counts].sum(dtype=np.float64))
+        byte_nats = np.repeat(losses * counts / np.maximum(sizes, 1), sizes)[int(opens) :]
+        self._text = (self._text + data[int(opens) :])[:KEPT_BYTES]
+        self._byte_nats = np.concatenate([self._byte_nats, byte_nats])[:KEPT_BYTES]
+
+    def _close_line(self, break_loss: float) -> ShadedLine:
+        self._number += 1
+        self._tokens += 1
+        self._bytes += 1
+        self._nats += break_loss
+        bytes_before, nats_before = self._line_began_at
+        line = ShadedLine(
+            path=self._path,
+            number=self._number,
+            text=self._text.decode(errors="ignore"),
+            bytes=self._bytes - bytes_before,
+            bits=(self._nats - nats_before) / math.log(2),
+            byte_bits=(self._byte_nats / math.log(2)).astype(np.float32),
+        )
+        self._line_began_at = self._bytes, self._nats
+        self._text, self._byte_nats = b"", np.empty(0, np.float32)
+        return line

@@ -1,0 +1,1 @@
+"""Recall on a frozen Hugging Face model, which is called the base."""

@@ -1,0 +1,142 @@
+"""A frozen base, whose predictions pass through recall's gate. Only the gate is trained."""
+
+import itertools
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastweight._model.decoder import Decoder, Logits
+from fastweight._model.network import Network, Role
+from fastweight._model.pretrained.frozen_base import Context, FrozenBase
+from fastweight._model.recall.document_memory import DocumentMemory
+from fastweight._model.recall.recalling_network import RecalledFeatures
+from fastweight._model.shape import PretrainedShape
+from fastweight._ops.head import logit_rows
+from fastweight._ops.recall_gate import CONTEXT, HIDDEN, new_gate_weights
+from fastweight._ops.recall_gate.frozen_head import frozen_log_probs, frozen_loss
+from fastweight._ops.recall_gate.portable import flattened
+from fastweight._ops.recall_lookup import Evidence, no_evidence
+from fastweight._tokens.ngram_index import Spelling
+
+Contexts = tuple[Context, ...]
+"""The network's state, with one for each row."""
+
+
+class PretrainedNetwork(Network):
+    shape: PretrainedShape
+    spelling: Tensor
+
+    def __init__(self, shape: PretrainedShape, base: FrozenBase) -> None:
+        super().__init__()
+        self.shape, self._base = shape, base
+        self.context = nn.Parameter(torch.zeros(HIDDEN + 1, shape.d_model))
+        self.gate = nn.Parameter(new_gate_weights(shape.vocab_size))
+        self.register_buffer("spelling", torch.zeros(shape.vocab_size, 2, dtype=torch.int64))
+
+    @property
+    def recall_mode(self) -> str:
+        return self.shape.recall
+
+    def trained_roles(self) -> dict[str, Role]:
+        return {}
+
+    def count_parameters(self) -> int:
+        return super().count_parameters() + self.shape.base_parameters
+
+    def empty_document(self) -> DocumentMemory:
+        return DocumentMemory(self.spelling.cpu().numpy())
+
+    def learn_spelling(self, spelling: Spelling) -> None:
+        self.spelling.copy_(torch.from_numpy(spelling))
+
+    def features(
+        self, tokens: Tensor, state: Contexts | None, resets: Tensor
+    ) -> tuple[Tensor, Contexts]:
+        self._base.move_to(self.device)
+        rows, contexts = [], []
+        for context, documents in _rows(tokens, state, resets):
+            outputs = []
+            for opens, part in documents:
+                hidden, context = self._base.read(None if opens else context, part)
+                outputs.append(hidden)
+            rows.append(torch.cat(outputs))
+            assert context is not None
+            contexts.append(Context(context.tokens) if self.training else context)
+        return torch.stack(rows), tuple(contexts)
+
+    def absorb(
+        self, tokens: Tensor, state: Contexts | None, resets: Tensor, evidence: Evidence | None
+    ) -> Contexts:
+        contexts = []
+        for context, documents in _rows(tokens, state, resets):
+            for opens, part in documents:
+                context = self._base.skip(None if opens else context, part)
+            assert context is not None
+            contexts.append(context)
+        return tuple(contexts)
+
+    @property
+    def absorbs_evidence(self) -> bool:
+        return False
+
+    def features_given(
+        self, evidence: Evidence | None, tokens: Tensor, state: Contexts | None, resets: Tensor
+    ) -> tuple[RecalledFeatures, Contexts]:
+        hidden, state = self.features(tokens, state, resets)
+        evidence = (evidence or no_evidence(*tokens.shape)).to(tokens.device)
+        return RecalledFeatures(hidden, evidence), state
+
+    def _gate_inputs(
+        self, features: RecalledFeatures
+    ) -> Iterator[tuple[slice, tuple[Tensor, Tensor, Tensor, float, Evidence]]]:
+        """A few rows at a time, so that the full logits never exist."""
+        hidden, evidence = features.hidden.flatten(0, -2), flattened(features.evidence)
+        size = logit_rows(self.shape.vocab_size, hidden.device)
+        for start in range(0, len(hidden), size):
+            rows = slice(start, start + size)
+            context = F.linear(F.normalize(hidden[rows].float(), dim=-1), self.context)
+            context = F.pad(context, (0, CONTEXT - len(self.context)))
+            found, floor = evidence.map(operator.itemgetter(rows)), self.shape.recall_floor
+            yield rows, (self._base.logits(hidden[rows]), context, self.gate, floor, found)
+
+    def logits(self, features: Any) -> Tensor:
+        parts = [frozen_log_probs(*inputs) for _, inputs in self._gate_inputs(features)]
+        return torch.cat(parts).unflatten(0, features.hidden.shape[:-1])
+
+    log_probs = logits
+
+    def summed_loss(self, features: Any, targets: Tensor) -> Tensor:
+        parts = self._gate_inputs(features)
+        return torch.stack([frozen_loss(*x, targets.flatten()[rows]) for rows, x in parts]).sum()
+
+    def decoder(self, states: Sequence[Contexts], evidence: Evidence | None = None) -> Decoder:
+        contexts = tuple(itertools.chain(*states))
+
+        def decode(tokens: Sequence[int]) -> Logits:
+            nonlocal contexts
+            batch = torch.tensor(tokens, device=self.device)[:, None]
+            features, contexts = self(batch, contexts, batch < 0, evidence=evidence)
+            return self.logits(features[:, 0]).cpu().numpy()
+
+        return decode
+
+    def state_tensors(self, state: Contexts | None) -> dict[str, Tensor]:
+        """Only the tokens. The keys and values are large, and their layout is not ours."""
+        return {} if state is None else {"tokens": state[0].tokens}
+
+    def restore_state(self, tensors: Mapping[str, Tensor]) -> Contexts:
+        return (Context(tensors["tokens"].cpu()),)
+
+
+def _rows(
+    tokens: Tensor, state: Contexts | None, resets: Tensor
+) -> Iterator[tuple[Context | None, list[tuple[bool, Tensor]]]]:
+    """Each row's context, and its tokens cut at the resets, with whether each part follows one."""
+    for row, (ids, opens) in enumerate(zip(tokens.cpu(), resets.cpu(), strict=True)):
+        edges = sorted({0, *opens.nonzero()[:, 0].tolist(), len(ids)})
+        parts = [(bool(opens[a]), ids[a:b]) for a, b in itertools.pairwise(edges)]
+        yield None if state is None else state[row], parts

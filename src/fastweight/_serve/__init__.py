@@ -1,0 +1,1 @@
+"""The completion server. Only this package needs the `serve` extra."""

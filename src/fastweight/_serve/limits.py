@@ -1,0 +1,18 @@
+"""What the server refuses. docs/serving.md lists the same numbers."""
+
+BODY_BYTES = 4 << 20
+BODY_SECONDS = 30
+PROMPT_TOKENS = 1 << 17
+"""Over all of a request's prompts, suffixes and extra files."""
+MAX_TOKENS = 4096
+"""For one completion."""
+COMPLETIONS = 32
+"""In one request: its prompts times `n`."""
+GENERATED_TOKENS = 1 << 15
+"""The most that one request may ask for, over all its completions."""
+LOGPROBS = 5
+STOPS, STOP_CHARACTERS = 64, 256
+RUNNING = 4
+"""Requests that take turns on the model. Each holds a state, which with a base is large."""
+OPEN_REQUESTS = 64
+"""Running, waiting, or still sending their bodies."""
