@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastweight
-from fastweight._inference.generation.sampling import Sampling, sample
+from fastweight._inference.generation.sampling import Sampling, penalise, sample
 from fastweight._inference.generation.text_stream import TextStream
 from fastweight._inference.generation.token_healing import TokenHealer
 from fastweight._model.decoder import TorchDecoder
@@ -167,3 +167,24 @@ def test_a_healed_token_may_begin_inside_one_of_the_prompts():
     assert healer.count_unsure([sys]) == 1
     healed = healer.heal(types.SimpleNamespace(predict=predict), [sys], np.argmax)
     assert healed == ([sy, stem], b"tem")
+
+
+@given(st.lists(st.integers(0, 19), min_size=1, max_size=9), st.floats(-30, 30), st.floats(1, 3))
+def test_the_repetition_penalty_is_that_of_transformers_from_a_blind_guess(recent, shift, factor):
+    from transformers import RepetitionPenaltyLogitsProcessor
+
+    logits = np.linspace(-4, 4, 20, dtype=np.float32)
+    above_a_guess = torch.from_numpy(logits).log_softmax(0)[None] + np.log(20)
+    expected = RepetitionPenaltyLogitsProcessor(factor)(torch.tensor([recent]), above_a_guess)[0]
+    found = penalise(logits + np.float32(shift), recent, Sampling(repetition_penalty=factor))
+    torch.testing.assert_close(torch.from_numpy(found).softmax(0), expected.softmax(0))
+
+
+def test_a_repetition_penalty_breaks_a_loop():
+    def distinct_characters(penalty):
+        settings = {"temperature": 0, "max_tokens": 40, "repetition_penalty": penalty}
+        return len(set(random_model().generate("the", **settings)))
+
+    assert distinct_characters(2.0) > distinct_characters(1.0)
+    with pytest.raises(fastweight.InputError, match="--repetition-penalty"):
+        distinct_characters(0)

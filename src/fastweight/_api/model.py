@@ -41,7 +41,7 @@ from fastweight._inference.scoring.lines import (
     percentile_of,
     split_lines,
 )
-from fastweight._inference.scoring.log_lines import score_logs
+from fastweight._inference.scoring.log_lines import score_logs, with_held_out_lines
 from fastweight._inference.scoring.near_copies import noting_near_copies
 from fastweight._inference.scoring.scorer import Scorer
 from fastweight._inference.scoring.spans import (
@@ -59,6 +59,7 @@ from fastweight._storage.model_corpus import with_recall
 from fastweight._storage.model_folder import StoredModel
 from fastweight._storage.model_paths import StrPath, find_run, open_model
 from fastweight._storage.run_folder import RunFolder
+from fastweight._tokens.corpus_index import CorpusIndex
 from fastweight._tokens.token_cache import TokenCache
 from fastweight._tokens.tokenizer import Tokenizer
 
@@ -259,8 +260,17 @@ class Model:
     ) -> Iterator[ShadedLine | FileScore]:
         tokenizer, scorer = self._scoring_tokenizer, self._line_scorer(adapt, is_log)
         if is_log:
-            return score_logs(sources.documents(), tokenizer, scorer, self._progress, sources.live)
+            documents, progress = sources.documents(), self._progress
+            return score_logs(
+                documents, tokenizer, scorer, progress, sources.live, self._all_normal
+            )
         return split_lines(self._scored(sources, scorer), tokenizer)
+
+    @functools.cached_property
+    def _all_normal(self) -> CorpusIndex | None:
+        if self._run is None or (corpus := self._stored.corpus) is None:
+            return None
+        return with_held_out_lines(corpus, TokenCache.open(self._run.data))
 
     def _scored(self, sources: Sources, scorer: Scorer) -> Iterator[Scored]:
         tokenizer, corpus = self._scoring_tokenizer, scorer.corpus

@@ -4,6 +4,8 @@ import dataclasses
 import math
 
 USUAL_HEAD_SIZE = 32
+CONFIDENCE = 2
+"""How many numbers tell recall's gate how sure a base is."""
 
 
 def default_heads(d_model: int) -> int:

@@ -61,10 +61,6 @@ class Recipe:
         return self.architecture.has_frozen_base
 
     @property
-    def optimizer(self) -> str:
-        return self.settings.optimizer or ("adamw" if self.has_frozen_base else "muon")
-
-    @property
     def betas(self) -> tuple[float, float]:
         """A gate on a base gets only a hundred or so steps, and more momentum overshoots."""
         return 0.5 if self.has_frozen_base else 0.9, 0.95
@@ -175,15 +171,18 @@ class Recipe:
         adamw = self.architecture.adamw_lr * min(1, math.sqrt(128 / d_model))
         main = adamw / 2 if optimizer == "adamw" else 2.5 * adamw
         if self.has_frozen_base:  # The gate has one size, whatever the base's.
-            main = adamw = self.architecture.adamw_lr
+            adamw = self.architecture.adamw_lr
+            main = adamw if optimizer == "adamw" else 5 * adamw
         factor = (
             self.settings.lr / main if self.settings.lr else 0.3 if self.settings.init_from else 1
         )
         return self.settings.lr or main * factor, (main if optimizer == "adamw" else adamw) * factor
 
     def momentum(self, steps: int) -> float:
+        if self.has_frozen_base:
+            return 0.7
         return 0.9 if steps < _STEPS_OF_A_LONG_RUN else 0.95
 
     def weight_decay(self, steps: int, rate: float) -> float:
         """Weights forget in 1 / (rate × decay) steps, which must be a tenth of the run or more."""
-        return min(0.1, 10 / (rate * steps))
+        return 0.0 if self.has_frozen_base else min(0.1, 10 / (rate * steps))

@@ -109,6 +109,7 @@ def make_plan(recipe: Recipe, cache: TokenCache, hardware: Hardware) -> Plan:
 
 def _plan_for(recipe: Recipe, cache: TokenCache, size: Size) -> Plan:
     settings, tokenizer, distinct = recipe.settings, cache.tokenizer, len(cache.train)
+    optimizer = settings.optimizer or "muon"
     assert tokenizer.start_token is not None
     shape = recipe.shape(size, tokenizer.vocab_size, tokenizer.start_token)
 
@@ -129,7 +130,7 @@ def _plan_for(recipe: Recipe, cache: TokenCache, size: Size) -> Plan:
         )
 
     epochs = steps * batch_size / windows
-    lr, adamw_lr = recipe.rates(shape.d_model, recipe.optimizer)
+    lr, adamw_lr = recipe.rates(shape.d_model, optimizer)
     weight_decay = settings.weight_decay
     if weight_decay is None:
         weight_decay = recipe.weight_decay(steps, lr)
@@ -152,7 +153,7 @@ def _plan_for(recipe: Recipe, cache: TokenCache, size: Size) -> Plan:
         batch_size=batch_size,
         micro_batch=batch_size,
         dropout=recipe.dropout(epochs),
-        optimizer=recipe.optimizer,
+        optimizer=optimizer,
         lr=lr,
         adamw_lr=adamw_lr,
         momentum=recipe.momentum(steps),

@@ -23,11 +23,13 @@ h1 { margin-bottom: 0 }
 h2 { font-size: 1.05rem; margin-top: 2rem; border-bottom: 1px solid var(--rule) }
 h2, td { overflow-wrap: anywhere }
 p { color: var(--faint) }
-p span { padding: .1em .5em; color: CanvasText }
+p span { padding: .1em .5em; white-space: nowrap; color: CanvasText }
 a { color: inherit }
 table { border-collapse: collapse; font: 13px/1.45 ui-monospace, monospace }
-td { padding: 0 .6em; vertical-align: top; white-space: pre-wrap; tab-size: 4 }
+td { padding: 0 .9em 0 0; vertical-align: top; white-space: break-spaces; tab-size: 4 }
 td.n { text-align: right; color: var(--faint); white-space: nowrap; user-select: none }
+td small { display: block; margin-top: .1em; color: var(--faint) }
+td:has(small) { padding-bottom: .6em }
 td.above { color: light-dark(#c00, #f77); font-weight: bold }
 tr:target { outline: 2px solid Highlight }
 tr { scroll-margin-top: 30vh }
@@ -64,11 +66,7 @@ class HeatMap:
 
         def link(label: str, path: str, number: int) -> str:
             index, label = anchors.get((path, number)), _escape(label)
-            return (
-                f"<td>{label}</td>"
-                if index is None
-                else f'<td><a href="#L{index}">{label}</a></td>'
-            )
+            return label if index is None else f'<a href="#L{index}">{label}</a>'
 
         legend = " ".join(f'<span class="h{n}">{low}+</span>' for n, low in enumerate(LEVELS, 1))
         yield (
@@ -77,15 +75,15 @@ class HeatMap:
         )
         yield "<h2>Most surprising files</h2><table>"
         for path, total in ranking.files()[:_MOST_RANKED]:
-            yield f'<tr><td class="n">{total.bits_per_byte:.2f}{link(path, path, 1)}'
+            yield f'<tr><td class="n">{total.bits_per_byte:.2f}<td>{link(path, path, 1)}</td>'
         yield "</table><h2>Most surprising lines</h2><table>"
         for line in ranking.lines()[:_MOST_RANKED]:
             place = link(f"{line.path}:{line.number}", line.path, line.number)
-            yield f"<tr>{self._figure(line)}{place}{self._text(line)}"
+            yield f"<tr>{self._figure(line)}<td><small>{place}</small>{self._text(line)}</td>"
         for index, line in enumerate(self._lines):
             if line.number == 1:
                 yield f"</table><h2>{_escape(line.path)}</h2><table>"
-            cells = f'<td class="n">{line.number}{self._figure(line)}{self._text(line)}'
+            cells = f'<td class="n">{line.number}{self._figure(line)}<td>{self._text(line)}</td>'
             yield f'<tr id="L{index}">{cells}'
         yield "</table>"
         if left_out := ranking.line_count - len(self._lines):
@@ -99,4 +97,4 @@ class HeatMap:
     def _text(self, line: ShadedLine) -> str:
         parts = ((_escape(text), level) for text, level in levelled(line))
         spans = (f'<span class="h{n}">{text}</span>' if n else text for text, n in parts)
-        return f"<td>{''.join(spans)}</td>"
+        return "".join(spans)

@@ -1,7 +1,10 @@
 """One self-contained HTML page about a run, or comparing several."""
 
+import dataclasses
 import html
 import math
+import operator
+import re
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from importlib import resources
@@ -58,9 +61,11 @@ def _grid(cards: Iterable[str]) -> str:
     return f'<div class="grid">{"".join(cards)}</div>'
 
 
-def _table(head: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
-    """The cells are HTML."""
-    lines = ["<tr><th>" + "<th>".join(head), *("<tr><td>" + "<td>".join(row) for row in rows)]
+def _table(head: Sequence[str], rows: Iterable[Iterable[str]]) -> str:
+    """The cells are HTML. On a narrow screen each goes on a line of its own, beside its heading."""
+    cells = [f'<td data-heading="{re.sub("<[^>]*>", "", each)}">' for each in head]
+    lines = ["<tr><th>" + "<th>".join(head)]
+    lines += ["<tr>" + "".join(map(operator.add, cells, row)) for row in rows]
     return f'<div class="card"><table>{"".join(lines)}</table></div>'
 
 
@@ -147,9 +152,12 @@ def _figure(chart: Chart) -> str:
     keys = [_key(curve.label, curve.colour) for curve in chart.curves if curve.label]
     keys += [_key(marks.label, marks.colour, "dashed") for marks in chart.marks if len(marks.x)]
     legend = "".join(f"<small>{key}</small>" for key in keys)
+    # A wide chart is drawn again for narrow screens, where its labels would be too small.
+    forms = [chart, dataclasses.replace(chart, wide=False)] if chart.wide else [chart]
     return (
         f'<figure class="card{" wide" * chart.wide}"><figcaption>{chart.title}'
-        f'<small class="unit">{chart.unit}</small>{legend}</figcaption>{draw(chart)}</figure>'
+        f'<small class="unit">{chart.unit}</small>{legend}</figcaption>'
+        f"{''.join(map(draw, forms))}</figure>"
     )
 
 

@@ -88,8 +88,9 @@ def condense(x: Values, y: Values) -> tuple[Values, Values, Values, Values]:
 
 def draw(chart: Chart) -> str:
     width, height = (11.4, 3.1) if chart.wide else (5.5, 2.1)
+    salt = f"{chart.title} {width}"
     # Starting from the defaults shuts out the user's matplotlibrc. The salt keeps ids apart.
-    with matplotlib.style.context(["default", _STYLE, {"svg.hashsalt": chart.title}]):
+    with matplotlib.style.context(["default", _STYLE, {"svg.hashsalt": salt}]):
         figure = Figure((width, height))
         box = (0.55 / width, 0.45 / height, 1 - 0.7 / width, 1 - 0.55 / height)
         _fill(figure.add_axes(box), chart)

@@ -7,7 +7,7 @@ positions hides a source from its own lookups.
 
 import hashlib
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,9 @@ from fastweight._tokens.ngram_index import (
     Marked,
     NgramIndex,
     Spelling,
+    build_index,
     directory_row,
+    merge_indexes,
     ngram_keys,
     unmarked,
 )
@@ -76,15 +78,22 @@ class CorpusIndex:
         start, stop = self._sources["span"][place].tolist()
         return start, stop
 
+    def joined_with(self, tokens: Marked, keys: Sequence[int], spelling: Spelling) -> "CorpusIndex":
+        """A copy in memory that also holds more text, whose sources have these `keys`."""
+        added = build_index(np.append(tokens, tokens[0]), len(tokens), spelling, self.ngrams.stop)
+        sources = np.array([(key, (added.first, added.stop)) for key in keys], _SOURCE)
+        sources = np.concatenate([self._sources, sources])
+        return IndexInMemory(merge_indexes([self.ngrams, added]), sources[sources["key"].argsort()])
+
 
 class IndexInMemory(CorpusIndex):
-    """That of an export which holds only the tokens, and so cannot tell their sources."""
+    """One that has no folder."""
 
-    def __init__(self, ngrams: NgramIndex) -> None:
-        self.ngrams, self._sources = ngrams, np.empty(0, _SOURCE)
+    def __init__(self, ngrams: NgramIndex, sources: npt.NDArray[Any] | None = None) -> None:
+        self.ngrams, self._sources = ngrams, np.empty(0, _SOURCE) if sources is None else sources
 
     def __reduce__(self) -> tuple[object, ...]:
-        return IndexInMemory, (self.ngrams,)
+        return IndexInMemory, (self.ngrams, self._sources)
 
 
 def ensure_index(cache: TokenCache, progress: Progress = SILENT) -> CorpusIndex:

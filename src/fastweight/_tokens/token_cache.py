@@ -120,6 +120,7 @@ class TokenCache:
         self.tokenizer = _read_tokenizer(folder, manifest)
         self.train = TokenStream(files, manifest.train, id_dtype(self.tokenizer))
         self.val = TokenStream(files, manifest.val, id_dtype(self.tokenizer))
+        self.is_val_held_out = manifest.val_fingerprint is None
         self.has_sources = manifest.sources_sha256 is not None
         sources = files / SOURCES
         if self.has_sources and not (

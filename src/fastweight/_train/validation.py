@@ -52,7 +52,7 @@ def document_spans(stream: Stream, network: Network) -> list[Span]:
 
 def spread_windows(length: int, window: int, count: int) -> list[Span]:
     """At most `count` windows from across a stream."""
-    spans = list(blocks(0, length, window + 1))
+    spans = list(blocks(0, length, max(2, window)))
     count = min(count, len(spans))
     return [spans[(2 * number + 1) * len(spans) // (2 * count)] for number in range(count)]
 

@@ -14,13 +14,18 @@ import numpy.typing as npt
 from fastweight._inference.scoring.evaluation import NO_TEXT, Evaluation, NoTextError
 from fastweight._inference.scoring.lines import KEPT_BYTES, FileScore, ShadedLine
 from fastweight._inference.scoring.scorer import Scorer
-from fastweight._inference.scoring.spans import BATCH_CHARS, find_own_copy
+from fastweight._inference.scoring.spans import BATCH_CHARS, cached_spans, find_own_copy
 from fastweight._inference.scoring.token_rows import Losses
 from fastweight._progress import Progress
 from fastweight._text.documents import Document
+from fastweight._tokens.corpus_index import CorpusIndex
 from fastweight._tokens.segments import by_line
+from fastweight._tokens.spool import content_key
+from fastweight._tokens.token_cache import TokenCache
 from fastweight._tokens.tokenizer import Tokenizer
 
+# Past this many tokens, little of a corpus is held out, and a copy of its index would be large.
+_LARGEST_COPIED_INDEX = 1 << 21
 # Punctuation that parts the fields of JSON and of key=value also parts words.
 _WORD = re.compile(rb"[^\s\"',;=|()\[\]{}<>]+")
 _DIGIT = re.compile(rb"\d")
@@ -47,18 +52,37 @@ def variable_bytes(line: bytes) -> npt.NDArray[np.bool_]:
     return is_variable
 
 
+def with_held_out_lines(corpus: CorpusIndex, cache: TokenCache) -> CorpusIndex:
+    """The lines held out for validation are normal too. A log comes in bursts, so they may be the
+    only ones of their kind."""
+    start, tokenizer = cache.tokenizer.start_token, cache.tokenizer
+    if not cache.is_val_held_out or corpus.ngrams.stop > _LARGEST_COPIED_INDEX:
+        return corpus
+    spans = cached_spans(cache.val, start, len(cache.val))
+    keys = [content_key([tokenizer.decode(span.ids)]) for span in spans]
+    ids = cache.val.read(0, len(cache.val)).astype(np.int32)
+    return corpus.joined_with(np.where(ids == start, ~ids, ids), keys, tokenizer.spelling)
+
+
 def score_logs(
     documents: Iterable[Document],
     tokenizer: Tokenizer,
     scorer: Scorer,
     progress: Progress,
     live: bool = False,
+    all_normal: CorpusIndex | None = None,
 ) -> Iterator[ShadedLine | FileScore]:
-    """Each line, at once if `live`, and each document's total after its last line."""
+    """Each line, at once if `live`, and each document's total after its last line.
+
+    `all_normal` replaces the scorer's corpus for the documents that it has no part of.
+    """
     lines = 0
     with progress.task("Scoring", None) as update:
         for document in documents:
-            log = _Log(document, tokenizer, scorer)
+            own = scorer.fork()
+            if all_normal is not None and find_own_copy(document, all_normal) == (0, 0):
+                own.corpus = all_normal
+            log = _Log(document, tokenizer, own)
             for batch in _batches(_parts(document), 1 if live else BATCH_CHARS):
                 yield from log.score(batch)
                 lines += sum(part.closes for part in batch)

@@ -6,7 +6,7 @@ from fastweight._errors import InputError
 from fastweight._model.architecture import Architecture, Options
 from fastweight._model.costs import FRAGMENTATION, Execution, Work
 from fastweight._model.pretrained.base_files import find_base, find_unchanged_base
-from fastweight._model.shape import PretrainedShape
+from fastweight._model.shape import CONFIDENCE, PretrainedShape
 from fastweight._tokens.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class PretrainedArchitecture(Architecture[PretrainedShape]):
     def count_parameters(self, shape: PretrainedShape) -> int:
         from fastweight._ops.recall_gate.portable import HIDDEN, SIZES
 
-        return (HIDDEN + 1) * shape.d_model + sum(SIZES) + shape.vocab_size
+        return (HIDDEN + 1) * (shape.d_model + CONFIDENCE) + sum(SIZES) + shape.vocab_size
 
     def frozen_bytes(self, shape: PretrainedShape) -> int:
         return 6 * shape.base_parameters  # In float32, beside the file's half-precision weights.

@@ -1,6 +1,7 @@
 """A frozen base, whose predictions pass through recall's gate. Only the gate is trained."""
 
 import itertools
+import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -14,11 +15,15 @@ from fastweight._model.network import Network, Role
 from fastweight._model.pretrained.frozen_base import Context, FrozenBase
 from fastweight._model.recall.document_memory import DocumentMemory
 from fastweight._model.recall.recalling_network import RecalledFeatures
-from fastweight._model.shape import PretrainedShape
+from fastweight._model.shape import CONFIDENCE, PretrainedShape
 from fastweight._ops.head import logit_rows
-from fastweight._ops.recall_gate import CONTEXT, HIDDEN, new_gate_weights
-from fastweight._ops.recall_gate.frozen_head import frozen_log_probs, frozen_loss
-from fastweight._ops.recall_gate.portable import flattened
+from fastweight._ops.recall_gate import ADDED_BIAS, CONTEXT, HIDDEN, new_gate_weights
+from fastweight._ops.recall_gate.frozen_head import (
+    frozen_log_probs,
+    frozen_loss,
+    frozen_token_losses,
+)
+from fastweight._ops.recall_gate.portable import SIZES, flattened
 from fastweight._ops.recall_lookup import Evidence, no_evidence
 from fastweight._tokens.ngram_index import Spelling
 
@@ -33,8 +38,13 @@ class PretrainedNetwork(Network):
     def __init__(self, shape: PretrainedShape, base: FrozenBase) -> None:
         super().__init__()
         self.shape, self._base = shape, base
-        self.context = nn.Parameter(torch.zeros(HIDDEN + 1, shape.d_model))
-        self.gate = nn.Parameter(new_gate_weights(shape.vocab_size))
+        self.context = nn.Parameter(torch.zeros(HIDDEN + 1, shape.d_model + CONFIDENCE))
+        weights = new_gate_weights(shape.vocab_size)
+        weights[ADDED_BIAS] = -4.0  # It has few steps in which to open.
+        # The first of the gate's weights are a matrix, which is kept apart for Muon.
+        count = SIZES[0] + SIZES[1]
+        self.gate_inputs = nn.Parameter(weights[:count].view(-1, HIDDEN).clone())
+        self.gate = nn.Parameter(weights[count:].clone())
         self.register_buffer("spelling", torch.zeros(shape.vocab_size, 2, dtype=torch.int64))
 
     @property
@@ -42,7 +52,7 @@ class PretrainedNetwork(Network):
         return self.shape.recall
 
     def trained_roles(self) -> dict[str, Role]:
-        return {}
+        return {"gate_inputs": Role.MATRIX}
 
     def count_parameters(self) -> int:
         return super().count_parameters() + self.shape.base_parameters
@@ -90,28 +100,38 @@ class PretrainedNetwork(Network):
         evidence = (evidence or no_evidence(*tokens.shape)).to(tokens.device)
         return RecalledFeatures(hidden, evidence), state
 
-    def _gate_inputs(
+    def _chunks(
         self, features: RecalledFeatures
     ) -> Iterator[tuple[slice, tuple[Tensor, Tensor, Tensor, float, Evidence]]]:
         """A few rows at a time, so that the full logits never exist."""
         hidden, evidence = features.hidden.flatten(0, -2), flattened(features.evidence)
+        weights = torch.cat([self.gate_inputs.flatten(), self.gate])
         size = logit_rows(self.shape.vocab_size, hidden.device)
+        if hidden.is_cpu:  # Past 32 MiB, the allocator would fault in new pages for each chunk.
+            size //= 2
         for start in range(0, len(hidden), size):
             rows = slice(start, start + size)
-            context = F.linear(F.normalize(hidden[rows].float(), dim=-1), self.context)
-            context = F.pad(context, (0, CONTEXT - len(self.context)))
+            logits = self._base.logits(hidden[rows])
+            seen = torch.cat([F.normalize(hidden[rows].float(), dim=-1), _confidence(logits)], -1)
+            context = F.pad(F.linear(seen, self.context), (0, CONTEXT - len(self.context)))
             found, floor = evidence.map(operator.itemgetter(rows)), self.shape.recall_floor
-            yield rows, (self._base.logits(hidden[rows]), context, self.gate, floor, found)
+            yield rows, (logits, context, weights, floor, found)
 
     def logits(self, features: Any) -> Tensor:
-        parts = [frozen_log_probs(*inputs) for _, inputs in self._gate_inputs(features)]
+        parts = [frozen_log_probs(*inputs) for _, inputs in self._chunks(features)]
         return torch.cat(parts).unflatten(0, features.hidden.shape[:-1])
 
     log_probs = logits
 
     def summed_loss(self, features: Any, targets: Tensor) -> Tensor:
-        parts = self._gate_inputs(features)
+        parts = self._chunks(features)
         return torch.stack([frozen_loss(*x, targets.flatten()[rows]) for rows, x in parts]).sum()
+
+    @torch.no_grad()
+    def token_losses(self, features: Any, targets: Tensor) -> Tensor:
+        parts = self._chunks(features)
+        losses = [frozen_token_losses(*x, targets.flatten()[rows]) for rows, x in parts]
+        return torch.cat(losses).view(targets.shape)
 
     def decoder(self, states: Sequence[Contexts], evidence: Evidence | None = None) -> Decoder:
         contexts = tuple(itertools.chain(*states))
@@ -130,6 +150,13 @@ class PretrainedNetwork(Network):
 
     def restore_state(self, tensors: Mapping[str, Tensor]) -> Contexts:
         return (Context(tensors["tokens"].cpu()),)
+
+
+def _confidence(logits: Tensor) -> Tensor:
+    """[rows, CONFIDENCE]: the entropy and the largest log-probability, each moved to about 0."""
+    log_probs = logits.log_softmax(-1, dtype=torch.float32)
+    entropy = -log_probs.exp().mul_(log_probs).sum(-1)
+    return torch.stack([entropy / 2 - 1, log_probs.amax(-1) + math.log(2)], -1)
 
 
 def _rows(

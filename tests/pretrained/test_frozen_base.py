@@ -1,0 +1,153 @@
+"""The base and the gate on it, against transformers and plain PyTorch."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fastweight._errors import InputError
+from fastweight._model.architectures import architecture_of, shape_on_base
+from fastweight._model.building import build_network
+from fastweight._ops.recall_gate import CONTEXT as GATE_CONTEXT
+from fastweight._ops.recall_gate import new_gate_weights, portable
+from fastweight._ops.recall_gate.frozen_head import (
+    frozen_log_probs,
+    frozen_loss,
+    frozen_token_losses,
+)
+from support.bases import CONTEXT, make_base
+from support.forms import using_kernels
+from support.recall import some_evidence
+
+KINDS = {
+    "llama": {},
+    "gpt2": {"head_dim": None},
+    "qwen3": {},
+    "gemma3_text": {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]},
+    "phi": {"head_dim": 8},
+}
+
+
+def network_on(folder):
+    return build_network(shape_on_base(str(folder))).eval()
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return make_base(tmp_path_factory.mktemp("base"), bos_token_id=5)
+
+
+@pytest.fixture(scope="module")
+def network(folder):
+    return network_on(folder)
+
+
+@torch.no_grad()
+def defined_logits(folder, ids, opener):
+    """Each token's, from a pass of its own over what the manual says that it sees."""
+    model, seen, rows = transformers.AutoModelForCausalLM.from_pretrained(folder), [], []
+    for id in [opener, *ids[1:]]:
+        if len(seen) == CONTEXT:
+            seen = [opener, *seen[-(CONTEXT // 4) :]]
+        seen.append(id)
+        rows.append(model.eval()(torch.tensor([seen])).logits[0, -1, :-4])
+    return torch.stack(rows)
+
+
+def own_logits(network, ids, state=None):
+    tokens = torch.tensor([ids])
+    features, state = network(tokens, state)
+    return network._base.logits(features.hidden[0]), state
+
+
+IDS = [0, *np.random.default_rng(0).integers(1, 290, 130).tolist()]
+
+
+@pytest.fixture(scope="module")
+def expected(folder):
+    return defined_logits(folder, IDS, opener=5)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_of_base_reads_past_its_context(kind, tmp_path):
+    network = network_on(make_base(tmp_path, kind, **KINDS[kind]))
+    found = own_logits(network, IDS[:60])[0]
+    torch.testing.assert_close(found, defined_logits(tmp_path, IDS[:60], 0), atol=1e-4, rtol=1e-4)
+
+
+@settings(max_examples=30)
+@given(st.dictionaries(st.integers(1, len(IDS) - 1), st.booleans(), max_size=6))
+def test_it_does_not_matter_how_the_text_arrives_or_what_is_skipped(network, expected, cuts):
+    start, state = 0, None
+    for stop, is_skipped in [*sorted(cuts.items()), (len(IDS), False)]:
+        if is_skipped:
+            tokens = torch.tensor([IDS[start:stop]])
+            state = network.absorb(tokens, state, tokens == 0, None)
+        else:
+            found, state = own_logits(network, IDS[start:stop], state)
+            torch.testing.assert_close(found, expected[start:stop], atol=1e-4, rtol=1e-4)
+        start = stop
+
+
+def test_documents_in_one_row_do_not_see_each_other(network, expected):
+    found = own_logits(network, [*IDS[:20], *IDS[:9], 0, *IDS[:3]])[0]
+    rows = torch.cat([expected[:20], expected[:9], expected[:1], expected[:3]])
+    torch.testing.assert_close(found, rows, atol=1e-4, rtol=1e-4)
+
+
+def test_a_long_prompt_costs_one_context_and_a_keystroke_a_few_tokens(folder):
+    network, passed = network_on(folder), []
+    embedding = network._base._model.get_input_embeddings()
+    embedding.register_forward_hook(lambda _, inputs, out: passed.append(inputs[0].numel()))
+    ids = torch.tensor([[0, *IDS[1:] * 20]])
+    for length, most in ((2525, CONTEXT + 1), (2526, 16)):
+        passed.clear()
+        state = network.absorb(ids[:, :length], None, ids[:, :length] == 0, None)
+        assert len(state[0].tokens) > 16
+        network(ids[:, length, None], state)
+        assert 0 < sum(passed) <= most
+
+
+def test_only_the_gate_is_stored_and_the_planner_counts_it(network):
+    assert sorted(network.stored_tensors()) == ["context", "gate", "gate_inputs", "spelling"]
+    counted = architecture_of(network.shape).count_parameters(network.shape)
+    assert counted == sum(each.numel() for each in network.parameters())
+
+
+@pytest.mark.parametrize("kernels", ["off", "auto"])
+def test_the_gate_on_given_logits_matches_autograd(kernels):
+    torch.manual_seed(0)
+    vocab, rows = 300, 37
+    evidence, logits = some_evidence(vocab, rows), 3 * torch.randn(rows, vocab)
+    context = torch.randn(rows, GATE_CONTEXT, requires_grad=True)
+    weights = new_gate_weights(vocab)
+    weights = (weights + 0.1 * torch.randn_like(weights)).requires_grad_()
+    targets = evidence.candidates[:, 0].long().clamp(min=0)
+    targets[3] = -100
+    values = torch.cat([logits, context], -1).double()
+    log_probs = portable.log_probs_of_values(values, weights.double(), -20.0, evidence)
+    losses = torch.nn.functional.nll_loss(log_probs, targets, reduction="none")
+    inputs = (logits, context, weights, -20.0, evidence)
+    with using_kernels(kernels):
+        total = frozen_loss(*inputs, targets)
+        found = [frozen_log_probs(*inputs), frozen_token_losses(*inputs, targets), total]
+    found += torch.autograd.grad(total, (context, weights))
+    wanted = [log_probs, losses, losses.sum()]
+    wanted += torch.autograd.grad(losses.sum(), (context, weights))
+    torch.testing.assert_close(found, wanted, atol=2e-4, rtol=2e-4, check_dtype=False)
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields"),
+    [
+        ("mamba", {}),
+        ("bert", {"pad_token_id": 1}),
+        ("gemma2", {"final_logit_softcapping": 1.0}),
+        ("granite", {"logits_scaling": 4.0}),
+    ],
+)
+def test_a_base_that_would_give_wrong_predictions_is_refused(kind, fields, tmp_path):
+    with pytest.raises(InputError, match=f"is a {kind} model, which fastweight cannot run"):
+        network_on(make_base(tmp_path, kind, **fields))

@@ -1,0 +1,184 @@
+"""Who is turned away, what is too much, and what happens when a client leaves."""
+
+import contextlib
+import json
+import signal
+import socket
+import time
+
+import openai
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from starlette.datastructures import Headers
+
+from fastweight._serve import limits
+from fastweight._serve.access import Access
+from fastweight._serve.responses import RequestError
+from support.commands import refusal
+from support.server import serving
+
+COMPLETIONS = "/v1/completions"
+
+
+def message_of(reply, status):
+    assert reply.status == status, reply
+    assert reply.json["error"].keys() == {"message", "type", "param", "code"}
+    return reply.json["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status", "phrase"),
+    [
+        (COMPLETIONS, b"{", 400, "JSON object"),
+        (COMPLETIONS, b"[]", 400, "JSON object"),
+        (COMPLETIONS, b'{"prompt":"\xff"}', 400, "UTF-8"),
+        (COMPLETIONS, b'{"prompt":"\\ud800"}', 400, "JSON"),
+        (COMPLETIONS, b"[" * 100_000, 400, "JSON"),
+        (COMPLETIONS, b'{"temperature":NaN}', 400, "temperature"),
+        (COMPLETIONS, {"prompt": ["a", 1]}, 400, "prompt must be a string, a list"),
+        (COMPLETIONS, {"prompt": [-1]}, 400, "prompt must be"),
+        (COMPLETIONS, {"prompt": []}, 400, "empty list"),
+        (COMPLETIONS, {"prompt": [10**30], "stream": True}, 400, "no token"),
+        (COMPLETIONS, {"max_tokens": limits.MAX_TOKENS + 1}, 400, "max_tokens"),
+        (COMPLETIONS, {"max_tokens": "3"}, 400, "max_tokens"),
+        (COMPLETIONS, {"logprobs": 6}, 400, "logprobs"),
+        (COMPLETIONS, {"stop": ["a"] * 65}, 400, "stop"),
+        (COMPLETIONS, {"prompt": ["a"] * 11, "n": 3}, 400, "32 completions"),
+        (COMPLETIONS, {"n": 9, "max_tokens": 4096}, 400, "32,768 tokens in all"),
+        (COMPLETIONS, {"prompt": ["\x01" * 70_000] * 2, "stream": True}, 400, "131,072 tokens"),
+        (COMPLETIONS, {"best_of": 2}, 400, "best_of"),
+        (COMPLETIONS, {"logit_bias": {"1": 1}}, 400, "logit_bias"),
+        ("/infill", {"prompt": "\x01" * 70_000, "input_suffix": "\x01" * 70_000}, 400, "131,072"),
+        ("/infill", {"input_extra": ["a"]}, 400, "input_extra"),
+        ("/infill", {"stream": True}, 400, "does not stream"),
+        ("/tokenize", {}, 400, "prompt"),
+        ("/detokenize", {"tokens": [330]}, 400, "no token 330"),
+        ("/v1/chat/completions", {}, 404, "POST /v1/completions"),
+        (COMPLETIONS, None, 405, "no GET"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_bad_request_gets_openais_error_object(server, path, body, status, phrase):
+    assert phrase in message_of(server.request(path, body), status)
+
+
+FIELDS = "prompt suffix max_tokens n logprobs echo stream stream_options temperature top_k top_p "
+FIELDS += "seed stop repeat_penalty input_prefix input_extra n_predict n_indent n_cmpl tokens"
+ATOMS = st.none() | st.booleans() | st.integers(-2, 5) | st.floats() | st.text(max_size=5)
+VALUES = st.recursive(ATOMS | st.just(10**25), lambda x: st.lists(x, max_size=3), max_leaves=4)
+
+
+@given(st.dictionaries(st.sampled_from(FIELDS.split()), VALUES, max_size=3))
+def test_no_body_makes_it_fail(server, body):
+    for path in (COMPLETIONS, "/infill", "/tokenize", "/detokenize"):
+        reply = server.request(path, body)
+        assert reply.status in (200, 400)
+        assert b"server_error" not in reply.raw
+
+
+def test_a_large_body_is_refused_whether_or_not_it_says_its_size(server):
+    with server.begin(COMPLETIONS, {}, length=limits.BODY_BYTES + 1) as link:
+        assert link.recv(100).startswith(b"HTTP/1.1 413")
+    with socket.create_connection(("127.0.0.1", server.port)) as link:
+        size = limits.BODY_BYTES + 1
+        head = f"POST /infill HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\n{size:x}\r\n"
+        link.sendall(head.encode() + b" " * size)
+        assert link.recv(100).startswith(b"HTTP/1.1 413")
+
+
+def wait_for_status(server, status):
+    deadline = time.monotonic() + 60
+    while (reply := server.request("/v1/models")).status != status:
+        assert time.monotonic() < deadline
+    return reply
+
+
+def test_a_full_queue_refuses_more_and_recovers(server):
+    with contextlib.ExitStack() as stack:
+        for _ in range(limits.OPEN_REQUESTS):
+            stack.enter_context(server.begin(COMPLETIONS, {}, length=100))
+        assert "Try again" in message_of(wait_for_status(server, 429), 429)
+        assert server.request("/health").status == 200
+    wait_for_status(server, 200)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_hangs_up_stops_its_work(server, stream):
+    """Work that went on would leave its snapshots, so nothing here depends on a speed."""
+    body = {"prompt": f"{stream}" + "\x01\x02 " * 43_000, "max_tokens": 1}
+    process = psutil.Process(server.process.pid)
+    server.begin(COMPLETIONS, body | {"stream": stream}).close()
+    while process.cpu_percent(0.2) > 20:
+        pass
+    usage = server.request(COMPLETIONS, body).json["usage"]
+    assert usage["prompt_tokens_details"]["cached_tokens"] < usage["prompt_tokens"] / 2
+
+
+def test_leaving_in_the_middle_of_a_stream_frees_its_place(server):
+    body = {"prompt": "a", "n": 8, "max_tokens": 4096, "temperature": 100, "stream": True}
+    for _ in range(limits.RUNNING + 1):
+        with server.begin(COMPLETIONS, body) as link:
+            assert link.recv(100).startswith(b"HTTP/1.1 200")
+    assert server.request(COMPLETIONS, {}).status == 200
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"Host": "site.example"},
+        {"Host": "localhost.site.example:8012"},
+        {"Host": "192.0.2.1"},
+        {"Host": ""},
+        {"Origin": "https://site.example"},
+        {"Origin": "http://localhost:1"},
+        {"Origin": "null"},
+    ],
+    ids=str,
+)
+def test_web_pages_are_refused(server, headers):
+    for path, body in ((COMPLETIONS, {}), ("/health", None)):
+        assert message_of(server.request(path, body, **headers), 403)
+
+
+@pytest.mark.parametrize("host", ["localhost", "LocalHost:1", "[::1]:8012", "127.0.0.1"])
+def test_each_name_of_loopback_is_allowed(server, host):
+    assert server.request("/v1/models", Host=host).status == 200
+
+
+def test_off_loopback_any_address_is_allowed_but_only_known_names():
+    access = Access(None, {"box"}, allows_any_address=True)
+    for host in ("192.0.2.1:8012", "[2001:db8::1]", "box:1"):
+        access.check(Headers({"host": host}), needs_key=False)
+    with pytest.raises(RequestError, match="--allow-host"):
+        access.check(Headers({"host": "site.example"}), needs_key=False)
+
+
+def test_the_key_may_come_from_the_environment(run):
+    with serving(run, "--allow-host", "Box", FASTWEIGHT_API_KEY="sesame") as server:
+        assert server.client("sesame").completions.create(model="", prompt="the").choices
+        with pytest.raises(openai.AuthenticationError):
+            server.client("sesam").completions.create(model="", prompt="the")
+        for header in ({}, {"Authorization": "Basic sesame"}, {"Authorization": "Bearer sésame"}):
+            assert "API key" in message_of(server.request("/tokenize", {}, **header), 401)
+        assert server.request("/health", Host="box:80").status == 200
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait(60) == 128 + signal.SIGINT
+
+
+def test_mistakes_in_the_command(run, server, monkeypatch):
+    monkeypatch.delenv("FASTWEIGHT_API_KEY", raising=False)
+    assert "--api-key" in refusal("serve", run, "--host", "0.0.0.0")
+    assert "API key must" in refusal("serve", run, "--api-key", "")
+    assert "already in use" in refusal("serve", run, "--port", server.port)
+    assert "--port must" in refusal("serve", run, "--port", 70000)
+    assert "no model" in refusal("serve", run / "absent", "--port", 0)
+    monkeypatch.setattr("fastweight._cli.serve.find_spec", lambda name: None)
+    assert "fastweight[serve]" in refusal("serve", run)
+
+
+def test_a_stream_is_made_of_events_and_ends_as_clients_expect(server):
+    *events, done, rest = server.request(COMPLETIONS, {"stream": True}).raw.split(b"\n\n")
+    assert (done, rest) == (b"data: [DONE]", b"")
+    assert json.loads(events[-1].removeprefix(b"data: "))["choices"][0]["finish_reason"]
