@@ -1,38 +1,59 @@
-"""lm-eval's rolling log-likelihood of an exported model, beside `fastweight eval` on the same text.
+"""lm-eval's rolling log-likelihood of a model, beside `fastweight eval` on the same text.
 
-pip install "lm-eval[hf]"
-python -m benchmarks.lm_eval_check MODEL FILE...
+pip install "lm-eval[hf,api]"
+python -m benchmarks.lm_eval_check MODEL FILE...            # through the Hugging Face export
+python -m benchmarks.lm_eval_check --serve MODEL FILE...    # through the server
 """
 
+import argparse
+import contextlib
 import json
 import math
-import sys
 import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
 import fastweight
+from benchmarks.serving import serving
 from fastweight._export.model_export import export_model
 
 
-def measure(model: Path, files: list[Path]) -> dict:
-    from lm_eval.api.instance import Instance
+@contextlib.contextmanager
+def through_export(model: Path, max_length: int):
     from lm_eval.models.huggingface import HFLM
 
-    texts = [file.read_text(encoding="utf-8") for file in files]
-    ours = fastweight.load(model, device="cpu").evaluate(text=texts)
     with tempfile.TemporaryDirectory() as scratch:
         export_model(model, "hf", Path(scratch) / "model")
-        harness = HFLM(
+        yield HFLM(
             f"{scratch}/model",
             trust_remote_code=True,
             device="cpu",
             batch_size=2,
-            # Past this length lm-eval starts afresh, where `eval` carries the state on.
-            max_length=ours.tokens + 1,
+            max_length=max_length,
             # lm-eval opens each text with the start token itself.
             add_bos_token=False,
         )
+
+
+@contextlib.contextmanager
+def through_server(model: Path, max_length: int):
+    from lm_eval.models.openai_completions import LocalCompletionsAPI
+
+    with serving(model) as (port, _):
+        url = f"http://127.0.0.1:{port}/v1/completions"
+        yield LocalCompletionsAPI(base_url=url, model=model.name, max_length=max_length)
+
+
+def measure(model: Path, files: list[Path], is_served: bool) -> dict:
+    from lm_eval.api.instance import Instance
+
+    texts = [file.read_text(encoding="utf-8") for file in files]
+    loaded = fastweight.load(model, device="cpu")
+    if loaded.recall == "corpus" and not is_served:  # The export has no corpus.
+        loaded = fastweight.load(model, device="cpu", recall="document")
+    ours = loaded.evaluate(text=texts)
+    # Past this length lm-eval starts afresh, where `eval` carries the state on.
+    with (through_server if is_served else through_export)(model, ours.tokens + 3) as harness:
         requests = [Instance("loglikelihood_rolling", {}, (text,), 0) for text in texts]
         nats = -sum(harness.loglikelihood_rolling(requests, disable_tqdm=True))
     size = sum(len(text.encode()) for text in texts)
@@ -46,4 +67,9 @@ def measure(model: Path, files: list[Path]) -> dict:
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(Path(sys.argv[1]), [Path(name) for name in sys.argv[2:]]), indent=2))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--serve", action="store_true")
+    parser.add_argument("model", type=Path)
+    parser.add_argument("files", type=Path, nargs="+")
+    options = parser.parse_args()
+    print(json.dumps(measure(options.model, options.files, options.serve), indent=2))

@@ -65,7 +65,7 @@ def test_a_terminal_gets_a_live_bar(notes):
     os.close(ours)
     assert process.returncode == 0
     assert re.search(
-        r"━.*step 20  loss [\d.]+  val [\d.]+ bits/byte .* tokens/s .* left", screen.decode()
+        r"━.*step 20  loss [\d.]+ nats/tok  val [\d.]+ bits/byte .* tok/s .* left", screen.decode()
     )
 
 

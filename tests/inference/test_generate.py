@@ -165,8 +165,9 @@ def test_a_healed_token_may_begin_inside_one_of_the_prompts():
 
     healer = TokenHealer(tokenizer)
     assert healer.count_unsure([sys]) == 1
-    healed = healer.heal(types.SimpleNamespace(predict=predict), [sys], np.argmax)
-    assert healed == ([sy, stem], b"tem")
+    ways = healer.ways(types.SimpleNamespace(predict=predict), [sys])
+    best = int(ways.logits.argmax())
+    assert (ways.ids(best), ways.extra(best)) == ([sy, stem], b"tem")
 
 
 @given(st.lists(st.integers(0, 19), min_size=1, max_size=9), st.floats(-30, 30), st.floats(1, 3))

@@ -80,7 +80,7 @@ def test_what_counts_as_a_word(line, words):
 
 def test_a_lines_bits_are_those_of_its_words_and_its_break():
     model, tokenizer = models.random_model(), models.tokenizer()
-    pieces = ["\n    the", " 4x2", " lamp"]
+    pieces = ["\n    the ", "4x2", " lamp"]
     first, number, last = map(tokenizer.encode, pieces)
     log_probs = models.plain_logits(model._network, first + number + last).log_softmax(-1)
     losses = [-log_probs[at, id] for at, id in enumerate((first + number + last)[1:])]
@@ -88,7 +88,7 @@ def test_a_lines_bits_are_those_of_its_words_and_its_break():
     nats = sum(losses[: len(first) - 1] + losses[-len(last) :]) - log_probs[-1, breaks].logsumexp(0)
     opener = len(tokenizer.token_bytes(first[0]))
     (line,) = model.score(text="".join(pieces)[1:], log=True)
-    assert (line.text, line.bytes) == ("    the 4x2 lamp", len("".join(pieces)) - opener - 3)
+    assert (line.text, line.bytes) == ("    the 4x2 lamp", len("\n    the  lamp\n") - opener)
     assert line.bits == pytest.approx(nats / math.log(2), abs=10 * TOKEN_ROUNDING)
 
 

@@ -18,7 +18,7 @@ from fastweight._ops.recall_gate.frozen_head import (
     frozen_token_losses,
 )
 from support.bases import CONTEXT, make_base
-from support.forms import using_kernels
+from support.forms import INSTRUCTION_SETS, using_kernels
 from support.recall import some_evidence
 
 KINDS = {
@@ -116,7 +116,7 @@ def test_only_the_gate_is_stored_and_the_planner_counts_it(network):
     assert counted == sum(each.numel() for each in network.parameters())
 
 
-@pytest.mark.parametrize("kernels", ["off", "auto"])
+@pytest.mark.parametrize("kernels", ["off", *INSTRUCTION_SETS])
 def test_the_gate_on_given_logits_matches_autograd(kernels):
     torch.manual_seed(0)
     vocab, rows = 300, 37

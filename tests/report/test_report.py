@@ -83,7 +83,7 @@ def test_page_is_whole_and_self_contained_and_leaves_a_busy_run_alone(run):
     assert after == before
 
     assert page.charts == ["Loss", *CHARTS]
-    assert page.tags.count("svg") == len(page.charts)
+    assert page.tags.count("svg") == len(page.charts) + 1  # The wide one has a narrow twin.
     records = map(json.loads, run.metrics.read_text().splitlines())
     best = min(record.get("val_bits_per_byte", math.inf) for record in records)
     for text in (f"{best:.3f}", "40 / 40", "1 × resumed", "Paused by --stop-after", "d_model"):

@@ -61,7 +61,7 @@ def test_several_prompts_and_several_choices(create, model):
 
 
 def test_penalties_reach_the_sampler(create, model):
-    settings = {"prompt": prose(30) + "the", "temperature": 0, "max_tokens": 60}
+    settings = {"prompt": "the", "temperature": 1.5, "seed": 0, "max_tokens": 60}
     plain = create(**settings).choices[0].text
     penalised = create(**settings, extra_body={"repetition_penalty": 50}).choices[0].text
     assert plain != penalised == model.generate(**settings, repetition_penalty=50)

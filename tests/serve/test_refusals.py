@@ -83,8 +83,8 @@ def test_a_large_body_is_refused_whether_or_not_it_says_its_size(server):
         assert link.recv(100).startswith(b"HTTP/1.1 413")
     with socket.create_connection(("127.0.0.1", server.port)) as link:
         size = limits.BODY_BYTES + 1
-        head = f"POST /infill HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\n{size:x}\r\n"
-        link.sendall(head.encode() + b" " * size)
+        head = "POST /infill HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\n"
+        link.sendall(f"{head}{size:x}\r\n".encode() + b" " * size)
         assert link.recv(100).startswith(b"HTTP/1.1 413")
 
 

@@ -1,5 +1,6 @@
 import itertools
 import json
+import re
 
 import pytest
 import tokenizers
@@ -112,8 +113,8 @@ def test_a_lossy_tokenizer_is_refused(trained, tmp_path, caplog, normalizer):
     library.save(str(tmp_path / "lossy.json"))
     with pytest.raises(InputError, match="changes text"):
         Tokenizer.load(tmp_path / "lossy.json")
-    Tokenizer.load(tmp_path / "lossy.json", add_start_token=False)
-    assert "changes text" in caplog.text
+    Tokenizer.load(tmp_path / "lossy.json", add_start_token=False).encode("e\u0301")
+    assert re.search("changes (text|some characters)", caplog.text)
 
 
 def test_bad_input_is_named(trained, tmp_path):

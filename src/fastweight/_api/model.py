@@ -57,8 +57,8 @@ from fastweight._ops.device import choose_device
 from fastweight._progress import SILENT, Progress, log
 from fastweight._storage.model_corpus import with_recall
 from fastweight._storage.model_folder import StoredModel
-from fastweight._storage.model_paths import StrPath, find_run, open_model
-from fastweight._storage.run_folder import RunFolder
+from fastweight._storage.model_paths import StrPath, open_model
+from fastweight._storage.run_folder import RunFolder, find_run
 from fastweight._tokens.corpus_index import CorpusIndex
 from fastweight._tokens.token_cache import TokenCache
 from fastweight._tokens.tokenizer import Tokenizer

@@ -65,7 +65,8 @@ class LoadingFlags:
     def load(self, path: Path, progress: Progress | None = None) -> "Model":
         from fastweight._api.model import Model
         from fastweight._storage.model_corpus import with_recall
-        from fastweight._storage.model_paths import find_run, open_model
+        from fastweight._storage.model_paths import open_model
+        from fastweight._storage.run_folder import find_run
 
         stored = with_recall(open_model(path, self.tokenizer), path, self.recall)
         progress = progress or terminal_progress()

@@ -6,7 +6,8 @@ from pathlib import Path
 from fastweight._errors import InputError
 from fastweight._progress import log
 from fastweight._storage.model_folder import StoredModel
-from fastweight._storage.model_paths import StrPath, find_run
+from fastweight._storage.model_paths import StrPath
+from fastweight._storage.run_folder import find_run
 from fastweight._tokens.corpus_index import INDEX_FOLDER, CorpusIndex
 from fastweight._tokens.token_cache import MANIFEST, Manifest
 

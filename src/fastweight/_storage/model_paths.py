@@ -44,13 +44,6 @@ def open_model(path: StrPath, tokenizer: StrPath | None = None) -> StoredModel:
     return load_export(folder) if hugging_face_type(folder) else load_model(folder)
 
 
-def find_run(path: StrPath) -> RunFolder | None:
-    """The run that MODEL is, or is the best model of."""
-    path = Path(path).resolve()
-    run = RunFolder(path.parent if RunFolder(path.parent).best == path else path)
-    return run if run.run_file.is_file() else None
-
-
 def find_model_folder(path: Path) -> Path:
     if not path.exists():
         raise InputError(f"There is no model at {path}: it does not exist. {_KINDS}")

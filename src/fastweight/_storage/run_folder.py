@@ -1,6 +1,7 @@
 """Where things are in a run folder. All paths are relative to it, so that it can be moved."""
 
 import dataclasses
+import os
 from pathlib import Path
 
 from fastweight._files import RUN_FILE
@@ -40,3 +41,10 @@ class RunFolder:
     def events(self) -> Path:
         """What depends on the clock: starts, speed and stops."""
         return self.path / "events.jsonl"
+
+
+def find_run(model: str | os.PathLike[str]) -> RunFolder | None:
+    """The run that MODEL is, or is the best model of."""
+    path = Path(model).resolve()
+    run = RunFolder(path.parent if RunFolder(path.parent).best == path else path)
+    return run if run.run_file.is_file() else None

@@ -10,7 +10,7 @@ from typing import Any
 from fastweight._config import Settings, flag
 from fastweight._plan.run_file import RunFile
 from fastweight._progress import log
-from fastweight._storage.model_paths import find_run
+from fastweight._storage.run_folder import find_run
 from fastweight._text.walk import STDIN
 
 # Not the limit on tokens, which `--time` may have set.

@@ -55,11 +55,13 @@ class Status:
             assert plan.time is not None
             done, left = counters.position / plan.stages[-1].end, plan.time - counters.seconds
         speed = self._speed or counters.tokens_per_second()
+        # Abbreviated, so that the line and its bar fit 80 columns.
+        rate = f"{speed / 1000:,.0f}k" if speed >= 10_000 else f"{speed:,.0f}"
         self._update(
             done,
             f"step {counters.step:,}  "
-            f"loss {math.nan if self._loss is None else self._loss:.3f} nats/token  "
-            f"val {self._validation} bits/byte  {speed:,.0f} tokens/s  "
+            f"loss {math.nan if self._loss is None else self._loss:.3f} nats/tok  "
+            f"val {self._validation} bits/byte  {rate} tok/s  "
             f"{format_duration(left)} left",
         )
 
