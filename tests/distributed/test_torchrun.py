@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import support.runs
+from support.bases import make_base
 from support.commands import fastweight_json
 from support.runs import assert_same_run, checkpoints, metrics
 from support.tolerances import MEAN_LOSS_ROUNDING
@@ -94,6 +95,16 @@ def test_one_then_fsdp_then_ddp_then_fsdp_then_one(corpus, tmp_path, optimizer):
     legs = (("fsdp", 11), ("ddp", 17), ("fsdp", 25))
     on_ranks(2, [(None, 0, ("--out", run, "--parallel", p, "--stop-after", n)) for p, n in legs])
     assert len(list(checkpoints(run)[-1].glob("optimizer*.safetensors"))) == 2
+    fastweight_json("train", "--out", run)
+    assert_close_run(run, tmp_path / "alone")
+
+
+def test_a_run_on_a_base_goes_on_under_either_strategy(corpus, tmp_path):
+    start = (corpus, "--base", make_base(tmp_path / "base"), "--window", 16, "--batch-size", 3)
+    start += ("--steps", 6, "--lr", 1e-4, "--precision", "fp32", "--out")
+    fastweight_json("train", *start, tmp_path / "alone")
+    run, legs = tmp_path / "mixed", (("fsdp", 2), ("ddp", 4))
+    on_ranks(2, [(None, 0, (*start, run, "--parallel", p, "--stop-after", n)) for p, n in legs])
     fastweight_json("train", "--out", run)
     assert_close_run(run, tmp_path / "alone")
 

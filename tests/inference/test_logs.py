@@ -89,7 +89,7 @@ def test_a_lines_bits_are_those_of_its_words_and_its_break():
     opener = len(tokenizer.token_bytes(first[0]))
     (line,) = model.score(text="".join(pieces)[1:], log=True)
     assert (line.text, line.bytes) == ("    the 4x2 lamp", len("\n    the  lamp\n") - opener)
-    assert line.bits == pytest.approx(nats / math.log(2), abs=10 * TOKEN_ROUNDING)
+    assert line.bits == pytest.approx(float(nats) / math.log(2), abs=10 * TOKEN_ROUNDING)
 
 
 LINES = st.text("ab1 é\t\r", max_size=12) | st.sampled_from([INCIDENT, "word " * 1700])

@@ -150,6 +150,14 @@ def test_the_editors_ways_to_end_a_suggestion(server):
     assert (len(several), several[0]["content"]) == (3, free)
 
 
+def test_crlf_gives_the_same_suggestion_with_its_own_line_ends(server):
+    fields = {"input_prefix": prose(9), "prompt": "the", "input_suffix": "\n" + prose(2, 1)}
+    saved = {name: text.replace("\n", "\r\n") for name, text in fields.items()}
+    clean = infill(server, **fields, stop=[])["content"]
+    assert infill(server, **saved, stop=[])["content"] == clean.replace("\n", "\r\n") != clean
+    assert infill(server, **saved, stop="\r\n")["content"] == clean.partition("\n")[0]
+
+
 def test_sixteen_clients_get_what_each_would_get_alone(run, server):
     rng, shared = random.Random(0), prose(150, 12)
     bodies = [

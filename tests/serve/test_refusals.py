@@ -48,6 +48,9 @@ def message_of(reply, status):
         (COMPLETIONS, {"prompt": ["a"] * 11, "n": 3}, 400, "32 completions"),
         (COMPLETIONS, {"n": 9, "max_tokens": 4096}, 400, "32,768 tokens in all"),
         (COMPLETIONS, {"prompt": ["\x01" * 70_000] * 2, "stream": True}, 400, "131,072 tokens"),
+        (COMPLETIONS, {"prompt": "\x01" * 5000, "n": 32, "echo": True}, 400, "read or echo"),
+        (COMPLETIONS + "/", {}, 404, "POST /v1/completions"),
+        ("/infill", {"input_extra": [{"filename": "a"}]}, 400, "input_extra.0.text"),
         (COMPLETIONS, {"best_of": 2}, 400, "best_of"),
         (COMPLETIONS, {"logit_bias": {"1": 1}}, 400, "logit_bias"),
         ("/infill", {"prompt": "\x01" * 70_000, "input_suffix": "\x01" * 70_000}, 400, "131,072"),
@@ -109,19 +112,28 @@ def test_a_client_that_hangs_up_stops_its_work(server, stream):
     """Work that went on would leave its snapshots, so nothing here depends on a speed."""
     body = {"prompt": f"{stream}" + "\x01\x02 " * 43_000, "max_tokens": 1}
     process = psutil.Process(server.process.pid)
-    server.begin(COMPLETIONS, body | {"stream": stream}).close()
+    with server.begin(COMPLETIONS, {"prompt": ["a", body["prompt"]], "stream": stream}) as link:
+        if stream:  # Leave in the middle, once the short prompt is answered.
+            assert link.recv(100).startswith(b"HTTP/1.1 200")
     while process.cpu_percent(0.2) > 20:
         pass
     usage = server.request(COMPLETIONS, body).json["usage"]
     assert usage["prompt_tokens_details"]["cached_tokens"] < usage["prompt_tokens"] / 2
 
 
-def test_leaving_in_the_middle_of_a_stream_frees_its_place(server):
-    body = {"prompt": "a", "n": 8, "max_tokens": 4096, "temperature": 100, "stream": True}
-    for _ in range(limits.RUNNING + 1):
-        with server.begin(COMPLETIONS, body) as link:
-            assert link.recv(100).startswith(b"HTTP/1.1 200")
-    assert server.request(COMPLETIONS, {}).status == 200
+def test_a_signal_ends_open_requests_with_an_error_object(run):
+    body = {"prompt": "\x01\x02 " * 43_000}
+    with serving(run) as server, server.begin(COMPLETIONS, body) as plain:
+        with server.begin(
+            COMPLETIONS, {"prompt": ["a", body["prompt"] + "a"], "stream": True}
+        ) as link:
+            received = link.recv(100)
+            server.process.send_signal(signal.SIGINT)
+            received += link.makefile("rb").read()
+        assert b"is stopping" in received
+        assert b"data: [DONE]" in received
+        assert plain.recv(100).startswith(b"HTTP/1.1 503")
+        assert server.process.wait(60) == 128 + signal.SIGINT
 
 
 @pytest.mark.parametrize(
@@ -163,8 +175,6 @@ def test_the_key_may_come_from_the_environment(run):
         for header in ({}, {"Authorization": "Basic sesame"}, {"Authorization": "Bearer sésame"}):
             assert "API key" in message_of(server.request("/tokenize", {}, **header), 401)
         assert server.request("/health", Host="box:80").status == 200
-        server.process.send_signal(signal.SIGINT)
-        assert server.process.wait(60) == 128 + signal.SIGINT
 
 
 def test_mistakes_in_the_command(run, server, monkeypatch):

@@ -64,4 +64,4 @@ def serve(
             known = loaded.read(context, memory=known, **reading.keywords())
         application = Application(Completer(known, loaded._healer), model.resolve().name, access)
         say(f"Serving {model} at {url_of(listener)} (recall: {loaded.recall}). Ctrl-C stops it.")
-        run_server(application, listener)
+        run_server(application, listener, application.stop)

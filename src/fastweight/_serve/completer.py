@@ -128,7 +128,7 @@ class Completer:
 def check_length(tokens: int) -> None:
     if tokens > limits.PROMPT_TOKENS:
         raise RequestError(
-            f"The request has more than {limits.PROMPT_TOKENS:,} tokens of text. Send less."
+            f"The request has more than {limits.PROMPT_TOKENS:,} tokens to read or echo. Send less."
         )
 
 

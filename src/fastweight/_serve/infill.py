@@ -13,7 +13,7 @@ from fastweight._serve.request_bodies import InfillBody
 from fastweight._serve.responses import RequestError
 from fastweight._serve.scheduler import Work
 
-_LINE_START = re.compile(r"\r?\n([ \t]*)\S")
+_LINE_START = re.compile(r"\n([ \t]*)\S")
 
 
 def infill_replies(completer: Completer, body: InfillBody) -> Work[dict[str, Any]]:
@@ -23,8 +23,14 @@ def infill_replies(completer: Completer, body: InfillBody) -> Work[dict[str, Any
     started = time.monotonic()
     n_predict = limits.MAX_TOKENS if body.n_predict < 0 else body.n_predict
     settings = body.sampling(n_predict, body.n_cmpl)
+    stops = tuple(each.replace("\r\n", "\n") for each in settings.stop)
+    settings = dataclasses.replace(settings, stop=stops)
     extra = "\n".join(file.text for file in body.input_extra)
-    prompt = completer.prepare(body.input_prefix + body.prompt, [extra, body.input_suffix])
+    # Training reads CRLF as LF.
+    texts = (body.input_prefix + body.prompt, extra, body.input_suffix)
+    line_end = "\r\n" if "\r\n" in texts[0] + texts[2] else "\n"
+    prefix, *asides = (text.replace("\r\n", "\n") for text in texts)
+    prompt = completer.prepare(prefix, asides)
     check_length(prompt.tokens)
     scorer, cached = yield from completer.read(prompt)
     read = _timings("prompt", len(prompt.sure) + len(prompt.held) - cached, started)
@@ -35,6 +41,7 @@ def infill_replies(completer: Completer, body: InfillBody) -> Work[dict[str, Any
         started = time.monotonic()
         steps = completer.complete(scorer, prompt, own, index) if n_predict else iter(())
         content, count = yield from _until_cut(steps, body, started)
+        content = re.sub(r"\r?\n", line_end, content)
         timings = read | _timings("predicted", count, started)
         reply = {"content": content, "stop": True, "truncated": False, "tokens_cached": cached}
         # llama.vscode reads the nested keys, and llama.vim the flat ones.
@@ -48,13 +55,13 @@ def _until_cut(
     with the last whole line once the time is up."""
     content, count = "", 0
     for count, step in enumerate(steps, 1):
-        last_break = max(0, content.rfind("\n") - 1)
+        last_break = max(0, content.rfind("\n"))
         content += step.text
         for line in _LINE_START.finditer(content, last_break):
             if len(line[1]) < body.n_indent:
                 return content[: line.start()], count
         if 0 < body.t_max_predict_ms < 1000 * (time.monotonic() - started) and "\n" in content:
-            return content[: content.rfind("\n")].removesuffix("\r"), count
+            return content[: content.rfind("\n")], count
         yield
     return content, count
 

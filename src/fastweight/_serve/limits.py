@@ -3,7 +3,7 @@
 BODY_BYTES = 4 << 20
 BODY_SECONDS = 30
 PROMPT_TOKENS = 1 << 17
-"""Over all of a request's prompts, suffixes and extra files."""
+"""Over all of a request's prompts, suffixes and extra files, and over all that it echoes."""
 MAX_TOKENS = 4096
 """For one completion."""
 COMPLETIONS = 32
@@ -12,7 +12,7 @@ GENERATED_TOKENS = 1 << 15
 """The most that one request may ask for, over all its completions."""
 LOGPROBS = 5
 STOPS, STOP_CHARACTERS = 64, 256
-RUNNING = 4
+RUNNING = 16
 """Requests that take turns on the model. Each holds a state, which with a base is large."""
 OPEN_REQUESTS = 64
 """Running, waiting, or still sending their bodies."""

@@ -2,7 +2,7 @@
 
 import ipaddress
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -47,8 +47,14 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
 
 
-def run_server(application: ASGIApp, listener: socket.socket) -> None:
-    """On SIGINT or SIGTERM it lets open requests finish, and then the signal takes its course."""
+def run_server(application: ASGIApp, listener: socket.socket, on_stop: Callable[[], None]) -> None:
+    """On SIGINT or SIGTERM it answers the open requests, and then the signal takes its course."""
+
+    class Server(uvicorn.Server):
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            on_stop()
+            await super().shutdown(sockets)
+
     config = uvicorn.Config(
         application,
         interface="asgi3",
@@ -58,4 +64,4 @@ def run_server(application: ASGIApp, listener: socket.socket) -> None:
         proxy_headers=False,
         timeout_graceful_shutdown=_SECONDS_TO_FINISH,
     )
-    uvicorn.Server(config).run([listener])
+    Server(config).run([listener])

@@ -57,7 +57,8 @@ def completion_chunks(completer: Completer, body: CompletionBody) -> Work[Json]:
     for each in given:
         text, suffix = (each, "") if body.echo else _without_markers(each)
         prompts.append(completer.prepare(text, [suffix, body.suffix]))
-        check_length(prompt_tokens := prompt_tokens + prompts[-1].tokens)
+        prompt_tokens += prompts[-1].tokens
+        check_length(prompt_tokens * (body.n if body.echo else 1))
     for number, (own, prompt) in enumerate(zip(given, prompts, strict=True)):
         scorer, echoed = None, list[_Entry]()
         if body.echo and body.logprobs is not None:

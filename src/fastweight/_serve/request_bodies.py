@@ -37,7 +37,8 @@ class Body(pydantic.BaseModel, strict=True, allow_inf_nan=False):
         # A field that takes several types has a fault for each of them.
         if field in _EXPECTED and sum(fault["loc"][0] == field for fault in faults) > 1:
             raise RequestError(f"{field} must be {_EXPECTED[field]}.", field=field)
-        raise RequestError(f"{field}: {faults[0]['msg']}.", field=field)
+        place = ".".join(map(str, faults[0]["loc"]))
+        raise RequestError(f"{place}: {faults[0]['msg']}.", field=field)
 
 
 class _SamplingBody(Body):

@@ -53,6 +53,11 @@ class Application:
         self._router = Starlette(
             routes=self._routes, exception_handlers={**handlers, Exception: self._refuse}
         )
+        self._router.router.redirect_slashes = False
+
+    def stop(self) -> None:
+        """End each open request after its turn, with an error that its client can read."""
+        self._scheduler.is_stopping = True
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_probe = scope["path"] == "/health"
@@ -66,6 +71,10 @@ class Application:
         self._open_requests += 1
         try:
             await self._router(scope, receive, send)
+        except asyncio.CancelledError:
+            # The server gave up waiting for it, and would print the traceback.
+            if not self._scheduler.is_stopping:
+                raise
         finally:
             self._open_requests -= 1
 

@@ -7,12 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from fastweight._serve import limits
+from fastweight._serve.responses import RequestError
 
 Result = TypeVar("Result")
 Work = Iterator[Result | None]
 """It yields None where it has no result yet, but can be paused or dropped."""
 
-# Long enough for most line completions, and short enough that a long request delays no keystroke.
+# Long enough for most line completions, and short enough that a long request hardly delays one.
 _TURN_SECONDS = 0.02
 
 
@@ -21,6 +22,7 @@ class Scheduler:
         # Requests never share a batch, so one cannot change the rounding of another's answer.
         self._thread = ThreadPoolExecutor(1, "model")
         self._places = asyncio.Semaphore(limits.RUNNING)
+        self.is_stopping = False
 
     async def run(
         self,
@@ -32,6 +34,8 @@ class Scheduler:
         async with self._places:
             is_done = False
             while not (is_done or await is_abandoned()):
+                if self.is_stopping:
+                    raise RequestError("The server is stopping.", 503)
                 turn = self._thread.submit(lambda: _take_turn(work))
                 results, is_done = await asyncio.wrap_future(turn)
                 if results:
