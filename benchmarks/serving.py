@@ -21,7 +21,7 @@ from benchmarks.commands import FASTWEIGHT
 from benchmarks.corpora import read_texts, temporary_split
 
 LINES, REQUESTS, CLIENTS = 1000, 10_000, 16
-LINES_WITH_A_BASE = range(500, 520)
+LINES_WITH_A_BASE = range(500, 510)
 """A base is too slow for the whole file."""
 # llama.vim's defaults.
 ABOVE, BELOW, EXTRA_FILES, EXTRA_LINES, MOST_TOKENS = 256, 64, 16, 32, 128
@@ -115,7 +115,7 @@ def measure(run: Path) -> dict:
     return {
         "last_256_lines": type_through(run, typist, ABOVE),
         "all_lines_above": type_through(run, typist, LINES),
-        "sixteen_clients": compare_with_alone(run, typist, 2 if has_base else 50),
+        "sixteen_clients": compare_with_alone(run, typist, 1 if has_base else 50),
     }
 
 

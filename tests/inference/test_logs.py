@@ -68,14 +68,17 @@ def test_new_ids_and_a_new_month_are_no_incident(model):
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ('{"ts":"2026-12-29T04:00Z","msg":"disk full","n":3}', '{"ts":"","msg":"disk full","n"}'),
+        ('{"ts":"2026-12-29T04:00Z","msg":"disk full","n":3}', '{"ts":"","msg":"disk full","n":}'),
         ("[Sun Dec 04 04:47:44 2005] user=root uid=0", "[  ] user=root uid="),
-        ("Sun, 04 May it be 0x1f", " May it be "),
+        ("Tuesday, 04 May it be 0x1f [29/Dec/2026", " May it be  ["),
+        ("mac FF:F2:9F:AB:CD up", "mac  up"),
+        ("java.lang.Error:in_worker3 /bin/sh/x2", "java.lang.Error: /bin/sh/"),
+        ("节点7已经宕机", "节点已经宕机"),
     ],
 )
 def test_what_counts_as_a_word(line, words):
-    pairs = zip(line, variable_bytes(line.encode()), strict=True)
-    assert "".join(character for character, is_variable in pairs if not is_variable) == words
+    pairs = zip(line.encode(), variable_bytes(line.encode()), strict=True)
+    assert bytes(byte for byte, is_variable in pairs if not is_variable).decode() == words
 
 
 def test_a_lines_bits_are_those_of_its_words_and_its_break():

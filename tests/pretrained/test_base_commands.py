@@ -1,6 +1,7 @@
 """`train --base`, and every command on what it makes."""
 
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -14,7 +15,7 @@ import torch
 
 import fastweight as api
 from support import bases
-from support.commands import COMMAND, fastweight, fastweight_json, refusal
+from support.commands import COMMAND, fastweight, fastweight_json, fastweight_process, refusal
 from support.corpora import write_files
 from support.models import prose
 from support.runs import assert_same_run, metrics
@@ -87,7 +88,7 @@ def test_a_killed_run_ends_with_the_same_bytes(base, text, run, tmp_path):
     assert_same_run(out, run)
 
 
-def test_generation_matches_scoring_and_a_batch_its_rows(model):
+def test_it_continues_the_corpus_alike_in_a_batch_and_alone(model):
     prompts = [HELD_OUT[:400] + "the lamp was", "a ferry crossed the"]
     texts = model.generate(prompts, temperature=0, max_tokens=3)
     assert texts == [model.generate(each, temperature=0, max_tokens=3) for each in prompts]
@@ -117,6 +118,8 @@ def test_the_other_commands_work(run, text, tmp_path):
         "train", text, "--init-from", run, "--out", tmp_path / "r", "--steps", 1
     )
     assert tuned["best_loss"] < 3
+    tuning = ("train", text, "--init-from", run, "--out", tmp_path / "other")
+    assert "--dropout" in refusal(*tuning, "--dropout", 0.1)
     assert "--base" in refusal("export", run, "--format", "hf", "--out", tmp_path / "hf")
     assert "xiom" in refusal("export", run, "--format", "axiom", "--out", tmp_path / "axiom")
 
@@ -197,6 +200,18 @@ def test_a_tokenizer_that_changes_rare_text_says_so_when_it_meets_some(base, tex
     assert "warning" not in trained.stderr
     (tmp_path / "cafe.txt").write_text("cafe\u0301\n" * 2, encoding="utf-8")
     assert fastweight("eval", out, tmp_path / "cafe.txt").stderr.count("drops or changes") == 1
+
+
+def test_importing_a_base_fetches_no_kernel(base, tmp_path):
+    """GPT-Neo's module asks for one. Offline, each attempt is only reported."""
+    own = shutil.copytree(base, tmp_path / "base")
+    layers = {"num_layers": 2, "num_heads": 2, "attention_types": [[["global"], 2]]}
+    with_config(model_type="gpt_neo", **layers)(own)
+    (tmp_path / "a.txt").write_text(HELD_OUT, encoding="utf-8")
+    command = ("train", tmp_path / "a.txt", "--base", own, "--out", tmp_path / "run")
+    said = fastweight_process(*command, env=os.environ | {"HF_HUB_OFFLINE": "1"}).stderr
+    assert "lacks the weights" in said
+    assert "kernels-community" not in said
 
 
 def test_without_transformers_the_extra_is_named(base, text, run, tmp_path, monkeypatch):

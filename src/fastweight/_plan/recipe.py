@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fastweight._config import Settings
+from fastweight._errors import InputError
 from fastweight._model.architecture import Architecture, Options, Size
 from fastweight._model.architectures import find_architecture, shape_settings
 from fastweight._model.costs import Work
@@ -72,6 +73,8 @@ class Recipe:
     def check(self) -> None:
         """Refuse a model that cannot be made."""
         self.architecture.check(self.options)
+        if self.has_frozen_base and self.settings.dropout is not None:
+            raise InputError("--dropout has nothing to act on in a frozen base. Drop it.")
         self._work(self.architecture.sizes(self.options)[0])
 
     def shape(self, size: Size, vocab_size: int, start_token: int) -> Shape:

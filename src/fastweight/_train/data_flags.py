@@ -18,7 +18,7 @@ _CARRIED_OVER = ("include", "exclude", "text_field", "encoding", "raw", "val")
 
 
 def corpus_paths(paths: Sequence[str | Path]) -> list[str]:
-    return [os.path.abspath(path) for path in paths if path != STDIN]
+    return [os.path.realpath(path) for path in paths if path != STDIN]
 
 
 def spell_data_flags(data: Mapping[str, Any]) -> str:
@@ -44,7 +44,7 @@ def with_data_flags_of(
     if not kept:
         return settings
     if set(earlier.get("corpus", ())).isdisjoint(corpus_paths(paths)):
-        log.info(
+        log.warning(
             "%s was read with %s. Give that again if it suits this corpus too.",
             run.path,
             spell_data_flags(kept),

@@ -155,6 +155,6 @@ def _reopen(
         cure = "name the corpus again" if stored.plan is None else "choose a new --out"
         raise InputError(
             f"The text of {run.path} was prepared with another {' and '.join(changed)}. "
-            f"Leave that out, or {cure}."
+            f"Leave out the flag that changes it, or {cure}."
         )
     return cache

@@ -56,7 +56,7 @@ class FileScore(NamedTuple):
 
 
 def is_ranked(line: Line) -> bool:
-    return len(line.text.strip()) >= SHORTEST_RANKED or line.bytes > KEPT_BYTES
+    return min(len(line.text.strip()), line.bytes) >= SHORTEST_RANKED or line.bytes > KEPT_BYTES
 
 
 def runs(line: ShadedLine) -> Iterator[tuple[str, float]]:

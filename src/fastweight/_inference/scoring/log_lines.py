@@ -26,12 +26,17 @@ from fastweight._tokens.tokenizer import Tokenizer
 
 # Past this many tokens, little of a corpus is held out, and a copy of its index would be large.
 _LARGEST_COPIED_INDEX = 1 << 21
-# Punctuation that parts the fields of JSON and of key=value also parts words.
-_WORD = re.compile(rb"[^\s\"',;=|()\[\]{}<>]+")
+# Dots and hyphens hold an address, a date or a UUID together. Other punctuation parts words.
+_WORD = re.compile(rb"[\w.-]+")
 _DIGIT = re.compile(rb"\d")
+_HARDWARE_ADDRESS = re.compile(rb"\b[0-9a-f]{2}(?::[0-9a-f]{2}){3,}\b", re.IGNORECASE)
+_NAMES_IN_DATES = (
+    "Monday Tuesday Wednesday Thursday Friday Saturday Sunday January February March April May "
+    "June July August September October November December"
+)
 _DAY_OR_MONTH = re.compile(
-    rb"(?:(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun|Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec),? +){1,2}"
-    rb"(?=\d)"
+    rb"\b(?:(?:%s)(?:,? +|/)){1,2}(?=\d)"
+    % "|".join(f"{name}|{name[:3]}" for name in _NAMES_IN_DATES.split()).encode()
 )
 
 
@@ -47,8 +52,10 @@ def variable_bytes(line: bytes) -> npt.NDArray[np.bool_]:
     """Which bytes are of timestamps, ids and counters: words with a digit, and names in dates."""
     is_variable = np.zeros(len(line), bool)
     numbered = (word for word in _WORD.finditer(line) if _DIGIT.search(word[0]))
-    for found in (*numbered, *_DAY_OR_MONTH.finditer(line)):
+    for found in (*numbered, *_DAY_OR_MONTH.finditer(line), *_HARDWARE_ADDRESS.finditer(line)):
         is_variable[found.start() : found.end()] = True
+    is_joint = np.isin(np.frombuffer(line, np.uint8)[1:-1], list(b":/"))
+    is_variable[1:-1] |= is_joint & is_variable[:-2] & is_variable[2:]
     return is_variable
 
 

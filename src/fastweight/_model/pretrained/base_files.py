@@ -38,12 +38,15 @@ def find_base(name: str, revision: str | None = None) -> BaseFiles:
     folder = Path(name) if is_folder else _download(name, revision)
     if not folder.is_dir():
         raise InputError(
-            f"There is no folder {name} with the base model. If it has moved, put it or a link to "
-            "it there again."
+            f"There is no folder {name} with the base model. Check the path. If a run's base has "
+            "moved, put it or a link to it there again."
         )
     for needed in (_CONFIG, _TOKENIZER):
         if not (folder / needed).is_file():
-            raise InputError(f"The base {name} has no {needed}. Give a model that has one.")
+            raise InputError(
+                f"The base {name} has no {needed}. Give a Hugging Face model that has one. A run "
+                "of fastweight goes with --init-from."
+            )
     weights = list(folder.glob(_WEIGHTS)) or sorted(folder.glob(_WEIGHT_SHARDS))
     if not weights:
         raise InputError(

@@ -4,6 +4,7 @@ import contextlib
 import math
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import safetensors.torch
 import torch
@@ -14,6 +15,8 @@ from fastweight._model.shape import PretrainedShape
 
 # At 8,192 tokens, attention would double the cost of a small model. Recall reaches further.
 _LONGEST_CONTEXT = 2048
+_KERNEL_PROBE = "transformers.utils.import_utils.is_flash_attn_kernel_fallback_available"
+_NAMES_OF_THE_CONTEXT = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 
 
 def describe_base(files: BaseFiles) -> PretrainedShape:
@@ -31,7 +34,7 @@ def describe_base(files: BaseFiles) -> PretrainedShape:
             with safetensors.safe_open(path, "pt") as tensors:
                 names = tensors.keys()
                 parameters += sum(math.prod(tensors.get_slice(x).get_shape()) for x in names)
-    own_context = getattr(config, "max_position_embeddings", None) or _LONGEST_CONTEXT
+    own_limits = filter(None, (getattr(config, name, None) for name in _NAMES_OF_THE_CONTEXT))
     return PretrainedShape(
         vocab_size=tokenizer.vocab_size,
         d_model=getattr(config, "word_embed_proj_dim", config.hidden_size),
@@ -41,15 +44,17 @@ def describe_base(files: BaseFiles) -> PretrainedShape:
         base_revision=files.revision,
         base_sha256=files.sha256(),
         base_parameters=parameters,
-        context=min(own_context, _LONGEST_CONTEXT),
+        context=min([_LONGEST_CONTEXT, *own_limits]),
     )
 
 
 def load_causal_model(files: BaseFiles) -> Any:
     """In float32 on the CPU. It is handed the tensors, so transformers opens no file of weights."""
     config = _read_config(files)
-    model_class = _transformers().MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    with _explaining_errors(files), _quietly():
+    # Merely importing some models makes transformers download and run a kernel for attention.
+    without_downloads = mock.patch(_KERNEL_PROBE, return_value=False, create=True)
+    with _explaining_errors(files), _quietly(), without_downloads:
+        model_class = _transformers().MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
         weights: dict[str, torch.Tensor] = {}
         for path in files.weights:
             weights |= safetensors.torch.load_file(path)
