@@ -138,9 +138,13 @@ def read_versioned(path: Path, kind: str, newest_version: int) -> dict[str, Any]
         or type(content.get("version")) is not int
     ):
         raise InputError(f"{path} is not a {kind} file. Check the path, or restore it from a copy.")
-    if content["version"] > newest_version:
-        raise InputError(
-            f"{path} has format version {content['version']}, but this release reads up to "
-            f"{newest_version}. Upgrade fastweight."
-        )
+    refuse_newer_version(path, content["version"], newest_version)
     return content
+
+
+def refuse_newer_version(path: Path, version: object, newest_version: int) -> None:
+    if isinstance(version, int) and version > newest_version:
+        raise InputError(
+            f"{path} has format version {version}, but this release reads up to {newest_version}. "
+            "Upgrade fastweight."
+        )

@@ -280,10 +280,11 @@ class Model:
     def _line_scorer(self, adapt: bool | float, is_log: bool = False) -> Scorer:
         if is_log and _checked(adapt):
             raise InputError("--adapt would learn an incident as normal. Leave it out with --log.")
-        if is_log and not break_tokens(self._tokenizer):
+        breaks = break_tokens(self._tokenizer)
+        if is_log and not breaks:
             raise InputError("This model's tokenizer has no line break, which --log needs.")
         scorer = self._scorer(adapt)
-        if breaks := break_tokens(self._tokenizer):
+        if breaks:
             scorer.breaks = torch.tensor(breaks, device=self._network.device)
         return scorer
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from fastweight._errors import InputError
+from fastweight._files import refuse_newer_version
 from fastweight._model.architectures import find_architecture
 from fastweight._model.building import build_network
 from fastweight._model.digest import weights_digest
@@ -34,11 +35,7 @@ def load_export(folder: Path) -> StoredModel:
             f"{folder} is a Hugging Face model, but not one of fastweight. To use it, train on it "
             f"with `fastweight train CORPUS --base {folder}`."
         )
-    if isinstance(version := config.get("format_version"), int) and version > VERSION:
-        raise InputError(
-            f"{folder} has format version {version}, but this release reads up to {VERSION}. "
-            "Upgrade fastweight."
-        )
+    refuse_newer_version(folder, config.get("format_version"), VERSION)
     tensors, _ = read_noted_tensors(folder / WEIGHTS)
     corpus = tensors.pop("corpus", None)
     weights = {name.removeprefix("network."): each for name, each in tensors.items()}

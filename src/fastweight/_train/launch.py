@@ -207,8 +207,9 @@ def _build(
     network = build_network(plan.network_shape, seed, plan.dropout)
     if model is not None and plan.init_from is not None:
         network.start_from(model.network, Path(plan.init_from))
-    spans = document_spans(cache.val, network)
-    if plan.validation_windows is not None:
+    if plan.validation_windows is None:
+        spans = document_spans(cache.val, network)
+    else:
         spans = spread_windows(len(cache.val), plan.window, plan.validation_windows)
     windows = Windows(cache.train, plan.window, plan.seed)
     recall = None

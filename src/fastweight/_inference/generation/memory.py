@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fastweight._errors import InputError
-from fastweight._files import expand_home, hash_json, may_replace
+from fastweight._files import expand_home, hash_json, may_replace, refuse_newer_version
 from fastweight._inference.scoring.scorer import Scorer
 from fastweight._model.digest import weights_digest
 from fastweight._optim.optimizer_state import optimizer_tensors, restore_optimizer
@@ -106,11 +106,7 @@ def load_memory(path: Path, stored: StoredModel) -> Memory:
             f"There is no memory file at {path}. Check the path, or make one with --save-memory."
         )
     tensors, note = _read_file(path)
-    if isinstance(version := note.get("version"), int) and version > VERSION:
-        raise InputError(
-            f"{path} has format version {version}, but this release reads up to {VERSION}. "
-            "Upgrade fastweight."
-        )
+    refuse_newer_version(path, note.get("version"), VERSION)
     if note.pop("sha256", None) != _checksum(note, tensors):
         raise InputError(f"{path} does not match its checksum. Read the text again to remake it.")
     if note["model"] != identity(stored):

@@ -86,10 +86,12 @@ def score_logs(
     lines = 0
     with progress.task("Scoring", None) as update:
         for document in documents:
-            own = scorer.fork()
+            own, own_copy = scorer.fork(), (0, 0)
             if all_normal is not None and find_own_copy(document, all_normal) == (0, 0):
                 own.corpus = all_normal
-            log = _Log(document, tokenizer, own)
+            else:
+                own_copy = find_own_copy(document, scorer.corpus)
+            log = _Log(document.name, own_copy, tokenizer, own)
             for batch in _batches(_parts(document), 1 if live else BATCH_CHARS):
                 yield from log.score(batch)
                 lines += sum(part.closes for part in batch)
@@ -121,9 +123,11 @@ def _batches(parts: Iterable[_Part], characters: int) -> Iterator[list[_Part]]:
 
 
 class _Log:
-    def __init__(self, document: Document, tokenizer: Tokenizer, scorer: Scorer) -> None:
-        self._path, self._tokenizer, self._scorer = document.name, tokenizer, scorer
-        self._own_copy = find_own_copy(document, scorer.corpus)
+    def __init__(
+        self, path: str, own_copy: tuple[int, int], tokenizer: Tokenizer, scorer: Scorer
+    ) -> None:
+        self._path, self._tokenizer, self._scorer = path, tokenizer, scorer
+        self._own_copy = own_copy
         self._break = tokenizer.encode("\n")[-1:]
         self._number = self._tokens = self._bytes = 0
         self._nats = 0.0

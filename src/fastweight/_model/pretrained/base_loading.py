@@ -54,7 +54,7 @@ def load_causal_model(files: BaseFiles) -> Any:
     # Merely importing some models makes transformers download and run a kernel for attention.
     without_downloads = mock.patch(_KERNEL_PROBE, return_value=False, create=True)
     with _explaining_errors(files), _quietly(), without_downloads:
-        model_class = _transformers().MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        model_class = require_transformers().MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
         weights: dict[str, torch.Tensor] = {}
         for path in files.weights:
             weights |= safetensors.torch.load_file(path)
@@ -75,7 +75,7 @@ def load_causal_model(files: BaseFiles) -> Any:
     return model.eval().requires_grad_(False)
 
 
-def _transformers() -> Any:
+def require_transformers() -> Any:
     try:
         import transformers
     except ImportError as error:
@@ -85,13 +85,8 @@ def _transformers() -> Any:
     return transformers
 
 
-def require_transformers() -> None:
-    """Before a download, which may be long."""
-    _transformers()
-
-
 def _read_config(files: BaseFiles) -> Any:
-    transformers = _transformers()
+    transformers = require_transformers()
     with _explaining_errors(files), _quietly():
         fields, _ = transformers.PreTrainedConfig.get_config_dict(files.folder)
         if (kind := fields.get("model_type")) not in transformers.CONFIG_MAPPING:
@@ -125,7 +120,7 @@ def _explaining_errors(files: BaseFiles) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    logging = _transformers().logging
+    logging = require_transformers().logging
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()

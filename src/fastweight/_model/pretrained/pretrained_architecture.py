@@ -27,7 +27,7 @@ class PretrainedArchitecture(Architecture[PretrainedShape]):
     def describe(self, name: str) -> PretrainedShape:
         from fastweight._model.pretrained.base_loading import describe_base, require_transformers
 
-        require_transformers()
+        require_transformers()  # Before a download, which may be long.
         return describe_base(find_base(name))
 
     def build(self, shape: PretrainedShape, dropout: float) -> "Network":
