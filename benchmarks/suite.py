@@ -63,6 +63,7 @@ def list_parts(runs: dict[str, tuple[Path, Path, Path]], out: Path, seeds: int) 
         "soak": ("soak.measure",),
         "sampler": ("sampler.measure",),
         "prepare": ("prepare.measure",),
+        "reading": ("reading.measure",),
         "axiom": ("axiom.measure",),
         "axiom_loss": ("quality.over_seeds", 1, *axiom),
         "axiom_gradients": ("quality.measure_axiom_gradients", train, val),

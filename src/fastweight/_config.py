@@ -116,11 +116,19 @@ def _several(parse: Callable[[Any], str]) -> Callable[[Any], tuple[str, ...]]:
     return lambda value: tuple(map(parse, value if isinstance(value, list | tuple) else [value]))
 
 
+def _field_names(value: Any) -> str | tuple[str, ...]:
+    """One name is kept as a string, as runs have always stored it."""
+    names = _several(_text)(value)
+    return _require(bool(names), names[0] if len(names) == 1 else names)
+
+
 SWITCH = Kind("true or false", "", lambda value: _require(isinstance(value, bool), value))
 PATHS = Kind("one or more paths", "PATH", _several(_path))
 GLOBS = Kind("one or more patterns", "GLOB", _several(_text))
+FIELDS = Kind("one or more names", "NAME", _field_names)
 _PATH = Kind("a path", "PATH", _path)
 _NAME = Kind("a name", "NAME", _text)
+_LINE = Kind("the text of a line", "TEXT", _text)
 _MODEL = Kind("a Hugging Face name or a folder", "MODEL", _model_name)
 _MIXERS = Kind(
     "registered names with commas between, such as delta,attention", "NAME[,NAME...]", _pattern
@@ -169,7 +177,9 @@ class Settings:
     max_tokens: int | None = _setting("Data", _count(2), "Keep at most this many training tokens.")
     include: tuple[str, ...] | None = _setting("Data", GLOBS, "In folders, read only matching files. Repeatable.")
     exclude: tuple[str, ...] | None = _setting("Data", GLOBS, "In folders, leave out matching files. Repeatable.")
-    text_field: str | None = _setting("Data", _NAME, "The field or column that holds the text of a record.")
+    as_text: tuple[str, ...] | None = _setting("Data", GLOBS, "Read matching files as plain text, whatever their format. Repeatable.")
+    text_field: str | tuple[str, ...] | None = _setting("Data", FIELDS, "The field or column that holds the text of a record. Repeat it to join several.")
+    separator: str | None = _setting("Data", _LINE, "In plain text, a line that is only this ends a document.")
     encoding: str | None = _setting("Data", _NAME, "The files' encoding, instead of detecting it.")
     raw: bool | None = _setting("Data", SWITCH, "Keep CRLF and CR line ends.")
     strict: bool | None = _setting("Data", SWITCH, "Fail on any file or record that would be skipped.")

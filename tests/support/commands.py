@@ -44,3 +44,10 @@ def refusal(*arguments):
     assert not outcome.stdout
     assert outcome.stderr.count("error: ") == 1
     return outcome.stderr.partition("error: ")[2]
+
+
+def previewed(*arguments):
+    """The text of every document that would be read."""
+    outcome = fastweight("preview", *arguments, "--jsonl")
+    assert outcome.status == 0, outcome.stderr
+    return [json.loads(line)["text"] for line in outcome.stdout.splitlines()]

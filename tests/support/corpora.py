@@ -1,10 +1,16 @@
 """Small corpora, and ways to read them back."""
 
 import random
+import sys
 
 import numpy as np
 
 from fastweight._text.documents import ReadOptions, read_documents
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd  # noqa: F401 (tests import it from here)
 
 WORDS = "the of a fast weight learns while it reads café naïve state token window 42 x_y".split()  # noqa: SIM905
 

@@ -14,15 +14,15 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
 from fastweight._errors import InputError
-from fastweight._text import compression, fields
+from fastweight._text import compression, records
+from fastweight._text.decoding import Findings, decode
 from fastweight._text.documents import ReadOptions, read_documents
 from fastweight._text.formats.json_records import read_json_values
-from support.corpora import prose, read, write_files
+from support.corpora import prose, read, write_files, zstd
 
 TEXT = "Größe “matters” – at the café, for €5.\n\nA second line\n" + prose(0)
 TEXTS = ['She said "no"; then, yes', "Two lines\nin one café", "Plain words here", " padded text "]
@@ -33,7 +33,7 @@ COMPRESSORS = {
     ".gz": gzip.compress,
     ".bz2": bz2.compress,
     ".xz": lzma.compress,
-    ".zst": zstandard.compress,
+    ".zst": zstd.compress,
 }
 
 
@@ -44,13 +44,6 @@ def table(delimiter=",", header=("id", "text", "lang"), above=()):
     return file.getvalue()
 
 
-@pytest.fixture
-def read_file(tmp_path):
-    return lambda name, content, **options: read(
-        write_files(tmp_path, {name: content}) / name, **options
-    )
-
-
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(
     "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
@@ -59,6 +52,8 @@ def test_encodings_and_line_ends(read_file, encoding, newline):
     stored = TEXT.replace("\n", newline)
     assert read_file("a.TXT", stored.encode(encoding)) == ([TEXT], [])
     assert read_file("a.TXT", stored.encode(encoding), raw=True) == ([stored], [])
+    if (encoding, newline) == ("cp1252", "\r"):
+        encoding = "mac-roman"  # As Excel saves "CSV (Macintosh)".
     stored = table().replace("\r\n", "\n").replace("\n", newline)
     assert read_file("a.csv", stored.encode(encoding)) == (TEXTS, [])
 
@@ -102,6 +97,45 @@ def test_a_stray_byte_does_not_turn_utf8_into_another_encoding(read_file):
     assert skip.reason.startswith("line 9: undecodable")
 
 
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff"), min_size=1))
+def test_valid_utf8_is_always_utf8(text):
+    for start in (
+        "",
+        "GIF89a",
+        "+AGEAYgBj- ",
+        "# coding: latin-1\n",
+        "\x1b[1m" * 9,
+        "ok\0" + "x" * 20,
+    ):
+        chunks = (bytes([byte]) for byte in (start + text).encode())
+        for pieces in (chunks, iter([(start + text).encode()])):
+            assert "".join(decode(pieces, ReadOptions(), Findings())) == start + text
+
+
+@pytest.mark.parametrize(
+    ("encoding", "line"),
+    [
+        ("cp1250", "Příliš mnoho lidí čeká před nádražím, protože vlak ještě nepřijel."),
+        ("iso8859-2", "Wczoraj wieczorem poszliśmy nad rzekę, żeby zobaczyć zachód słońca."),
+        ("cp1251", "Вчера вечером мы пошли к реке, чтобы посмотреть на закат."),
+        ("cp1254", "Dün akşam güneşin batışını görmek için ırmağa gittik."),
+        ("gbk", "昨天晚上我们去河边看日落。"),
+        ("euc-kr", "어제 저녁에 우리는 노을을 보러 강가에 갔습니다."),
+    ],
+)
+def test_other_code_pages(read_file, encoding, line):
+    text = f"1\n{line}\n" * 5
+    assert read_file("a.srt", text.encode(encoding)) == ([text], [])
+
+
+def test_a_picture_is_not_text_in_the_encoding_that_was_given(tmp_path):
+    write_files(
+        tmp_path, {"a.txt": TEXT.encode("cp1252"), "b.png": b"\x89PNG\r\n\x1a\n\0" + BINARY}
+    )
+    texts, [skip] = read(tmp_path, encoding="cp1252")
+    assert (texts, skip.reason) == ([TEXT], "binary file")
+
+
 @pytest.mark.parametrize("text", ["a\0b", "\x1b[31mred\x1b[0m\n", TEXT + "\0漢字👩‍🔬"])
 def test_odd_text_is_not_binary(read_file, text):
     assert read_file("a.bin", text) == ([text], [])
@@ -115,6 +149,21 @@ def test_compression(read_file, tmp_path, suffix):
     assert read_file("a.JSONL" + suffix.upper(), compress(JSONL.encode())) == (TEXTS, [])
     with pytest.raises(InputError, match=r"Most of the input.*damaged"):
         read_file("cut" + suffix, compress(TEXT.encode())[:-9])
+
+
+@pytest.mark.parametrize("suffix", COMPRESSORS)
+@pytest.mark.parametrize("padding", [4, 512, 1 << 17])
+def test_streams_after_padding_are_read(read_file, suffix, padding):
+    stream = COMPRESSORS[suffix](TEXT.encode()) + bytes(padding)
+    assert read_file("a" + suffix, stream * 3, strict=True) == ([TEXT * 3], [])
+
+
+@pytest.mark.parametrize("suffix", COMPRESSORS)
+@pytest.mark.parametrize("damage", [lambda x: b"?" + x[1:], lambda x: x[:-5], lambda x: x[:3]])
+def test_a_damaged_later_stream_is_never_passed_over(read_file, suffix, damage):
+    stream = COMPRESSORS[suffix](TEXT.encode())
+    with pytest.raises(InputError, match=r"damaged \w+ data"):
+        read_file("a" + suffix, stream + damage(stream), strict=True)
 
 
 def test_damage_late_in_a_large_file_is_listed(read_file):
@@ -187,7 +236,7 @@ def test_no_row_is_passed_over_in_silence(read_file, caplog, content, said):
 
 
 def test_a_text_field_finds_json_lines_under_any_name(read_file, tmp_path, caplog):
-    assert read_file("dump.zst", zstandard.compress(JSONL.encode()), text_field="text")[0] == TEXTS
+    assert read_file("dump.zst", zstd.compress(JSONL.encode()), text_field="text")[0] == TEXTS
     with pytest.raises(InputError, match="no field 'body'"):
         read(tmp_path / "dump.zst", text_field="body")
     others = {"other.log": '{"a": "b"}\n', "plain.log": "{ words"}
@@ -205,11 +254,11 @@ def test_a_short_array_that_breaks_off_keeps_its_whole_records(read_file, text_f
     assert "only the text before that was read" in skip.reason
 
 
-def test_input_that_no_option_can_read_is_given_a_cure_that_works(read_file, monkeypatch):
-    with pytest.raises(InputError, match="lists inside a record are not searched"):
-        read_file("a.json", json.dumps({"data": RECORDS}), text_field="data.text")
+def test_input_that_no_option_can_read_is_given_a_cure(read_file, monkeypatch):
     with pytest.raises(InputError, match="an archive; unpack it"):
-        read_file("a.zip", b"PK\x03\x04" + BINARY)
+        read_file("a.7z", BINARY)
+    with pytest.raises(InputError, match="a spreadsheet; save it as CSV"):
+        read_file("a.xlsx", b"PK\x03\x04" + BINARY)
     monkeypatch.setattr(sys, "stdin", None)
     with pytest.raises(InputError, match="Standard input is closed"):
         read("-")
@@ -256,10 +305,11 @@ def test_an_unclear_field_is_asked_for(read_file):
     assert read_file("a.jsonl", content, text_field="Answer") == (["It just is so."], [])
 
 
-def test_data_files_in_a_source_tree_are_text(tmp_path):
+def test_data_files_are_records_beside_code_too(tmp_path):
     files = {"a.csv": "id,text\n1,a b\n", "main.py": "pass\n", "package.json": '{"name": "a b"}'}
-    assert read(write_files(tmp_path, files)) == (list(files.values()), [])
-    assert read(tmp_path, text_field="text")[0] == ["a b", "pass\n", files["package.json"]]
+    expected = (["a b", "pass\n", files["package.json"]], [])
+    assert read(write_files(tmp_path, files)) == read(tmp_path, text_field="text") == expected
+    assert read(tmp_path, as_text=("*.csv",)) == (list(files.values()), [])
 
 
 @pytest.mark.parametrize(
@@ -299,7 +349,7 @@ def test_mostly_malformed_records_are_an_error_with_bounded_output(read_file, ca
 
 
 def test_limits(read_file, monkeypatch):
-    monkeypatch.setattr(fields, "MAX_RECORD_CHARS", 1000)
+    monkeypatch.setattr(records, "MAX_RECORD_CHARS", 1000)
     monkeypatch.setattr(compression, "EXPANSION_ALLOWED_BYTES", 1000)
     record = json.dumps({"text": "long " * 300})
     for name, content in [("a.jsonl", record), ("a.json", f"[{record}]"), ("a.csv", "x" * 1001)]:

@@ -155,7 +155,7 @@ def test_an_unchanged_corpus_is_not_tokenized_or_even_read_again(corpus, data, m
     forbid(monkeypatch, "build")
     moved = shutil.copytree(corpus, corpus.with_name("moved"), copy_function=shutil.copy)
     assert prepare([moved], data, vocab_size=None, max_tokens=10**9).digest == digest
-    forbid(monkeypatch, "read_source")
+    monkeypatch.delattr(prepare_module.CorpusInput, "read")
     before = snapshot(data)
     assert prepare([moved], data, vocab_size=300, frozen=True).digest == digest
     assert snapshot(data) == before
@@ -275,6 +275,6 @@ def test_a_version_1_cache_opens_anywhere_and_a_later_one_is_refused(tmp_path):
     assert stream_texts(cache, cache.val) == ["They read a café menu.\n"]
     assert cache.digest.startswith("de140effa778d8e7")
     manifest = folder / "cache.json"
-    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 3}))
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 99}))
     with pytest.raises(InputError, match="Upgrade"):
         TokenCache.open(folder)

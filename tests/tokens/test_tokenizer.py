@@ -1,12 +1,11 @@
 import itertools
 import json
-import re
 
 import pytest
 import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import models, normalizers, pre_tokenizers
+from tokenizers import models, pre_tokenizers
 
 from fastweight._errors import InputError
 from fastweight._tokens.segments import SEGMENT_CHARS
@@ -104,17 +103,6 @@ def test_start_token_is_found_or_added_unless_told_not_to(tmp_path):
     extended = Tokenizer.load(tmp_path / "bare.json")
     assert (extended.vocab_size, extended.start_token) == (301, 300)
     assert extended.token_bytes(300) == b""
-
-
-@pytest.mark.parametrize("normalizer", [normalizers.Lowercase(), normalizers.NFC()])
-def test_a_lossy_tokenizer_is_refused(trained, tmp_path, caplog, normalizer):
-    library = tokenizers.Tokenizer.from_str(trained.to_json())
-    library.normalizer = normalizer
-    library.save(str(tmp_path / "lossy.json"))
-    with pytest.raises(InputError, match="changes text"):
-        Tokenizer.load(tmp_path / "lossy.json")
-    Tokenizer.load(tmp_path / "lossy.json", add_start_token=False).encode("e\u0301")
-    assert re.search("changes (text|some characters)", caplog.text)
 
 
 def test_bad_input_is_named(trained, tmp_path):

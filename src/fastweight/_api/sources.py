@@ -10,10 +10,11 @@ from fastweight._files import expand_home
 from fastweight._progress import log
 from fastweight._storage.model_paths import StrPath
 from fastweight._text.documents import Document, ReadOptions, Skipped, read_documents
-from fastweight._text.walk import STDIN
+from fastweight._text.source import STDIN
 
 Paths = StrPath | Iterable[StrPath]
 Texts = str | Iterable[str]
+_REPEATABLE = ("include", "exclude", "as_text", "text_field")
 
 
 class Reading(TypedDict, total=False):
@@ -21,7 +22,9 @@ class Reading(TypedDict, total=False):
 
     include: Sequence[str]
     exclude: Sequence[str]
-    text_field: str | None
+    as_text: Sequence[str]
+    text_field: str | Sequence[str] | None
+    separator: str | None
     encoding: str | None
     raw: bool
     strict: bool
@@ -52,8 +55,8 @@ class Sources:
             _check_exists(path)
         self._texts = [text] if isinstance(text, str | bytes) else text
         self._output = output
-        globs = {name: as_tuple(reading.get(name) or ()) for name in ("include", "exclude")}  # type: ignore[arg-type]
-        self._options = ReadOptions(**{**reading, **globs})  # type: ignore[arg-type]
+        lists = {name: as_tuple(reading.get(name) or ()) for name in _REPEATABLE}  # type: ignore[arg-type]
+        self._options = ReadOptions(**{**reading, **lists})  # type: ignore[arg-type]
         self.skipped: list[Skipped] = []
         self.live = any(not (os.path.isfile(each) or os.path.isdir(each)) for each in self._paths)
         """Whether some of it comes through a pipe, whose writer may be waiting for an answer."""

@@ -23,7 +23,7 @@ from fastweight._storage.axiom.axiom_tokenizer import (
     parse_tokenizer,
     write_engine_tokenizer,
 )
-from fastweight._text.compression import read_chunks
+from fastweight._text.compression import chunks_of, decompressed
 from fastweight._text.decoding import Findings, decode
 from fastweight._text.read_options import ReadOptions
 from fastweight._text.skip_log import UnreadableError
@@ -33,7 +33,6 @@ from fastweight._train.validation import Validation
 _VOCABULARY = 16000
 _TRAINING_PERCENT = 95
 _SEGMENTS_AT_ONCE = 32
-_UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -151,9 +150,9 @@ def _read(path: Path, quiet: bool = False) -> Iterator[str]:
     findings = Findings()
     try:
         with path.open("rb") as file:
-            marked = "Unicode with a byte order mark" if file.peek()[:2] in _UTF16_MARKS else None
+            chunks = decompressed(chunks_of(file), str(path))
             # Line ends stay as they are, since the engine does not change them either.
-            yield from decode(read_chunks(file, str(path)), ReadOptions(raw=True), findings)
+            yield from decode(chunks, ReadOptions(raw=True), findings)
         if findings.replaced:
             raise UnreadableError(f"undecodable bytes in line {findings.first_replaced_line}")
     except (OSError, UnreadableError) as error:
@@ -161,8 +160,8 @@ def _read(path: Path, quiet: bool = False) -> Iterator[str]:
         raise InputError(
             f"Cannot read {path}: {reason}. Make it UTF-8 text, or move it out of the corpus."
         ) from error
-    if (encoding := findings.guessed_encoding or marked) and not quiet:
-        log.warning("%s is not UTF-8, and was read as %s.", path, encoding)
+    if findings.encoding != "utf-8" and not quiet:
+        log.warning("%s is not UTF-8, and was read as %s.", path, findings.encoding)
 
 
 def _encode(files: list[Path], tokenizer: Tokenizer, limit: int) -> npt.NDArray[np.uint32]:

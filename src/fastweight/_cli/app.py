@@ -16,6 +16,7 @@ from fastweight._errors import FastweightError, InputError
 # The module and function of each command, imported only when it runs, and its line in the help.
 COMMANDS = {
     "train": ("train", "Prepare, train and resume: the same command does all three."),
+    "preview": ("preview", "Show what would be read from a corpus, and how."),
     "prepare": ("prepare", "Only train the tokenizer and fill the token cache."),
     "eval": ("evaluate", "Measure a model's loss on held-out text."),
     "generate": ("generate", "Continue a prompt."),

@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeVar
 from cyclopts import Group, Parameter
 
 from fastweight._cli.reading import PATH_OR_STDIN
-from fastweight._config import GLOBS, PATHS, SWITCH, Settings, flag
+from fastweight._config import FIELDS, GLOBS, PATHS, SWITCH, Settings, flag
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -28,13 +28,15 @@ _GROUPS = {
 def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
     kind = field.metadata["kind"]
     # Values stay text here, so that flags get the same checks and messages as TOML and Python.
-    value_type: Any = bool if kind is SWITCH else list[str] if kind in (PATHS, GLOBS) else str
+    is_repeatable = kind in (PATHS, GLOBS, FIELDS)
+    value_type: Any = bool if kind is SWITCH else list[str] if is_repeatable else str
     about = Parameter(
         name=flag(field.name),
         help=field.metadata["help"],
         group=_GROUPS[field.metadata["group"]],
         metavar=kind.placeholder,
         json_list=False,
+        allow_leading_hyphen=field.name == "separator",  # As in "---".
     )
     return inspect.Parameter(
         field.name,

@@ -15,7 +15,7 @@ def prepare(
 ) -> None:
     """Only train the tokenizer, fill the token cache and index it for recall."""
     from fastweight._storage.run_folder import RunFolder
-    from fastweight._text.skip_log import counted
+    from fastweight._text.wording import counted
     from fastweight._train.run_tokens import prepare_run
 
     parsed = Settings.parse(settings, config)
@@ -34,6 +34,7 @@ def prepare(
                 "bytes": cache.bytes,
                 "tokens": cache.tokens,
                 "validation_tokens": len(cache.val),
+                "validation_overlap": cache.val_overlap,
                 "vocab_size": cache.tokenizer.vocab_size,
                 "skipped": [dataclasses.asdict(each) for each in cache.skipped],
                 "fingerprint": cache.fingerprint,

@@ -39,8 +39,12 @@ class ReadingFlags:
     """In folders, read only the files that match this glob. May be repeated."""
     exclude: Repeatable = ()
     """In folders, leave out the files that match this glob. May be repeated."""
-    text_field: str | None = None
-    """The field or column that holds the text in JSON, CSV or Parquet files."""
+    as_text: Repeatable = ()
+    """Read the files that match this glob as plain text, whatever their format. May be repeated."""
+    text_field: Repeatable = ()
+    """The field or column that holds the text of a record. Repeat it to join several."""
+    separator: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None
+    """In plain text, a line that is only this ends a document."""
     encoding: str | None = None
     """The files' encoding, if it should not be detected."""
     raw: bool = False

@@ -13,13 +13,14 @@ from fastweight._files import RUN_FILE, hash_json, read_versioned, staging_path,
 from fastweight._plan.plan import Plan
 from fastweight._storage.run_folder import RunFolder
 
-FORMAT, VERSION = "fastweight-run", 5
+FORMAT, VERSION = "fastweight-run", 6
 
 
 @dataclasses.dataclass(frozen=True)
 class RunFile:
     data: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """The settings with which the corpus was read and, as `corpus`, where it was."""
+    """The settings with which the corpus was read. `corpus` is where it was, and
+    `reading` is the cache's version of the rules, in case the cache is lost."""
     plan: Plan | None = None
     """None until training begins."""
 

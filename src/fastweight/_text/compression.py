@@ -6,12 +6,14 @@ import io
 import itertools
 import lzma
 import re
+import sys
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from fastweight._errors import InputError
-from fastweight._text.skip_log import UnreadableError, printable
+from fastweight._text.skip_log import UnreadableError
+from fastweight._text.wording import printable
 
 CHUNK_BYTES = 1 << 20
 SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
@@ -19,28 +21,45 @@ SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 MAX_EXPANSION = 500
 EXPANSION_ALLOWED_BYTES = 256 << 20
 
-_OPENERS: dict[str, Callable[[Any], Any]] = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}
 _MAGIC = re.compile(
     rb"(?P<gzip>\x1f\x8b\x08)|(?P<bzip2>BZh[1-9](?:1AY&SY|\x17rE8P))|(?P<xz>\xfd7zXZ\x00)"
     rb"|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)"
 )
 
 
-def read_chunks(file: Any, name: str) -> Iterator[bytes]:
-    """Yield a binary file's content. From a pipe, yield what has arrived without waiting."""
-    chunks = iter(lambda: file.read1(CHUNK_BYTES), b"")
+def decompressed(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
+    """The content of a file. From a pipe, what has arrived comes without waiting for more."""
     head = b""
     # A pipe can deliver less than a magic number; none of those holds a line end.
     while len(head) < 16 and b"\n" not in head and (chunk := next(chunks, b"")):
         head += chunk
     content = itertools.chain([head], chunks)
-    if magic := _MAGIC.match(head):
-        yield from _decompress(_ChunkFile(content), str(magic.lastgroup), name)
-    else:
+    if not (magic := _MAGIC.match(head)):
         yield from content
+        return
+    file, produced = ChunkFile(content), 0
+    try:
+        for chunk in _METHODS[str(magic.lastgroup)](file):
+            produced += len(chunk)
+            check_expansion(produced, file.consumed, name)
+            yield chunk
+    except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+        raise UnreadableError(f"damaged {magic.lastgroup} data ({error})") from error
 
 
-class _ChunkFile(io.RawIOBase):
+def check_expansion(unpacked_bytes: int, packed_bytes: int, name: str) -> None:
+    if unpacked_bytes > max(EXPANSION_ALLOWED_BYTES, MAX_EXPANSION * packed_bytes):
+        raise InputError(
+            f"{printable(name)} expands more than {MAX_EXPANSION} times, which real text "
+            "does not. Decompress it yourself if it is what you want, or --exclude it."
+        )
+
+
+def chunks_of(file: Any) -> Iterator[bytes]:
+    return iter(lambda: file.read1(CHUNK_BYTES), b"")
+
+
+class ChunkFile(io.RawIOBase):
     """A file over an iterator of chunks, which counts the bytes taken from it."""
 
     def __init__(self, chunks: Iterator[bytes]) -> None:
@@ -59,45 +78,47 @@ class _ChunkFile(io.RawIOBase):
         return count
 
 
-def _decompress(file: _ChunkFile, method: str, name: str) -> Iterator[bytes]:
-    produced = 0
+def _gunzip(file: ChunkFile) -> Iterator[bytes]:
+    with gzip.open(file) as unpacked:
+        yield from iter(lambda: unpacked.read(CHUNK_BYTES), b"")
+
+
+def _streams(file: ChunkFile, new_decompressor: Callable[[], Any]) -> Iterator[bytes]:
+    """`lzma.open` and `bz2.open` stop without a word at padding, or at a damaged later stream."""
+    data, output = b"", bytearray()
+    while data := data or file.read(1 << 16):
+        if not (data := data.lstrip(b"\0")):
+            continue
+        stream = new_decompressor()
+        while not stream.eof:
+            if stream.needs_input and not (data := data or file.read(1 << 16)):
+                raise EOFError("the file ends inside a stream")
+            output += stream.decompress(data, CHUNK_BYTES - len(output))
+            data = b""
+            if len(output) == CHUNK_BYTES:
+                yield bytes(output)
+                output.clear()
+        data = stream.unused_data
+    if output:
+        yield bytes(output)
+
+
+def _unzstd(file: ChunkFile) -> Iterator[bytes]:
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
+
+    longest_window = {zstd.DecompressionParameter.window_log_max.value: 31}  # `zstd --long=31`
     try:
-        for chunk in _unzstd(file) if method == "zstd" else _unpack(file, method):
-            produced += len(chunk)
-            if produced > max(EXPANSION_ALLOWED_BYTES, MAX_EXPANSION * file.consumed):
-                raise InputError(
-                    f"{printable(name)} expands more than {MAX_EXPANSION} times, which real text "
-                    "does not. Decompress it yourself if it is what you want, or --exclude it."
-                )
-            yield chunk
-    except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
-        raise UnreadableError(f"damaged {method} data ({error})") from error
+        yield from _streams(file, lambda: zstd.ZstdDecompressor(options=longest_window))
+    except zstd.ZstdError as error:
+        raise OSError(error) from error
 
 
-def _unpack(file: _ChunkFile, method: str) -> Iterator[bytes]:
-    with _OPENERS[method](file) as unpacked:
-        while chunk := unpacked.read(CHUNK_BYTES):
-            yield chunk
-
-
-def _unzstd(file: _ChunkFile) -> Iterator[bytes]:
-    """zstandard's own reader takes a truncated file for a whole one, so follow the frames."""
-    import zstandard
-
-    decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)  # As from `zstd --long=31`.
-    frame = decompressor.decompressobj()
-    output = bytearray()
-    # Output cannot be limited, but 1 kB of input gives at most 32 MB.
-    while data := (frame.eof and frame.unused_data) or file.read(1024):
-        if frame.eof:
-            frame = decompressor.decompressobj()
-        try:
-            output += frame.decompress(data)
-        except zstandard.ZstdError as error:
-            raise OSError(error) from error
-        while len(output) >= CHUNK_BYTES:
-            yield bytes(output[:CHUNK_BYTES])
-            del output[:CHUNK_BYTES]
-    if not frame.eof:
-        raise EOFError("the file ends inside a frame")
-    yield bytes(output)
+_METHODS: dict[str, Callable[[ChunkFile], Iterator[bytes]]] = {
+    "gzip": _gunzip,
+    "bzip2": lambda file: _streams(file, bz2.BZ2Decompressor),
+    "xz": lambda file: _streams(file, lzma.LZMADecompressor),
+    "zstd": _unzstd,
+}

@@ -1,89 +1,181 @@
-"""Finds the field of a record that holds its text."""
+"""Finds the fields of a record that hold its text, and joins them."""
 
+import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
-from fastweight._errors import InputError
-from fastweight._text.skip_log import printable
-
-MAX_RECORD_CHARS = 64 << 20
-USUAL_NAMES = frozenset({"text", "content", "contents", "body", "document", "message", "code"})
+from fastweight._text.conversations import Conversation, as_conversation
 
 FieldPath = tuple[str, ...]
+Fields = tuple[FieldPath, ...]
+Samples = dict[FieldPath, list[str]]
+"""The texts in some records, by field. A record that is itself text has the path ()."""
+
+USUAL_NAMES = frozenset({"text", "content", "contents", "body", "document", "message", "code"})
+CONVERSATION_NAMES = ("messages", "conversations", "conversation", "dialogue", "dialog", "chat")
+# The first and the last of each must be there.
+_EXCHANGES = (
+    ("instruction", "input", "output"),
+    ("instruction", "context", "input", "response"),
+    ("prompt", "completion"),
+    ("prompt", "response"),
+    ("input", "output"),
+)
+_SYSTEM = ("system",)
+_ID = re.compile(r"(.*_)?(u?u?id|guid|hash|sha\d*)")
+_LABEL = re.compile(r"(.*_)?(title|headline|subject|name|author|date|category|tags|source|url)")
 _PROSE = re.compile(r"[^\W\d_]\S*\s+\S*[^\W\d_]|[^\x00-\u2e7f]{4}")
+_TITLE_CHARS = 100
+_MAX_DEPTH = 8
 
 
-class Record(NamedTuple):
-    place: str
-    """Where it is in its file: "line 12" or "row 12"."""
-    value: Any
-    size: int
-    problem: str | None = None
-
-
-def record_too_large(name: str, place: str) -> InputError:
-    return InputError(
-        f"{printable(name)}, {place}: a record is longer than {MAX_RECORD_CHARS:,} characters, or "
-        "is never closed. Fix it, or save it as a plain text file, which may have any size."
-    )
-
-
+@functools.lru_cache(4096)
 def fold(name: str) -> str:
     """Names match whatever their letter case, padding and word separator."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
-def string_fields(values: Iterable[Any]) -> dict[FieldPath, list[str]]:
-    """The strings in some records, by field. A record that is itself a string has the path ()."""
-    fields = defaultdict(list)
+def sample_fields(values: Iterable[Any]) -> Samples:
+    samples = defaultdict(list)
     for value in values:
-        for path, text in _strings(value, ()):
-            fields[path].append(text)
-    return fields
+        for path, text in _texts(value, (), 0):
+            samples[path].append(text)
+    return dict(samples)
 
 
-def _strings(value: Any, path: FieldPath) -> Iterator[tuple[FieldPath, str]]:
+def _texts(value: Any, path: FieldPath, depth: int) -> Iterator[tuple[FieldPath, str]]:
     if isinstance(value, str):
         yield path, value
-    elif isinstance(value, dict) and len(path) < 8:
+    elif isinstance(value, dict) and depth < _MAX_DEPTH:
         for key, item in value.items():
-            yield from _strings(item, (*path, key))
+            yield from _texts(item, (*path, key), depth + 1)
+    elif isinstance(value, list) and depth < _MAX_DEPTH:
+        if conversation := as_conversation(value):
+            yield path, conversation
+        else:
+            for item in value:
+                yield from _texts(item, path, depth + 1)
 
 
-def find_field(fields: dict[FieldPath, list[str]], name: str) -> FieldPath | None:
-    matches = [path for path in fields if fold(".".join(path)) == fold(name)]
+def find_field(samples: Samples, name: str) -> FieldPath | None:
+    matches = [path for path in samples if fold(".".join(path)) == fold(name)]
     return min(matches, key=lambda path: ".".join(path) != name, default=None)
 
 
-def guess_field(fields: dict[FieldPath, list[str]]) -> FieldPath | None:
-    """The one obvious field, if there is one."""
-    if (named_text := find_field(fields, "text")) is not None:
-        return named_text
-    worded = [path for path, texts in fields.items() if any(map(_has_letter, texts))]
-    prose = [path for path in worded if _is_prose(fields[path])]
-    longest = max(worded, key=lambda path: sum(map(len, fields[path])), default=None)
-    usual = [path for path in prose or worded if is_usual(path)]
-    return longest if [longest] in (worded, prose, usual) else None
+def find_fields(samples: Samples, names: Sequence[str]) -> Fields | None:
+    paths = tuple(path for name in names if (path := find_field(samples, name)) is not None)
+    return paths if len(paths) == len(names) else None
+
+
+def guess_fields(samples: Samples) -> Fields | None:
+    """The obvious choice, if there is one."""
+    text = find_field(samples, "text")
+    if text is not None and not (_is_slight(samples[text]) and longer_field(samples, (text,), 3)):
+        return (text,)
+    for name in CONVERSATION_NAMES:
+        if (path := find_field(samples, name)) and isinstance(samples[path][0], Conversation):
+            return (_SYSTEM, path)
+    for names in _EXCHANGES:
+        if find_fields(samples, (names[0], names[-1])):
+            paths = tuple(find_field(samples, name) or (name,) for name in ("system", *names))
+            if longer_field(samples, paths) is None:
+                return paths
+    return _guess_one({path: texts for path, texts in samples.items() if path != text})
+
+
+def _guess_one(samples: Samples) -> Fields | None:
+    worded = [path for path, texts in samples.items() if any(map(_has_letter, texts))]
+    if len(samples) > 1:
+        worded = [path for path in worded if not _is_named(_ID, path)]
+    varying = [path for path in worded if not _is_constant(samples[path])]
+    prose = [path for path in varying or worded if is_prose(samples[path])]
+    longest = max(prose or varying or worded, key=lambda path: size(samples, [path]), default=None)
+    if longest is None:
+        return None
+    rivals = [path for path in prose or varying or worded if path != longest]
+    if is_usual(longest):
+        rivals = [path for path in rivals if is_usual(path) and len(path) <= len(longest)]
+    elif prose:
+        rivals = [path for path in rivals if not _is_named(_LABEL, path)]
+    # Code and words without spaces are not prose, but may still be the text.
+    unread = max((size(samples, [path]) for path in varying if path != longest), default=0)
+    is_outweighed = unread > size(samples, [longest]) and not is_usual(longest)
+    return None if rivals or is_outweighed else (longest,)
+
+
+def longer_field(samples: Samples, chosen: Fields, times: int = 1) -> FieldPath | None:
+    """A field of prose that holds more than the chosen ones together."""
+    others = [path for path in prose_fields(samples) if not _is_constant(samples[path])]
+    longest = max(others, key=lambda path: size(samples, [path]), default=None)
+    is_longer = longest is not None and size(samples, [longest]) > times * size(samples, chosen)
+    return longest if is_longer else None
+
+
+def prose_fields(samples: Samples) -> list[FieldPath]:
+    return [path for path, texts in samples.items() if is_prose(texts)]
+
+
+def size(samples: Samples, paths: Iterable[FieldPath]) -> int:
+    return sum(len(text) for path in paths for text in samples.get(path, ()))
 
 
 def is_usual(path: FieldPath) -> bool:
     return bool(path) and fold(path[-1]) in USUAL_NAMES
 
 
+def is_prose(texts: list[str]) -> bool:
+    filled = [text[:200] for text in texts if text.strip()]
+    return 2 * sum(bool(_PROSE.search(text)) for text in filled) >= max(len(filled), 1)
+
+
+def _is_named(pattern: re.Pattern[str], path: FieldPath) -> bool:
+    return bool(path) and pattern.fullmatch(fold(path[-1])) is not None
+
+
 def _has_letter(text: str) -> bool:
     return any(map(str.isalpha, text))
 
 
-def _is_prose(texts: list[str]) -> bool:
-    filled = [text[:200] for text in texts if text.strip()]
-    return 2 * sum(bool(_PROSE.search(text)) for text in filled) >= len(filled)
+def _is_constant(texts: list[str]) -> bool:
+    return len(texts) > 2 and len(set(texts)) == 1
 
 
-def get_field(value: Any, path: FieldPath) -> Any:
-    """What a record has at `path`, or None."""
-    for key in path:
+def _is_slight(texts: list[str]) -> bool:
+    return _is_constant(texts) or sum(map(len, texts)) < _TITLE_CHARS * len(texts)
+
+
+def text_of(value: Any, fields: Fields) -> str | None:
+    """The chosen fields of a record, with a blank line between two. None if it has none of them."""
+    if len(fields) == 1:
+        return _as_text(_get(value, fields[0]))
+    parts = {}
+    for path in fields:
+        part = _get(value, path)
+        # A table would have given this number as text.
+        parts[path] = str(part) if isinstance(part, int | float) else _as_text(part)
+    if all(part is None for path, part in parts.items() if path != _SYSTEM):
+        return None
+    if parts.get(_SYSTEM) and any(isinstance(part, Conversation) for part in parts.values()):
+        parts[_SYSTEM] = f"system: {parts[_SYSTEM]}"
+    return "\n\n".join(filter(None, parts.values()))
+
+
+def _as_text(value: Any) -> str | None:
+    if not isinstance(value, list):
+        return value if isinstance(value, str) else None
+    if (conversation := as_conversation(value)) is not None:
+        return conversation
+    parts = [_as_text(item) for item in value if item is not None]
+    return None if None in parts else "\n\n".join(filter(None, parts))
+
+
+def _get(value: Any, path: FieldPath) -> Any:
+    """What a record has at `path`, or None. A list on the way gives a list."""
+    for depth, key in enumerate(path):
+        if isinstance(value, list):
+            return [_get(item, path[depth:]) for item in value]
         if not isinstance(value, dict):
             return None
         if key not in value:
@@ -94,4 +186,4 @@ def get_field(value: Any, path: FieldPath) -> Any:
 
 def list_fields(fields: Iterable[FieldPath]) -> str:
     names = [repr(".".join(path)[:40]) for path in fields if path]
-    return ", ".join(names[:20]) + ", ..." * (len(names) > 20) or "none that hold text"
+    return ", ".join(names[:20]) + ", ..." * (len(names) > 20)

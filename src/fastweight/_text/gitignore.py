@@ -1,86 +1,99 @@
-"""Decides what the .gitignore files of a tree leave out, one entry at a time, as git does."""
+"""Decides what a tree's .gitignore files leave out, and what the flags in their syntax match."""
 
+import contextlib
+import io
 import os
 import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from pathspec import GitIgnoreSpec
+from dulwich.ignore import Pattern, read_ignore_patterns
+from dulwich.wildmatch import MalformedPattern
 
-# pathspec lets a pattern that matches a folder speak for all that is in it, which git does not:
-# "!*/" only lets git look inside. So paths and patterns get a last part that no name can be.
-_FILE, _FOLDER, _EITHER = "/\0file", "/\0folder", "/\0*"
-_KEEPS_THE_FOLDER = re.compile(r"!/?(\.git|\.keep|readme)", re.IGNORECASE)
+from fastweight._errors import InputError
+
+_KEEPS_THE_FOLDER = re.compile(rb"!/?(\.git|\.keep|readme)", re.IGNORECASE)
 
 
 class Rules(NamedTuple):
-    """One .gitignore. A path below the root reads `prefix + path[skip:]` from where it stands."""
+    """One folder's. A path below the root reads `prefix + path[skip:]` from where it stands."""
 
-    spec: GitIgnoreSpec
+    patterns: list[Pattern]
     prefix: str = ""
     skip: int = 0
 
 
 def is_ignored(relative: str, rules: list[Rules]) -> bool:
     """Whether the entry itself is ignored, whatever its parents are. A folder ends in "/"."""
-    for spec, prefix, skip in reversed(rules):  # The nearest file that has a say decides.
-        path = prefix + relative[skip:]
-        marked = path[:-1] + _FOLDER if path.endswith("/") else path + _FILE
-        if (verdict := spec.check_file(marked).include) is not None:
-            return verdict
+    for patterns, prefix, skip in reversed(rules):  # The nearest file that has a say decides.
+        path = os.fsencode(prefix + relative[skip:].removesuffix("/"))
+        for pattern in reversed(patterns):
+            if pattern.matches(path, relative.endswith("/")):
+                return pattern.is_exclude
     return False
 
 
 def rules_of(folder: Path, prefix: str) -> list[Rules]:
     """The rules of a folder at `prefix` below the root."""
-    lines = _read_lines(folder)
-    rules = [Rules(_compile(lines), skip=len(prefix))]
+    patterns = _read_patterns(folder)
+    rules = [Rules(patterns, skip=len(prefix))]
     # "*" and "!.gitignore" keep a data folder in git without its data. Naming it overrides that.
     is_placeholder = is_ignored(prefix + "any file", rules) and all(
-        _KEEPS_THE_FOLDER.match(line) for line in lines if line.startswith("!")
+        pattern.is_exclude or _KEEPS_THE_FOLDER.match(bytes(pattern)) for pattern in patterns
     )
     return [] if is_placeholder and not prefix else rules
 
 
 def inherited_rules(root: Path) -> list[Rules]:
-    """The .gitignore files from the top of the repository down to the root's parent."""
+    """Those from the top of the repository down to the root's parent."""
     top = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), root)
     below = [folder for folder in (root, *root.parents) if top in folder.parents]
     rules: list[Rules] = []
     prefix = ""
     for folder in reversed(below):
-        rules.append(Rules(_compile(_read_lines(folder.parent)), skip=len(prefix)))
+        rules.append(Rules(_read_patterns(folder.parent), skip=len(prefix)))
         prefix += f"{folder.name}/"
         # Corpora are often kept out of git, by "data/" or "data/*". Naming one overrides that.
         if is_ignored(prefix, rules):
             return []
-    rules = [Rules(spec, prefix[skip:]) for spec, _, skip in rules]
+    rules = [Rules(patterns, prefix[skip:]) for patterns, _, skip in rules]
     return [] if is_ignored("any file", rules) else rules
 
 
-def _read_lines(folder: Path) -> list[str]:
-    try:
-        text = os.fsdecode((folder / ".gitignore").read_bytes().removeprefix(b"\xef\xbb\xbf"))
-    except OSError:
-        return []
-    lines = (re.sub(r"(?<!\\) +$", "", line) for line in text.splitlines())
-    return [line for line in lines if line.strip("!/") and not line.startswith("#")]
+def _read_patterns(folder: Path) -> list[Pattern]:
+    patterns = []
+    for path in filter(os.path.isfile, (folder / ".git/info/exclude", folder / ".gitignore")):
+        with contextlib.suppress(OSError):
+            file = io.BytesIO(path.read_bytes().removeprefix(b"\xef\xbb\xbf"))
+            for line in read_ignore_patterns(file):
+                with contextlib.suppress(MalformedPattern):  # In git, it matches nothing.
+                    patterns.append(Pattern(line))
+    return patterns
 
 
-def _compile(lines: list[str]) -> GitIgnoreSpec:
-    patterns: list[Any] = []
-    for line in lines:
+class Globs:
+    """The values of one flag. A pattern that matches a folder speaks for all that is in it."""
+
+    def __init__(self, globs: Sequence[str], flag: str) -> None:
+        self.are_given = bool(globs)
         try:
-            patterns += GitIgnoreSpec.from_lines([_for_one_entry(line)]).patterns
-        except ValueError:
-            continue  # Git passes over an invalid pattern too.
-    return GitIgnoreSpec(patterns)
+            self._patterns = [Pattern(os.fsencode(glob.removeprefix("./"))) for glob in globs]
+        except MalformedPattern as error:
+            raise InputError(f"Bad {flag} ({error}). Write it like '*.py'.") from error
 
+    def match(self, relative: str) -> bool:
+        if not self.are_given:
+            return False
+        path = os.fsencode(relative.replace(os.sep, "/").removeprefix("./").strip("/"))
+        parents = [(path[: slash.start()], True) for slash in re.finditer(b"/", path)]
+        return self._match_any([(path, relative.endswith("/")), *parents])
 
-def _for_one_entry(line: str) -> str:
-    glob = line.removeprefix("!").removesuffix("/")
-    if "/" not in glob:
-        glob = f"**/{glob}"
-    if glob.endswith("/**"):
-        glob += "/*"  # What is inside, and not the folder itself.
-    return "!" * line.startswith("!") + glob + (_FOLDER if line.endswith("/") else _EITHER)
+    def match_itself(self, relative_file: str) -> bool:
+        return self.are_given and self._match_any([(os.fsencode(relative_file), False)])
+
+    def _match_any(self, entries: Iterable[tuple[bytes, bool]]) -> bool:
+        for pattern in reversed(self._patterns):
+            if any(pattern.matches(path, is_folder) for path, is_folder in entries):
+                return pattern.is_exclude
+        return False

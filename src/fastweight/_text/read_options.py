@@ -5,21 +5,40 @@ from dataclasses import dataclass
 
 from fastweight._errors import InputError
 
+TRAIN, VALIDATION = "train", "validation"
+FLAGS = ("include", "exclude", "as_text", "text_field", "separator", "encoding", "raw", "strict")
+"""The options that users set."""
+
 
 @dataclass(frozen=True)
 class ReadOptions:
     include: tuple[str, ...] = ()
     """In folders, read only the files that match one of these .gitignore-style globs."""
     exclude: tuple[str, ...] = ()
-    text_field: str | None = None
-    """The field or column of each record that holds its text; dots reach into nested objects."""
+    as_text: tuple[str, ...] = ()
+    """Read the files that match as plain text, whatever their format."""
+    text_field: str | tuple[str, ...] | None = None
+    """The fields or columns that hold a record's text; dots reach into nested objects."""
+    separator: str | None = None
+    """In plain text, a line that is only this ends a document."""
     encoding: str | None = None
     raw: bool = False
     """Keep CRLF and CR rather than turning them into LF."""
     strict: bool = False
     """Stop at the first file or record that would be skipped."""
+    splits: tuple[str, ...] | None = None
+    """Those to read of a data set. With None, a data set is a folder like any other."""
+
+    @property
+    def text_fields(self) -> tuple[str, ...]:
+        names = self.text_field or ()
+        return (names,) if isinstance(names, str) else tuple(names)
 
     def __post_init__(self) -> None:
+        if self.separator is not None and len(self.separator.strip().splitlines()) != 1:
+            raise InputError(
+                f"--separator cannot be {self.separator!r}. Give the text of one line, such as ---."
+            )
         if self.encoding is None:
             return
         try:

@@ -1,10 +1,15 @@
 """Keeps account of what was read and what was not, and says so without flooding the terminal."""
 
+import contextlib
+import logging
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fastweight._errors import InputError
 from fastweight._progress import log
+from fastweight._text.inventory import Inventory
+from fastweight._text.wording import counted, printable
 
 MAX_LOGGED = 10
 MAX_LISTED_RECORDS = 1000
@@ -16,6 +21,20 @@ class UnreadableError(Exception):
 
 class BinaryError(UnreadableError):
     """A file holds something other than text."""
+
+
+class MissingExtraError(BinaryError):
+    """A file's format needs libraries that are not installed."""
+
+
+@contextlib.contextmanager
+def needs_documents_extra() -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise MissingExtraError(
+            "needs the documents extra: pip install 'fastweight[documents]'"
+        ) from error
 
 
 @dataclass(frozen=True)
@@ -34,22 +53,13 @@ class Amount:
         self.size += size
 
 
-def printable(text: str) -> str:
-    """Escape control characters, and the bytes of a file name that are not UTF-8."""
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 class SkipLog:
     def __init__(self, skipped: list[Skipped], strict: bool) -> None:
         self.kept = Amount()
         self.left_out: Counter[str] = Counter()
         """What a rule passed over on purpose, by rule. These are not losses."""
+        self.first_left_out: dict[str, str] = {}
+        self.inventory = Inventory()
         self._binary, self._damaged, self._bad_records = Amount(), Amount(), Amount()
         self._bad_records_by_file: Counter[str] = Counter()
         self._skipped = skipped
@@ -57,10 +67,17 @@ class SkipLog:
         self._strict = strict
         self._logged: Counter[str] = Counter()
 
-    def notice(self, topic: str, message: str) -> None:
+    def leave_out(self, rule: str, path: str, count: int = 1) -> None:
+        self.left_out[rule] += count
+        self.first_left_out.setdefault(rule, path)
+
+    def doubt(self, topic: str, message: str) -> None:
+        self.notice(topic, message, logging.WARNING)
+
+    def notice(self, topic: str, message: str, level: int = logging.INFO) -> None:
         self._logged[topic] += 1
         if self._logged[topic] <= MAX_LOGGED:
-            (log.warning if topic == "skips" else log.info)("%s", printable(message))
+            log.log(level, "%s", printable(message))
 
     def skip_file(self, path: str, error: Exception, size: int) -> None:
         (self._binary if isinstance(error, BinaryError) else self._damaged).add(size)
@@ -80,7 +97,7 @@ class SkipLog:
             )
         self._first = self._first or entry
         self._skipped.append(entry)
-        self.notice("skips", f"Skipped {entry.path}: {entry.reason}")
+        self.doubt("skips", f"Skipped {entry.path}: {entry.reason}")
 
     def close(self) -> None:
         """Sum up, and refuse input of which most was lost."""
@@ -99,14 +116,16 @@ class SkipLog:
         for topic, count in self._logged.items():
             if count > MAX_LOGGED:
                 log.info("%s more %s are not shown.", f"{count - MAX_LOGGED:,}", topic)
-        self.tell_left_out()
 
     def tell_left_out(self) -> None:
         if self.left_out:
             log.info("Left out: %s.", self.describe_left_out())
 
     def describe_left_out(self) -> str:
-        return ", ".join(f"{count:,} {rule}" for rule, count in sorted(self.left_out.items()))
+        return ", ".join(
+            f"{count:,} {rule} ({'such as ' * (count > 1)}{printable(self.first_left_out[rule])})"
+            for rule, count in sorted(self.left_out.items())
+        )
 
     def _lost_most(self) -> bool:
         losses = (self._binary, self._damaged, self._bad_records)

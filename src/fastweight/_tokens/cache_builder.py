@@ -14,7 +14,8 @@ from fastweight._errors import InputError
 from fastweight._files import file_sha256, hash_json, write_atomic
 from fastweight._progress import Progress, log
 from fastweight._text.documents import Skipped
-from fastweight._text.skip_log import counted
+from fastweight._text.wording import counted
+from fastweight._tokens.overlap import validation_overlap
 from fastweight._tokens.shards import cut_into_segments, write_shards
 from fastweight._tokens.split import split
 from fastweight._tokens.spool import Spans, Spool, Texts, total_bytes
@@ -24,6 +25,7 @@ from fastweight._tokens.tokenizer import Tokenizer, train_tokenizer
 MIN_CORPUS_BYTES = 100
 SAMPLE_BYTES_PER_TOKEN = 1 << 10
 SAMPLE_BYTES_RANGE = (2 << 20, 16 << 20)
+PROBE_BYTES = 128 << 10
 BUILD_FOLDER = re.compile(r"tokens-[0-9a-f]{16}")
 
 
@@ -48,6 +50,8 @@ class SpooledCorpus:
     texts: Texts
     val: Texts | None
     skipped: list[Skipped]
+    summary: list[str]
+    reading: int
 
     @functools.cached_property
     def train_and_val(self) -> tuple[Spans, Spans]:
@@ -61,12 +65,13 @@ def _divide(corpus: SpooledCorpus) -> tuple[Spans, Spans]:
             f"{MIN_CORPUS_BYTES}. Give more text."
         )
     if corpus.val is None:
-        train, val = split(corpus.spool, corpus.texts)
+        train, val = split(corpus.spool, corpus.texts, corpus.reading)
     else:
         shared = np.isin(corpus.texts.keys, corpus.val.keys)
         train, val = corpus.texts.spans[~shared], corpus.val.spans
         if shared.any():
-            log.info("Not training on %s also in --val.", counted(int(shared.sum()), "document"))
+            documents = counted(int(shared.sum()), "document")
+            log.info("Not training on %s that the validation text has too.", documents)
     if not len(train):
         raise InputError(
             "Nothing is left to train on: all the text is also validation text. "
@@ -96,11 +101,15 @@ def build(
             sample = _tokenizer_sample(spool, train, vocab_size)
             tokenizer = train_tokenizer(sample, vocab_size, request.special_tokens)
 
+    if tokenizer.round_trips:  # If it is to be refused, then before anything is written.
+        tokenizer.encode_segments(_segments(tokenizer, spool.sample(train, PROBE_BYTES)))
+
     # The name stands for all that decides the shards, so any found under it can be trusted.
     order = hashlib.sha256(corpus.texts.keys.data)
     order.update(corpus.val.keys.data if corpus.val else b"")
     name = hash_json(
         [SHARD_VERSION, order.hexdigest(), len(corpus.texts.keys), tokenizer.digest, limit]
+        + [corpus.reading] * (corpus.reading > 1)
     )
     files = folder / f"tokens-{name[:16]}"
     files.mkdir(parents=True, exist_ok=True)
@@ -108,6 +117,8 @@ def build(
 
     spans, size = _training_spans(spool, train, tokenizer, limit)
     total, done = size + total_bytes(val), 0
+    if tokenizer.round_trips:
+        tokenizer.round_trips.start_counting()
     with progress.task("Tokenizing", total) as update:
 
         def advance(size: int) -> None:
@@ -120,6 +131,9 @@ def build(
         train_shards = write_shards(files, "train", segments, tokenizer, limit, advance)
         segments = cut_into_segments(spool, map(np.ndarray.tolist, val), tokenizer)
         val_shards = write_shards(files, "val", segments, tokenizer, None, advance)
+
+    if tokenizer.round_trips and (losses := tokenizer.round_trips.describe_losses()):
+        log.warning("%s", losses)
 
     del opened[sum(shard.documents for shard in train_shards) :]
     sources = corpus.texts.keys[corpus.texts.spans[:, 0].searchsorted(opened, side="right") - 1]
@@ -140,7 +154,14 @@ def build(
         train=train_shards,
         val=val_shards,
         sources_sha256=file_sha256(files / SOURCES),
+        reading=corpus.reading,
+        summary=corpus.summary,
+        val_overlap=round(validation_overlap(spool, train, val), 4),
     )
+
+
+def _segments(tokenizer: Tokenizer, texts: Iterable[str]) -> list[str]:
+    return [segment for text in texts for segment in tokenizer.split(text)]
 
 
 def _load_if_whole(path: Path, digest: str) -> Tokenizer | None:
@@ -162,7 +183,7 @@ def _training_spans(
     """The text to encode, in order, and about how many of its bytes will be needed."""
     size = total_bytes(train)
     if limit is not None and limit < size + len(train):
-        probe = list(spool.sample(train, 128 << 10))
+        probe = list(spool.sample(train, PROBE_BYTES))
         tokens = sum(len(tokenizer.encode(text)) + 1 for text in probe)
         needed = limit * sum(len(text.encode()) for text in probe) // tokens
         if needed < 0.9 * size:

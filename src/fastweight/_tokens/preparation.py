@@ -7,18 +7,16 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Self
 
 from fastweight._errors import InputError
 from fastweight._files import explain_write_errors
 from fastweight._progress import SILENT, Progress, log
-from fastweight._text.documents import ReadOptions, Skipped, read_source
-from fastweight._text.skip_log import SkipLog
-from fastweight._text.walk import Source, find_sources
+from fastweight._text.read_options import ReadOptions
 from fastweight._tokens.cache_builder import BUILD_FOLDER, SpooledCorpus, TokenSettings, build
-from fastweight._tokens.spool import Spool, Texts, total_bytes
+from fastweight._tokens.corpus_input import CorpusInput
+from fastweight._tokens.spool import Spool, total_bytes
 from fastweight._tokens.stamp import is_stamped, take_stamp, write_stamp
-from fastweight._tokens.token_cache import MANIFEST, Manifest, TokenCache
+from fastweight._tokens.token_cache import MANIFEST, READING_VERSION, Manifest, TokenCache
 
 
 class ChangedTextError(InputError):
@@ -37,37 +35,58 @@ class Preparation(contextlib.ExitStack):
         val: Sequence[str | Path] = (),
         options: ReadOptions = ReadOptions(),  # noqa: B008 (it is frozen)
         progress: Progress = SILENT,
+        reading: int = READING_VERSION,
     ) -> None:
+        """`reading` is the version of the rules under which a run has begun."""
         super().__init__()
         self._folder, self._request, self._progress = folder, request, progress
-        self._skipped: list[Skipped] = []
-        self._text = _Input.find("corpus", paths, options, self._skipped, folder)
-        val_options = dataclasses.replace(options, include=(), exclude=())
-        self._val = _Input.find("validation text", val, val_options, self._skipped, folder)
-        self._has_val = bool(val)
-        self._stamp = take_stamp(self._text.sources, self._val.sources, options, self._skipped)
+        self._reading = reading
+        self._input = CorpusInput(paths, val, options, avoid=folder)
+        sources = [part.sources for part in self._input.parts]
+        self._stamp = take_stamp(sources, options, self._input.skipped)
         self._old = Manifest.read(folder) if (folder / MANIFEST).exists() else None
 
-    def reuse(self, *, frozen: bool = False) -> TokenCache | None:
+    def reuse(self, *, frozen: bool = False, has_same_flags: bool = True) -> TokenCache | None:
         """The cache in the folder, if up to date. With `frozen`, one that differs is refused."""
         if (old := self._old) is None:
             return None
         cache, changes = _open_if_whole(self._folder, old), _changed_settings(old, self._request)
         if cache and is_stamped(self._folder, old, self._stamp):
             if not changes:
-                self._text.skip_log.tell_left_out()
-                self._val.skip_log.tell_left_out()
+                _tell(old.summary)
                 return cache
             if frozen:
                 raise _refusal(changes)
+        is_older = old.reading < READING_VERSION and frozen and has_same_flags and not changes
+        if cache and is_older and (difference := self._may_be_read_differently(old)):
+            log.warning(
+                "An earlier fastweight read this run's text, and %s. The run goes on from its "
+                "token cache, so a change to the files would go unnoticed.",
+                difference,
+            )
+            return self._commit(old)
         is_only_text, changes = not changes, _changed_text(old, self._corpus) + changes
         if cache and not changes:
-            return self._commit(dataclasses.replace(old, skipped=self._skipped))
+            read = self._corpus
+            return self._commit(
+                dataclasses.replace(old, skipped=read.skipped, summary=read.summary)
+            )
         if changes and frozen:
             raise _refusal(changes, ChangedTextError if is_only_text else InputError)
         if changes:
             log.info("Preparing again, because of a change in %s.", " and ".join(changes))
         return None
+
+    def _may_be_read_differently(self, old: Manifest) -> str | None:
+        """Why a difference from the cache need not mean that the files have changed."""
+        try:
+            if not _changed_text(old, self._corpus):
+                return None
+        except InputError as error:
+            return f"this one would refuse the corpus ({str(error).rstrip('.')})"
+        is_plain = all(part.is_plain() for part in self._input.parts)
+        is_plain = is_plain and not old.skipped and not self._input.skipped
+        return None if is_plain else "this one reads the corpus differently"
 
     @property
     def training_bytes(self) -> int:
@@ -88,9 +107,9 @@ class Preparation(contextlib.ExitStack):
     @functools.cached_property
     def _corpus(self) -> SpooledCorpus:
         spool = self.enter_context(_open_spool(self._folder))
-        texts = self._text.read(spool, self._progress)
-        val_texts = self._val.read(spool, self._progress) if self._has_val else None
-        return SpooledCorpus(spool, texts, val_texts, self._skipped)
+        texts, val_texts = self._input.read(spool, self._progress)
+        _tell(summary := self._input.summary())
+        return SpooledCorpus(spool, texts, val_texts, self._input.skipped, summary, self._reading)
 
     def _commit(self, manifest: Manifest) -> TokenCache:
         self.close()
@@ -101,6 +120,11 @@ class Preparation(contextlib.ExitStack):
             if BUILD_FOLDER.fullmatch(other.name) and other.name != manifest.folder:
                 shutil.rmtree(other, ignore_errors=True)
         return TokenCache(self._folder, manifest)
+
+
+def _tell(summary: list[str]) -> None:
+    for line in summary:
+        log.info("%s", line)
 
 
 def _open_if_whole(folder: Path, manifest: Manifest) -> TokenCache | None:
@@ -116,7 +140,7 @@ def _changed_text(old: Manifest, corpus: SpooledCorpus) -> list[str]:
     if corpus.texts.fingerprint != old.text_fingerprint:
         changes.append("the text of the corpus")
     if (corpus.val.fingerprint if corpus.val else None) != old.val_fingerprint:
-        changes.append("the validation text (--val)")
+        changes.append("the validation text")
     return changes
 
 
@@ -154,46 +178,3 @@ def _open_spool(folder: Path) -> Iterator[Spool]:
     place = next(path for path in (folder, *folder.absolute().parents) if path.is_dir())
     with explain_write_errors(folder), tempfile.TemporaryFile(dir=place) as file:
         yield Spool(file)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Input:
-    """The corpus or the validation text, found but not yet read."""
-
-    title: str
-    sources: list[Source]
-    options: ReadOptions
-    skip_log: SkipLog
-
-    @classmethod
-    def find(
-        cls,
-        title: str,
-        paths: Sequence[str | Path],
-        options: ReadOptions,
-        skipped: list[Skipped],
-        avoid: Path,
-    ) -> Self:
-        skip_log = SkipLog(skipped, options.strict)
-        return cls(title, find_sources(paths, options, skip_log, avoid=avoid), options, skip_log)
-
-    def read(self, spool: Spool, progress: Progress) -> Texts:
-        skip_log = self.skip_log
-        with progress.task(f"Reading the {self.title}", len(self.sources)) as update:
-
-            def documents() -> Iterator[Iterator[str]]:
-                for done, source in enumerate(self.sources):
-                    for number, document in enumerate(read_source(source, self.options, skip_log)):
-                        if number % 1024 == 0:
-                            update(done, f"{skip_log.kept.count:,} documents")
-                        yield document.pieces()
-
-            texts = spool.add(documents())
-            update(len(self.sources), f"{len(texts.keys):,} documents")
-        skip_log.close()
-        if not len(texts.keys):
-            left_out = f" (left out: {skip_log.describe_left_out()})" if skip_log.left_out else ""
-            raise InputError(
-                f"The {self.title} is empty{left_out}. Give files or folders that hold text."
-            )
-        return texts

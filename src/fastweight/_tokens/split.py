@@ -10,16 +10,17 @@ LARGE_DOCUMENT_BYTES = 256 << 10
 SPLITTABLE_BYTES = 1 << 10
 LEAST_EXCERPT_BYTES, MOST_EXCERPTS = 4 << 10, 16
 # Among few documents, chance can hold out far too little or too much.
-LEAST_SHARE, MOST_SHARE = 0.005, 0.25
+# An older run that has lost its shards needs its own split again, so the bounds go by version.
+SHARE_BOUNDS = {1: (0.005, 0.25), 2: (0.025, 0.125)}
 
 
-def split(spool: Spool, texts: Texts) -> tuple[Spans, Spans]:
+def split(spool: Spool, texts: Texts, reading: int) -> tuple[Spans, Spans]:
     """Return the training and the validation text. Copies of a document share their fate."""
     sizes = span_sizes(texts.spans)
     keys, first, group, copies = np.unique(
         texts.keys, return_index=True, return_inverse=True, return_counts=True
     )
-    held = _bytes_to_hold_out(keys, sizes[first], copies)[group]
+    held = _bytes_to_hold_out(keys, sizes[first], copies, *SHARE_BOUNDS[reading])[group]
 
     train, val = [texts.spans[held == 0]], [texts.spans[held >= sizes]]
     for index in np.flatnonzero((held > 0) & (held < sizes)):
@@ -52,13 +53,15 @@ def _in_order(parts: list[Spans]) -> Spans:
     return spans[np.argsort(spans[:, 0])]
 
 
-def _bytes_to_hold_out(keys: np.ndarray, sizes: np.ndarray, copies: np.ndarray) -> np.ndarray:
+def _bytes_to_hold_out(
+    keys: np.ndarray, sizes: np.ndarray, copies: np.ndarray, least_share: float, most_share: float
+) -> np.ndarray:
     """How much of each distinct document, in the order of their keys."""
     total = int((sizes * copies).sum())
     room = VAL_CAP_BYTES // 2 // copies
     shares = np.minimum(np.ceil(sizes * VAL_SHARE).astype(np.int64), room)
     wholes = np.where((keys < int(VAL_SHARE * 2**64)) & (sizes <= room), sizes, 0)
-    least, most = min(LEAST_SHARE * total, VAL_CAP_BYTES / 4), MOST_SHARE * total
+    least, most = min(least_share * total, VAL_CAP_BYTES / 4), most_share * total
     for large in (LARGE_DOCUMENT_BYTES, SPLITTABLE_BYTES):
         held = np.where(sizes > large, shares, wholes)
         if least <= (held * copies).sum() <= most:

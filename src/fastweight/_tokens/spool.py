@@ -54,34 +54,27 @@ class Spool:
         self._file = file
         self._size = 0
 
-    def add(self, documents: Iterable[Iterable[str]]) -> Texts:
-        """Append documents, each given as pieces. All adding comes before any reading."""
-        edges, keys, hash_sum = array("q", [self._size]), array("Q"), 0
-        for pieces in documents:
-            hasher = hashlib.sha256()
-            for piece in pieces:
-                data = piece.encode()
-                hasher.update(data)
-                self._size += self._file.write(data)
-            hash_sum += int.from_bytes(hasher.digest())
-            keys.append(_key_of(hasher.digest()))
-            edges.append(self._size)
-        self._file.flush()
-        spans = np.lib.stride_tricks.sliding_window_view(np.append(edges, self._size), 2)[:-1]
-        return Texts(spans, np.array(keys, np.uint64), f"{hash_sum % (1 << 256):064x}")
+    def append(self, pieces: Iterable[str]) -> tuple[int, int, bytes]:
+        """A document's start, stop and hash. All appending comes before any reading."""
+        start, hasher = self._size, hashlib.sha256()
+        for piece in pieces:
+            data = piece.encode()
+            hasher.update(data)
+            self._size += self._file.write(data)
+        return start, self._size, hasher.digest()
 
     def text(self, start: int, stop: int) -> str:
-        return self._read(start, stop).decode()
+        return self.read(start, stop).decode()
 
     def pieces(self, start: int, stop: int) -> Iterator[str]:
         edges = range(start, stop, CHUNK_BYTES)
-        chunks = (self._read(edge, min(edge + CHUNK_BYTES, stop)) for edge in edges)
+        chunks = (self.read(edge, min(edge + CHUNK_BYTES, stop)) for edge in edges)
         return codecs.iterdecode(chunks, "utf-8")
 
     def cut_before(self, position: int, floor: int) -> int:
         """The start of the line that `position` is in, or if that is far, of its character."""
         floor = max(floor, position - LINE_SEARCH_BYTES)
-        data = self._read(floor, position + 1)
+        data = self.read(floor, position + 1)
         if (line_end := data.rfind(b"\n", 0, -1)) >= 0:
             return floor + line_end + 1
         while position > floor and data[position - floor] & 0xC0 == 0x80:
@@ -110,6 +103,28 @@ class Spool:
             if (size := size - (stop - start)) <= 0:
                 return
 
-    def _read(self, start: int, stop: int) -> bytes:
+    def read(self, start: int, stop: int) -> bytes:
         self._file.seek(start)
         return self._file.read(stop - start)
+
+
+class TextsBuilder:
+    """Appends documents to a spool, which others may be appending to as well."""
+
+    def __init__(self, spool: Spool) -> None:
+        self._spool = spool
+        self._edges, self._keys, self._hash_sum = array("q"), array("Q"), 0
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def add(self, pieces: Iterable[str]) -> None:
+        start, stop, digest = self._spool.append(pieces)
+        self._edges.extend((start, stop))
+        self._keys.append(_key_of(digest))
+        self._hash_sum += int.from_bytes(digest)
+
+    def finish(self) -> Texts:
+        spans = np.frombuffer(self._edges, np.int64).reshape(-1, 2)
+        keys = np.frombuffer(self._keys, np.uint64)
+        return Texts(spans, keys, f"{self._hash_sum % (1 << 256):064x}")

@@ -10,26 +10,27 @@ from fastweight._errors import FastweightError
 from fastweight._files import hash_json, read_versioned, write_versioned
 from fastweight._text.read_options import ReadOptions
 from fastweight._text.skip_log import Skipped
-from fastweight._text.walk import Source
-from fastweight._tokens.token_cache import VERSION, Manifest
+from fastweight._text.source import Source
+from fastweight._tokens.token_cache import READING_VERSION, VERSION, Manifest
 
 FILE = "sources.json"
 FORMAT = "fastweight source stamp"
 
 
 def take_stamp(
-    corpus: list[Source], val: list[Source], options: ReadOptions, skipped: list[Skipped]
+    parts: list[list[Source]], options: ReadOptions, skipped: list[Skipped]
 ) -> str | None:
     """Hash the names, sizes and times of the files. Call it before reading them."""
-    changes = [source.times[1] for source in corpus + val if source.times]
-    if len(changes) < len(corpus) + len(val):
+    changes = [source.times[1] for sources in parts for source in sources if source.times]
+    if len(changes) < sum(map(len, parts)):
         return None  # Nothing vouches for a pipe.
     # A second write within one tick of the file system's clock would leave the times as they are.
     newest = max(changes, default=0)
     tick = 0.02 if newest % 10**9 else 2.0
     if 0 <= (age := time.time() - newest / 1e9) < tick:
         time.sleep(tick - age)
-    return hash_json([os.getcwd(), corpus, val, asdict(options), list(map(asdict, skipped))])
+    how = [READING_VERSION, asdict(options), list(map(asdict, skipped))]
+    return hash_json([os.getcwd(), parts, *how])
 
 
 def is_stamped(folder: Path, manifest: Manifest, stamp: str | None) -> bool:

@@ -4,7 +4,7 @@ import bisect
 import functools
 import itertools
 import mmap
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,6 +13,7 @@ import numpy.typing as npt
 
 from fastweight._errors import InputError
 from fastweight._files import file_sha256, hash_json, read_versioned, write_versioned
+from fastweight._progress import log
 from fastweight._text.skip_log import Skipped
 from fastweight._tokens.tokenizer import Tokenizer
 
@@ -20,7 +21,10 @@ MANIFEST = "cache.json"
 TOKENIZER = "tokenizer.json"
 SOURCES = "train-sources.bin"
 FORMAT = "fastweight token cache"
-VERSION, SHARD_VERSION = 2, 1
+VERSION, SHARD_VERSION = 3, 1
+READING_VERSION = 2
+"""Of the rules that turn files into documents, and hold some out. Raise it when they change."""
+NOTABLE_OVERLAP = 0.1
 MAX_MAPPED_SHARDS = 64  # Each map holds a file descriptor, and macOS allows 256.
 
 
@@ -57,6 +61,12 @@ class Manifest:
     val: list[Shard]
     sources_sha256: str | None = None
     """Of the file SOURCES, which version 1 does not have."""
+    reading: int = 1
+    """The READING_VERSION that it was made under."""
+    summary: list[str] = field(default_factory=list)
+    """What was read and what was left out, in words."""
+    val_overlap: float | None = None
+    """The share of the validation text that the training text has too."""
 
     def write(self, folder: Path) -> None:
         write_versioned(folder / MANIFEST, FORMAT, VERSION, asdict(self))
@@ -131,12 +141,21 @@ class TokenCache:
         self.bytes = manifest.bytes
         """Of all the text read, as UTF-8, even if a limit on tokens left some of it unused."""
         self.tokens = len(self.train) + len(self.val)
-        self.skipped = manifest.skipped
+        self.skipped, self.summary = manifest.skipped, manifest.summary
+        self.reading, self.val_overlap = manifest.reading, manifest.val_overlap
         self.fingerprint = hash_json([manifest.text_fingerprint, manifest.val_fingerprint])
         """Identifies the decoded documents, whatever their names, order or storage."""
         streams = [[shard.sha256 for shard in shards] for shards in (manifest.train, manifest.val)]
         self.digest = hash_json([manifest.tokenizer_digest, streams])
         """Identifies the exact streams of ids."""
+
+    def warn_of_overlap(self) -> None:
+        if self.val_overlap is not None and self.val_overlap >= NOTABLE_OVERLAP:
+            cure = "give other text as --val" if self.is_val_held_out else "take it out of one"
+            log.warning(
+                f"About {self.val_overlap:.0%} of the validation text also occurs in the training "
+                f"text, so the validation loss will flatter the model. For a fair one, {cure}."
+            )
 
     def training_sources(self) -> npt.NDArray[np.uint64]:
         """For each document of `train`, the `content_key` of the file or record that it is from."""

@@ -1,9 +1,7 @@
 """Text to token ids and back, exactly, on the `tokenizers` library."""
 
 import functools
-import itertools
 import json
-import operator
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -19,6 +17,7 @@ from fastweight._errors import InputError
 from fastweight._files import hash_json, write_atomic
 from fastweight._progress import log
 from fastweight._tokens.ngram_index import Spelling, spelling_of
+from fastweight._tokens.round_trip import RoundTrips
 from fastweight._tokens.segments import GPT2_BOUNDARY, SEGMENT_CHARS, WORD_BOUNDARY, by_line, cut_at
 
 END_OF_TEXT = "<|endoftext|>"
@@ -54,8 +53,8 @@ class Tokenizer:
         if getattr(backend.model, "dropout", None):
             backend.model.dropout = None
         self._backend = backend
-        self._watches_text = False
-        """Whether it changes some rare characters, and has not yet met one to warn of."""
+        self.round_trips: RoundTrips | None = None
+        """Set if it changes some text. Whatever it encodes is then checked."""
         added = backend.get_added_tokens_decoder()
         self._specials = {token.content: id for id, token in added.items() if token.special}
         self._added_text = {id: token.content for id, token in added.items() if not token.special}
@@ -78,21 +77,15 @@ class Tokenizer:
         """Load a tokenizer.json, a folder that holds one, or a Hugging Face repository's."""
         backend = _read_backend(_locate(source), source)
         tokenizer = cls(backend)
-        if (changed := tokenizer._find_changed_text()) is not None:
-            problem = f"The tokenizer {source} changes text such as {changed[:30]!a}"
-            if add_start_token:
-                raise InputError(
-                    f"{problem}, so it is not usable. Give a byte-level tokenizer without a "
-                    "normalizer or prefix space, or leave out --tokenizer to train one."
-                )
-            if changed in PLAIN_PROBES:
-                log.warning("%s, so byte counts and generated text may be off.", problem)
-            else:
-                tokenizer._watches_text = True
+        changed = tokenizer._find_changed_text()
         if tokenizer.start_token is None and add_start_token:
             log.info("The tokenizer %s has no end-of-text token; added %s.", source, END_OF_TEXT)
             backend.add_special_tokens([END_OF_TEXT])
             tokenizer = cls(backend)
+        if changed is not None:
+            # One that changes even plain text serves a new model only if this corpus escapes that.
+            is_suspect = add_start_token and changed in PLAIN_PROBES
+            tokenizer.round_trips = RoundTrips(refused_as=str(source) if is_suspect else None)
         return tokenizer
 
     @classmethod
@@ -110,7 +103,7 @@ class Tokenizer:
                 f"The tokenizer of {model} has no end-of-text token to put between documents. "
                 "Give another --base."
             )
-        tokenizer._watches_text = changed is not None
+        tokenizer.round_trips = None if changed is None else RoundTrips()
         return tokenizer
 
     @property
@@ -157,16 +150,12 @@ class Tokenizer:
             encodings = self._backend.encode_batch_fast(segments, add_special_tokens=False)
         except (TypeError, UnicodeError) as error:
             raise InputError("The text is not valid Unicode. Convert it to UTF-8.") from error
+        except Exception as error:  # The library raises nothing more specific.
+            raise InputError(f"The tokenizer cannot encode the text ({error}).") from error
         encoded = [encoding.ids for encoding in encodings]
-        for text, ids in zip(segments, encoded, strict=True):
-            if self._watches_text and (decoded := self.decode(ids)) != text:
-                self._watches_text = False
-                at = sum(itertools.takewhile(bool, map(operator.eq, text, decoded)))
-                log.warning(
-                    "The tokenizer drops or changes some characters of the text, first in %a. The "
-                    "model does not see them as they are.",
-                    text[max(0, at - 10) : at + 10],
-                )
+        if self.round_trips:
+            for text, ids in zip(segments, encoded, strict=True):
+                self.round_trips.check(text, self.decode(ids))
         return encoded
 
     def encode(self, text: str) -> list[int]:
@@ -191,7 +180,7 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int]) -> str:
         """Special tokens give no text, and an incomplete character gives U+FFFD."""
-        return b"".join(self._bytes_by_id[id] for id in ids).decode(errors="replace")
+        return b"".join(map(self._bytes_by_id.__getitem__, ids)).decode(errors="replace")
 
     @functools.cached_property
     def _bytes_by_id(self) -> list[bytes]:
@@ -213,7 +202,7 @@ class Tokenizer:
             try:
                 if self.decode(self.encode(text)) != text:
                     return text
-            except Exception:  # A model without an unknown token raises on what it lacks.
+            except InputError:  # A model without an unknown token raises on what it lacks.
                 return text
         return None
 

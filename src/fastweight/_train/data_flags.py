@@ -11,10 +11,19 @@ from fastweight._config import Settings, flag
 from fastweight._plan.run_file import RunFile
 from fastweight._progress import log
 from fastweight._storage.run_folder import find_run
-from fastweight._text.walk import STDIN
+from fastweight._text.source import STDIN
 
 # Not the limit on tokens, which `--time` may have set.
-_CARRIED_OVER = ("include", "exclude", "text_field", "encoding", "raw", "val")
+_CARRIED_OVER = (
+    "include",
+    "exclude",
+    "as_text",
+    "text_field",
+    "separator",
+    "encoding",
+    "raw",
+    "val",
+)
 
 
 def corpus_paths(paths: Sequence[str | Path]) -> list[str]:

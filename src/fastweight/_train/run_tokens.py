@@ -14,11 +14,16 @@ from fastweight._plan.recipe import Recipe
 from fastweight._plan.run_file import RunFile, claim
 from fastweight._progress import Progress, log
 from fastweight._storage.run_folder import RunFolder
-from fastweight._text.read_options import ReadOptions
+from fastweight._text.read_options import FLAGS, ReadOptions
 from fastweight._tokens.cache_builder import TokenSettings
 from fastweight._tokens.corpus_index import ensure_index
 from fastweight._tokens.preparation import ChangedTextError, Preparation
-from fastweight._tokens.token_cache import MANIFEST, TokenCache, stored_given_tokenizer
+from fastweight._tokens.token_cache import (
+    MANIFEST,
+    READING_VERSION,
+    TokenCache,
+    stored_given_tokenizer,
+)
 from fastweight._tokens.tokenizer import Tokenizer
 from fastweight._train.data_flags import corpus_paths, spell_data_flags
 
@@ -65,7 +70,11 @@ def open_corpus(
     if not paths:
         if not has_cache:
             raise InputError(f"{run.path} has no text yet. Name the files or folders to train on.")
-        return _reopen(run, stored, given, tokenizer), stored
+        reopened = _reopen(run, stored, given, tokenizer)
+        if stored.plan is None:
+            for line in reopened.summary:
+                log.info("%s", line)
+        return reopened, _record(run, stored, stored.data, reopened)
 
     data = stored.data | given
     data["corpus"] = corpus_paths(paths)
@@ -77,15 +86,18 @@ def open_corpus(
     elif has_cache and "vocab_size" not in data:
         tokenizer = stored_given_tokenizer(run.data)
     limit = data.get("max_tokens") or (None if has_cache else _limit_by_time(recipe))
-    read = {field.name for field in dataclasses.fields(ReadOptions)}
     options: dict[str, Any] = {
         name: tuple(value) if isinstance(value, list) else value
         for name, value in data.items()
-        if name in read
+        if name in FLAGS
     }
     plan = stored.plan
     architecture = recipe.architecture if plan is None else find_architecture(plan.arch)
     special_tokens = list(architecture.special_tokens)
+    has_same_flags = all(
+        (data.get(name) or None) == (stored.data.get(name) or None) for name in FLAGS
+    )
+    has_same_flags &= bool(data.get("val")) == bool(stored.data.get("val"))
     with Preparation(
         paths,
         run.data,
@@ -93,9 +105,10 @@ def open_corpus(
         val=data.get("val", ()),
         options=ReadOptions(**options, strict=bool(recipe.settings.strict)),
         progress=progress,
+        reading=READING_VERSION if plan is None else data.get("reading", 1),
     ) as preparation:
         try:
-            cache = preparation.reuse(frozen=plan is not None)
+            cache = preparation.reuse(frozen=plan is not None, has_same_flags=has_same_flags)
         except ChangedTextError as error:
             raise InputError(f"{error}{_way_to_fine_tune(run, paths, data)}") from None
         if cache is None:
@@ -109,10 +122,17 @@ def open_corpus(
         log.info(
             f"Keeping {limit:,} tokens from across the corpus, {reason}. To keep them all, {cure}."
         )
+    return cache, _record(run, stored, data, cache)
+
+
+def _record(run: RunFolder, stored: RunFile, data: dict[str, Any], cache: TokenCache) -> RunFile:
+    if stored.plan is None:
+        cache.warn_of_overlap()
+        data = data | {"reading": cache.reading}
     if data != stored.data:
         stored = dataclasses.replace(stored, data=data)
         stored.write(run)
-    return cache, stored
+    return stored
 
 
 def _way_to_fine_tune(run: RunFolder, paths: Sequence[str | Path], data: dict[str, Any]) -> str:

@@ -1,1 +1,1 @@
-"""Readers of files that hold many records."""
+"""The readers of the formats that are not plain text. Each gives records."""

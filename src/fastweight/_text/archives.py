@@ -1,0 +1,171 @@
+"""Reads the files in a zip or tar archive as those of a folder, without unpacking it."""
+
+import contextlib
+import functools
+import itertools
+import stat
+import tarfile
+import tempfile
+import weakref
+import zipfile
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import IO, NamedTuple
+
+from fastweight._errors import InputError
+from fastweight._text.compression import CHUNK_BYTES, ChunkFile, check_expansion, chunks_of
+from fastweight._text.dataset_splits import apply_splits
+from fastweight._text.selection import Selection, rule_against_folder
+from fastweight._text.skip_log import UnreadableError
+from fastweight._text.source import Source
+from fastweight._text.source_file import IN_MEMORY_BYTES, SourceFile
+
+ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".tbz2", ".txz", ".tzst")
+ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, ValueError)
+
+
+class _Entry(NamedTuple):
+    name: str
+    size: int
+    is_regular: bool
+
+
+def members(archive: SourceFile) -> Iterator[Source]:
+    return _zip_members(archive) if archive.suffix == ".zip" else _tar_members(archive)
+
+
+def check_zip_member(info: zipfile.ZipInfo) -> None:
+    if info.flag_bits & 1:
+        raise UnreadableError("protected by a password; unpack it yourself")
+    # With the other methods, `zipfile` puts no bound on what one read unpacks.
+    if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise UnreadableError("compressed by a method other than deflate; unpack it yourself")
+
+
+def _zip_members(archive: SourceFile) -> Iterator[Source]:
+    def copy_of(info: zipfile.ZipInfo) -> Iterator[bytes]:
+        check_zip_member(info)
+        try:
+            with packed.open(info) as member:
+                yield from chunks_of(member)
+        except ZIP_ERRORS as error:
+            raise UnreadableError(f"damaged zip data ({error})") from error
+
+    # A large document is read when it is used, which can be after this generator has ended.
+    closer = contextlib.ExitStack()
+    weakref.finalize(copy_of, closer.close)
+    stream = closer.enter_context(archive.seekable())
+    try:
+        packed = zipfile.ZipFile(stream)
+    except ZIP_ERRORS as error:
+        raise UnreadableError(f"damaged zip archive ({error})") from error
+    # Old versions of PowerShell part folders with backslashes.
+    infos = [info for info in packed.infolist() if not info.filename.endswith(("/", "\\"))]
+    entries = [
+        _Entry(x.filename.replace("\\", "/"), x.file_size, not stat.S_ISLNK(x.external_attr >> 16))
+        for x in infos
+    ]
+    for number, source in _choose(archive, entries).items():
+        yield source._replace(stored_chunks=functools.partial(copy_of, infos[number]))
+
+
+def _tar_members(archive: SourceFile) -> Iterator[Source]:
+    """A tar has no index, so one pass lists it and a second reads it."""
+    entries, damage = [], None
+    try:
+        for info, _ in _scan_tar(archive):
+            entries.append(_Entry(info.name, info.size, info.isreg()))
+    except UnreadableError as error:
+        damage = error
+    chosen = _choose(archive, entries)
+    for number, (info, tar) in enumerate(itertools.islice(_scan_tar(archive), len(entries))):
+        if source := chosen.get(number):
+            try:
+                copy = _Copy(tar.extractfile(info))  # type: ignore[arg-type]
+            except tarfile.TarError as error:
+                raise damage or UnreadableError(f"damaged tar archive ({error})") from error
+            yield source._replace(stored_chunks=copy.chunks)
+    if damage:
+        raise damage
+
+
+def _scan_tar(archive: SourceFile) -> Iterator[tuple[tarfile.TarInfo, tarfile.TarFile]]:
+    try:
+        with tarfile.open(fileobj=ChunkFile(archive.chunks()), mode="r|") as tar:
+            for info in tar:
+                check_expansion(info.size, archive.source.size, archive.source.path)
+                if not info.isdir():
+                    yield info, tar
+            # `tarfile` takes a cut or a damaged header for the end. The real end is all zeros.
+            rest = iter(lambda: tar.fileobj.read(CHUNK_BYTES), b"")
+            if not (first := next(rest, b"")) or any(
+                chunk.strip(b"\0") for chunk in itertools.chain([first], rest)
+            ):
+                raise tarfile.ReadError("it does not end as a tar archive does")
+    except InputError:
+        raise
+    except (tarfile.TarError, ValueError, RecursionError) as error:
+        raise UnreadableError(f"damaged tar archive ({error})") from error
+
+
+class _Copy:
+    """A tar is read forwards only, and a member may be read twice."""
+
+    def __init__(self, member: IO[bytes]) -> None:
+        self._file = tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        for chunk in iter(lambda: member.read(CHUNK_BYTES), b""):
+            self._file.write(chunk)
+
+    def chunks(self) -> Iterator[bytes]:
+        for offset in itertools.count(0, CHUNK_BYTES):
+            self._file.seek(offset)
+            if not (chunk := self._file.read(CHUNK_BYTES)):
+                return
+            yield chunk
+
+
+def _choose(archive: SourceFile, entries: list[_Entry]) -> dict[int, Source]:
+    """The entries to read, by their number. Of two with one name the later counts, as in tar."""
+    outer, skip_log, selection = archive.source, archive.skip_log, Selection(archive.options)
+    paths = ["/".join(x for x in entry.name.split("/") if x not in ("", ".")) for entry in entries]
+    numbers = {path: number for number, path in enumerate(paths)}
+    names: dict[str, set[str]] = defaultdict(set)
+    for path in numbers:
+        for folder, name in _steps(path):
+            names[folder].add(name.removesuffix("/"))
+
+    def rule_against(path: str) -> str | None:
+        rules = (
+            rule_against_folder(names[folder])
+            or selection.rule_against(folder + name, names[folder], [])
+            for folder, name in _steps(path)
+        )
+        return next(filter(None, rules), None)
+
+    files = {}
+    for number, (path, entry) in enumerate(zip(paths, entries, strict=True)):
+        shown = f"{outer.path}/{path}"
+        if numbers[path] != number:
+            skip_log.leave_out("replaced later in their archive", shown)
+        elif rule := rule_against(path) if entry.is_regular else "links in archives":
+            skip_log.leave_out(rule, shown)
+        else:
+            files[path] = Source(
+                shown,
+                entry.size,
+                outer.times,
+                is_included=selection.include.match_itself(path),
+                as_text=selection.as_text.match(path),
+            )
+    files = apply_splits(files, archive.options, skip_log)
+    check_expansion(sum(source.size for source in files.values()), outer.size, outer.path)
+    return {numbers[path]: source for path, source in files.items()}
+
+
+def _steps(path: str) -> Iterator[tuple[str, str]]:
+    """("", "a/") and ("a/", "b") for "a/b"."""
+    *folders, name = path.split("/")
+    parts = [f"{folder}/" for folder in folders] + [name]
+    return zip(itertools.accumulate(parts, initial=""), parts, strict=False)

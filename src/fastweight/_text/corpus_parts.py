@@ -1,0 +1,69 @@
+"""What `train` reads: the corpus, and the validation text if it is given apart."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+from fastweight._errors import InputError
+from fastweight._text.documents import EMPTY
+from fastweight._text.inventory import PLAIN_TEXT
+from fastweight._text.read_options import TRAIN, VALIDATION, ReadOptions
+from fastweight._text.selection import BY_EXCLUDE, BY_INCLUDE, OF_TOOLS
+from fastweight._text.skip_log import SkipLog, Skipped
+from fastweight._text.source import DATA_SUFFIXES, Source, format_suffix
+from fastweight._text.walk import find_sources
+
+
+@dataclasses.dataclass(frozen=True)
+class CorpusPart:
+    is_validation: bool
+    sources: list[Source]
+    options: ReadOptions
+    skip_log: SkipLog
+
+    @property
+    def title(self) -> str:
+        return "validation text" if self.is_validation else "corpus"
+
+    def close(self, is_empty: bool) -> None:
+        """Call it once all is read."""
+        self.skip_log.close()
+        if is_empty:
+            rules = self.skip_log.describe_left_out()
+            raise InputError(
+                f"The {self.title} is empty{f' (left out: {rules})' if rules else ''}. "
+                "Give files or folders that hold text."
+            )
+
+    def summary(self) -> list[str]:
+        lines = self.skip_log.inventory.summary(self.is_validation)
+        rules = self.skip_log.describe_left_out()
+        return [*lines, f"Left out: {rules}."] if rules else lines
+
+    def is_plain(self) -> bool:
+        """Whether all that was read is text that every release has read the same way."""
+        kinds = {(False, PLAIN_TEXT, "", "utf-8")}
+        return (
+            set(self.skip_log.inventory) <= kinds
+            and set(self.skip_log.left_out) <= {BY_EXCLUDE, BY_INCLUDE, OF_TOOLS, EMPTY}
+            and not any(format_suffix(source.path) in DATA_SUFFIXES for source in self.sources)
+        )
+
+
+def find_corpus(
+    paths: Sequence[str | Path],
+    val: Sequence[str | Path],
+    options: ReadOptions,
+    skipped: list[Skipped],
+    avoid: Path | None = None,
+) -> list[CorpusPart]:
+    def find(is_validation: bool, paths: Sequence[str | Path], options: ReadOptions) -> CorpusPart:
+        skip_log = SkipLog(skipped, options.strict)
+        sources = find_sources(paths, options, skip_log, avoid)
+        return CorpusPart(is_validation, sources, options, skip_log)
+
+    splits = (TRAIN,) if val else (TRAIN, VALIDATION)
+    parts = [find(False, paths, dataclasses.replace(options, splits=splits))]
+    if val:
+        parts.append(find(True, val, dataclasses.replace(options, include=(), exclude=())))
+    return parts

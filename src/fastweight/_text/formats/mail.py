@@ -1,0 +1,127 @@
+"""Reads the bodies of mail messages, decoded and without their attachments."""
+
+import email
+import email.errors
+import io
+import re
+from collections.abc import Iterator
+from email.message import Message
+
+from fastweight._text import records
+from fastweight._text.compression import CHUNK_BYTES, ChunkFile
+from fastweight._text.decoding import Findings, decode
+from fastweight._text.formats.web_pages import html_to_text
+from fastweight._text.read_options import ReadOptions
+from fastweight._text.records import Record
+from fastweight._text.skip_log import MissingExtraError, UnreadableError
+from fastweight._text.source_file import SourceFile
+
+_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+# Writers escape a body's "From " unreliably, so a message starts only where a time follows it.
+_FROM_LINE = re.compile(rb"From \S.{0,300} \d?\d:\d\d\b.{0,60}\n")
+_HEADER = re.compile(rb"[!-9;-~]+:")
+_ESCAPED_FROM = re.compile(rb">+From ")
+_DAMAGE = (
+    email.errors.CloseBoundaryNotFoundDefect,
+    email.errors.StartBoundaryNotFoundDefect,
+    email.errors.NoBoundaryInMultipartDefect,
+    email.errors.InvalidBase64LengthDefect,
+)
+
+
+def starts_as_mbox(head: bytes) -> bool:
+    first = _FROM_LINE.match(head := head.removeprefix(_BYTE_ORDER_MARK).lstrip())
+    return first is not None and _HEADER.match(head, first.end()) is not None
+
+
+def read_mbox(file: SourceFile) -> Iterator[Record]:
+    """`mailbox.mbox` needs a file on disk, and splits at every line that starts with "From "."""
+    head = next(file.chunks(), b"")
+    if head.strip() and not starts_as_mbox(head):
+        raise UnreadableError('not an mbox file: it does not start with a "From " line')
+    for number, data in enumerate(_split_mbox(file), 1):
+        try:
+            yield _record(f"message {number}", data, file)
+        except UnreadableError as error:
+            yield Record(f"message {number}", None, len(data), str(error))
+
+
+def _split_mbox(file: SourceFile) -> Iterator[bytes]:
+    stream = io.BufferedReader(ChunkFile(file.chunks()), CHUNK_BYTES)
+    message: bytearray | None = None
+    while line := stream.readline(CHUNK_BYTES):
+        if message is None:  # Up to the first "From " line, which has been checked.
+            message = bytearray() if b"From " in line else None
+        elif line.startswith(b"From ") and _FROM_LINE.match(line):
+            yield _without_last_blank_line(message)
+            message = bytearray()
+        elif len(message) <= records.MAX_RECORD_CHARS:
+            message += line[1:] if line.startswith(b">") and _ESCAPED_FROM.match(line) else line
+    if message is not None:
+        yield _without_last_blank_line(message)
+
+
+def _without_last_blank_line(message: bytearray) -> bytes:
+    extra = 2 if message.endswith(b"\r\n\r\n") else 1 if message.endswith(b"\n\n") else 0
+    return bytes(message[: len(message) - extra])
+
+
+def read_message(file: SourceFile) -> Iterator[Record]:
+    data = bytearray()
+    for chunk in file.chunks():
+        data += chunk
+        if len(data) > records.MAX_RECORD_CHARS:
+            break
+    if data:
+        yield _record("", bytes(data).removeprefix(_BYTE_ORDER_MARK), file)
+
+
+def _record(place: str, data: bytes, file: SourceFile) -> Record:
+    if len(data) >= records.MAX_RECORD_CHARS:
+        raise UnreadableError(f"a message of over {records.MAX_RECORD_CHARS:,} bytes")
+    try:
+        message = email.message_from_bytes(data)
+        if not message.keys():
+            raise UnreadableError("not a mail message: it has no headers")
+        text = "\n".join(filter(str.strip, _bodies(message, file)))
+    except RecursionError as error:
+        raise UnreadableError("a message whose parts are nested too deep") from error
+    except MissingExtraError as error:
+        raise MissingExtraError(f"has only HTML, and {error}") from error
+    if any(isinstance(defect, _DAMAGE) for part in message.walk() for defect in part.defects):
+        if not text or any(map(_is_undecoded, message.walk())):
+            raise UnreadableError("a damaged message")
+        file.skip_log.skip(file.source.path, f"{place or 'message'}: its end is cut off")
+    return Record(place, text, len(data))
+
+
+def _is_undecoded(part: Message) -> bool:
+    return any(isinstance(each, email.errors.InvalidBase64LengthDefect) for each in part.defects)
+
+
+def _bodies(part: Message, file: SourceFile) -> Iterator[str]:
+    kind = part.get_content_type()
+    if part.get_content_disposition() == "attachment" or part.get_filename():
+        file.left_out["mail attachments"] += 1
+    elif part.is_multipart():
+        children: list[Message] = part.get_payload()  # type: ignore[assignment]
+        if kind == "multipart/alternative":  # The plainest comes first, but may be left blank.
+            children.sort(key=lambda child: child.get_content_type() != "text/plain")
+            texts = ("\n".join(_bodies(child, file)) for child in children)
+            yield next(filter(str.strip, texts), "")
+        else:
+            for child in children:
+                yield from _bodies(child, file)
+    elif kind in ("text/plain", "text/html"):
+        text = _decode_body(part)
+        yield html_to_text(text) if kind == "text/html" else text
+    else:
+        file.left_out["mail attachments"] += 1
+
+
+def _decode_body(part: Message) -> str:
+    data: bytes = part.get_payload(decode=True)  # type: ignore[assignment]
+    try:
+        return data.decode(part.get_content_charset("ascii"))
+    except (LookupError, ValueError):  # Mailers often name no character set, or the wrong one.
+        return "".join(decode(iter([data]), ReadOptions(raw=True), Findings()))
