@@ -32,7 +32,7 @@ CODE_PAGES = {
     "cp1251": "ru uk bg", "koi8-r": "ru", "cp1253": "el", "cp1254": "tr", "cp1257": "lt",
     "cp932": "ja", "euc-jp": "ja", "gbk": "zh_CN", "big5": "zh_TW", "cp949": "ko",
     "cp1255": "he", "cp1256": "ar", "cp874": "th",
-}
+}  # fmt: skip
 
 _READ = f"""
 import json, resource, sys, time
