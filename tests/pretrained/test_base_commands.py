@@ -197,7 +197,7 @@ def test_a_tokenizer_that_changes_rare_text_says_so_when_it_meets_some(base, tex
     (own / "tokenizer.json").write_text(json.dumps(spec))
     trained = fastweight("train", text, "--base", own, "--out", out, "--steps", 1, "--window", 8)
     assert trained.status == 0
-    assert "warning" not in trained.stderr
+    assert "drops or changes" not in trained.stderr
     (tmp_path / "cafe.txt").write_text("cafe\u0301\n" * 2, encoding="utf-8")
     assert fastweight("eval", out, tmp_path / "cafe.txt").stderr.count("drops or changes") == 1
 

@@ -95,6 +95,14 @@ def test_a_stray_byte_does_not_turn_utf8_into_another_encoding(read_file):
     texts, [skip] = read_file("a.log", TEXT.encode() + b"\xff")
     assert texts == [TEXT + "\ufffd"]
     assert skip.reason.startswith("line 9: undecodable")
+    texts, [skip] = read_file("a.log", b"\xa9 2020\n" + TEXT.encode())
+    assert texts == ["\ufffd 2020\n" + TEXT]
+
+
+@pytest.mark.parametrize("stored", ["utf-16-le", "utf-16-be", "utf-32-be"])
+def test_a_wide_encoding_that_is_named_needs_few_zeros(read_file, stored):
+    text = "Достопримечательности\n" * 9
+    assert read_file("a.txt", text.encode(stored), encoding=stored[:6]) == ([text], [])
 
 
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff"), min_size=1))

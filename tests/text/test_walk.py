@@ -131,12 +131,12 @@ def test_a_pipe_called_gitignore_is_not_waited_for(tmp_path):
     assert read(tmp_path) == (["a"], [])
 
 
-def test_a_later_glob_overrules_an_earlier_one_and_a_bad_one_is_named(tmp_path):
+def test_a_later_glob_overrules_an_earlier_one_and_a_bad_one_is_named(tmp_path, caplog):
     tree(tmp_path, "src/a", "src/gen/b", "c")
     assert read(tmp_path, include=("./src/", "!src/gen"))[0] == ["src/a"]
     assert read(tmp_path / "c", tmp_path / "src/a", exclude=("c",))[0] == ["src/a"]
-    with pytest.raises(InputError, match="Bad --exclude"):
-        read(tmp_path, exclude=("[[:nothing:]]",))
+    assert read(tmp_path / "c", exclude=("[c",))[0] == ["c"]
+    assert "matches nothing" in caplog.text
 
 
 GENERATED = {

@@ -1,6 +1,7 @@
 """Runs that began under the first rules of reading, and whose corpus is named again."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -43,9 +44,17 @@ def test_a_corpus_that_is_now_refused():
     assert "would refuse the corpus" in finish("misread", "misread-corpus")
 
 
-def test_other_flags_and_changed_plain_text_are_still_refused():
+def test_a_pattern_may_be_why_plain_text_differs():
+    for path in write_files(Path("plain-corpus"), {".gitignore": "[[:lower:]].txt\n!a*"}).iterdir():
+        os.utime(path, (0, 0))
+    assert "reads the corpus differently" in finish("plain", "plain-corpus")
+
+
+def test_other_flags_other_paths_and_changed_plain_text_are_still_refused():
     flags = ("--out", "misread", "--exclude", "*.json")
     assert "a change in the text" in refusal("train", "misread-corpus", *flags)
+    Path("misread-corpus").rename("another")
+    assert "a change in the text" in refusal("train", "another", "--out", "misread")
     write_files(Path("plain-corpus"), {"c.txt": "More words"})
     assert "a change in the text" in refusal("train", "plain-corpus", "--out", "plain")
 

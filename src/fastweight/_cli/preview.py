@@ -57,7 +57,12 @@ def _show_documents(parts: "list[CorpusPart]") -> None:
     for part in parts:
         for source in part.sources:
             for document in read_source(source, part.options, part.skip_log):
-                show_json({"path": document.name, "text": "".join(document.pieces())})
+                line: dict[str, object] = {
+                    "path": document.name,
+                    "text": "".join(document.pieces()),
+                }
+                is_validation = document.is_validation or part.is_validation
+                show_json(line | {"validation": True} if is_validation else line)
         part.close(is_empty=not part.skip_log.kept.count)
         part.skip_log.tell_left_out()
 

@@ -14,7 +14,13 @@ from collections.abc import Iterator
 from typing import IO, NamedTuple
 
 from fastweight._errors import InputError
-from fastweight._text.compression import CHUNK_BYTES, ChunkFile, check_expansion, chunks_of
+from fastweight._text.compression import (
+    CHUNK_BYTES,
+    ChunkFile,
+    allowed_bytes,
+    check_expansion,
+    chunks_of,
+)
 from fastweight._text.dataset_splits import apply_splits
 from fastweight._text.selection import Selection, rule_against_folder
 from fastweight._text.skip_log import UnreadableError
@@ -22,6 +28,7 @@ from fastweight._text.source import Source
 from fastweight._text.source_file import IN_MEMORY_BYTES, SourceFile
 
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".tbz2", ".txz", ".tzst")
+MAX_PATH_CHARS = 1024
 ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, ValueError)
 
 
@@ -130,6 +137,8 @@ def _choose(archive: SourceFile, entries: list[_Entry]) -> dict[int, Source]:
     """The entries to read, by their number. Of two with one name the later counts, as in tar."""
     outer, skip_log, selection = archive.source, archive.skip_log, Selection(archive.options)
     paths = ["/".join(x for x in entry.name.split("/") if x not in ("", ".")) for entry in entries]
+    if any(len(path) > MAX_PATH_CHARS for path in paths):
+        raise UnreadableError(f"an archive with a path of over {MAX_PATH_CHARS:,} characters")
     numbers = {path: number for number, path in enumerate(paths)}
     names: dict[str, set[str]] = defaultdict(set)
     for path in numbers:
@@ -160,8 +169,11 @@ def _choose(archive: SourceFile, entries: list[_Entry]) -> dict[int, Source]:
                 as_text=selection.as_text.match(path),
             )
     files = apply_splits(files, archive.options, skip_log)
-    check_expansion(sum(source.size for source in files.values()), outer.size, outer.path)
-    return {numbers[path]: source for path, source in files.items()}
+    total = sum(source.size for source in files.values())
+    check_expansion(total, outer.size, outer.path)
+    # Members that are compressed themselves share what the archive may expand to.
+    expansion = allowed_bytes(outer.size) / max(total, 1)
+    return {numbers[path]: x._replace(max_expansion=expansion) for path, x in files.items()}
 
 
 def _steps(path: str) -> Iterator[tuple[str, str]]:

@@ -47,12 +47,20 @@ def decompressed(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
         raise UnreadableError(f"damaged {magic.lastgroup} data ({error})") from error
 
 
+def allowed_bytes(packed_bytes: int) -> int:
+    return max(EXPANSION_ALLOWED_BYTES, MAX_EXPANSION * packed_bytes)
+
+
 def check_expansion(unpacked_bytes: int, packed_bytes: int, name: str) -> None:
-    if unpacked_bytes > max(EXPANSION_ALLOWED_BYTES, MAX_EXPANSION * packed_bytes):
-        raise InputError(
-            f"{printable(name)} expands more than {MAX_EXPANSION} times, which real text "
-            "does not. Decompress it yourself if it is what you want, or --exclude it."
-        )
+    if unpacked_bytes > allowed_bytes(packed_bytes):
+        raise expands_too_much(name)
+
+
+def expands_too_much(name: str) -> InputError:
+    return InputError(
+        f"{printable(name)} expands more than {MAX_EXPANSION} times, which real text "
+        "does not. Decompress it yourself if it is what you want, or --exclude it."
+    )
 
 
 def chunks_of(file: Any) -> Iterator[bytes]:

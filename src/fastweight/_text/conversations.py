@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-_ROLE_KEYS = ("role", "from", "speaker")
+_ROLE_KEYS = ("role", "from", "speaker", "sender")
 _CONTENT_KEYS = ("content", "value", "text", "parts", "message", "utterance")
 _THOUGHT_KEYS = ("reasoning_content", "thinking")
 
@@ -39,4 +39,4 @@ def _content(value: Any) -> str:
         if not isinstance(arguments, str):
             arguments = json.dumps(arguments, ensure_ascii=False, default=str)
         parts.append(f"{value['name']}({arguments})")
-    return "\n".join(filter(None, parts))
+    return "\n".join(filter(None, dict.fromkeys(parts)))  # Some exports have it under two keys.

@@ -8,7 +8,7 @@ from fastweight._errors import InputError
 from fastweight._text.documents import EMPTY
 from fastweight._text.inventory import PLAIN_TEXT
 from fastweight._text.read_options import TRAIN, VALIDATION, ReadOptions
-from fastweight._text.selection import BY_EXCLUDE, BY_INCLUDE, OF_TOOLS
+from fastweight._text.selection import BY_EXCLUDE, BY_GITIGNORE, BY_INCLUDE, OF_TOOLS
 from fastweight._text.skip_log import SkipLog, Skipped
 from fastweight._text.source import DATA_SUFFIXES, Source, format_suffix
 from fastweight._text.walk import find_sources
@@ -40,14 +40,16 @@ class CorpusPart:
         rules = self.skip_log.describe_left_out()
         return [*lines, f"Left out: {rules}."] if rules else lines
 
-    def is_plain(self) -> bool:
-        """Whether all that was read is text that every release has read the same way."""
-        kinds = {(False, PLAIN_TEXT, "", "utf-8")}
-        return (
-            set(self.skip_log.inventory) <= kinds
-            and set(self.skip_log.left_out) <= {BY_EXCLUDE, BY_INCLUDE, OF_TOOLS, EMPTY}
-            and not any(format_suffix(source.path) in DATA_SUFFIXES for source in self.sources)
+    def has_surely_changed(self, since_ns: int) -> bool:
+        """Whether a text other than that read at `since_ns` cannot be down to other rules."""
+        is_plain = set(self.skip_log.inventory) <= {(False, PLAIN_TEXT, "", "utf-8")} and not any(
+            format_suffix(source.path) in DATA_SUFFIXES for source in self.sources
         )
+        rules = set(self.skip_log.left_out) - {EMPTY}
+        if any(source.times and source.times[0] > since_ns for source in self.sources):
+            # Only rare patterns match other files than they did.
+            return is_plain and rules <= {BY_EXCLUDE, BY_INCLUDE, BY_GITIGNORE, OF_TOOLS}
+        return is_plain and not (rules or self.options.include or self.options.exclude)
 
 
 def find_corpus(

@@ -59,7 +59,8 @@ def open_data_file(file: SourceFile) -> DataFile | None:
         return _read_as_text(file)
     chosen = _choose_fields(file, opened.records, opened.wanted, opened.is_from_one_object)
     if chosen and opened.array:
-        file.notice("wrapped arrays", f"Reading the items of {opened.array!r} in {file.name}.")
+        array = fields.list_fields([opened.array])
+        file.notice("wrapped arrays", f"Reading the items of {array} in {file.name}.")
     return chosen
 
 
@@ -98,7 +99,12 @@ def _choose_fields(
 
     chosen = _find_wanted(samples, good, wanted) if wanted else fields.guess_fields(samples)
     has_prose = bool(fields.prose_fields(samples))
-    if chosen and (wanted or has_prose or not may_be_settings or fields.is_usual(chosen[0])):
+    if may_be_settings and chosen and not wanted and not fields.is_known(samples, chosen):
+        is_small = not file.source.is_named and file.source.size <= SETTINGS_FILE_BYTES
+        is_minor = 2 * fields.size(samples, chosen) < sum(record.size for record in sample)
+        if not has_prose or (is_small and is_minor and fields.is_slight(samples[chosen[0]])):
+            return _read_as_text(file)
+    if chosen:
         present = tuple(path for path in chosen if wanted or path in samples)
         if not wanted:
             _report_guess(file, samples, present)
@@ -140,12 +146,15 @@ def _resumed(
 
 
 def _find_wanted(samples: Samples, values: list[object], wanted: tuple[str, ...]) -> Fields | None:
-    """Beside text, a field may hold numbers, or be empty in the first records."""
+    """A field may be inside messages. Beside text, it may be a number, or empty at first."""
     if found := fields.find_fields(samples, wanted):
         return found
+    paths = (tuple(name.split(".")) for name in wanted)
+    inner: Samples = {x: [] for x in paths if any(fields.text_of(value, (x,)) for value in values)}
+    if not any(fields.find_field(inner | samples, name) is not None for name in wanted):
+        return None
     keys: Samples = {(key,): [] for value in values if isinstance(value, dict) for key in value}
-    has_text = any(fields.find_field(samples, name) is not None for name in wanted)
-    return fields.find_fields(keys | samples, wanted) if has_text else None
+    return fields.find_fields(keys | inner | samples, wanted)
 
 
 def _report_guess(file: SourceFile, samples: Samples, chosen: Fields) -> None:
@@ -155,6 +164,12 @@ def _report_guess(file: SourceFile, samples: Samples, chosen: Fields) -> None:
             "unread fields",
             f"Reading field {names} of {file.name}, though {fields.list_fields([longer])} holds "
             "more text. To choose, give --text-field, once or several times.",
+        )
+    elif (text := fields.find_field(samples, "text")) and text not in chosen:
+        file.doubt(
+            "unread fields",
+            f"Reading field {names} of {file.name}, since 'text' holds far less. To choose, give "
+            "--text-field, once or several times.",
         )
     elif names and (len(samples) > len(chosen) or not all(map(fields.is_usual, chosen))):
         noun = "field" if len(chosen) == 1 else "fields"
@@ -166,6 +181,8 @@ def _no_field(file: SourceFile, samples: Samples, wanted: tuple[str, ...]) -> Ex
     problem = f"has no field {missing[0]!r}" if missing else "has no one obvious text field"
     problem += f" (candidates: {fields.list_fields(samples) or 'none that hold text'})"
     cure = "choose one with --text-field" if samples else "to read it whole, give --as-text"
+    if not samples and file.suffix in COLUMNAR_FORMATS:
+        cure = "save the text in a column of strings"
     if not wanted and 1 < len(prose := fields.prose_fields(samples)) <= 4:
         flags = " ".join(f"--text-field {shlex.quote('.'.join(path))}" for path in prose)
         cure += f", or join them: {flags}"
@@ -180,6 +197,6 @@ def _read_as_text(file: SourceFile) -> DataFile | None:
         file.doubt(
             "data files read as text",
             f"Reading {file.name} as plain text, since no field of it holds the text. "
-            "Name one with --text-field, or --exclude the file.",
+            "If it has a list of records, name a field with --text-field; or --exclude the file.",
         )
     return None

@@ -16,7 +16,11 @@ _WORDS = {
 _SPLIT_WORD = re.compile(
     "(?<![a-z])(?:{})(?![a-z])".format("|".join(f"(?P<{k}>{v})" for k, v in _WORDS.items()))
 )
-_SUFFIXES = DATA_SUFFIXES | {".txt", ".text", ".raw", ".tokens", ""}
+_TEXT_SUFFIXES = (
+    "txt text raw tokens md rst xml html htm pdf docx epub eml conll conllu"
+    " src tgt trg source target ar de en es fr hi it ja ko nl pt ro ru vi zh"  # Of translations.
+)
+_SUFFIXES = DATA_SUFFIXES | {"", *(f".{suffix}" for suffix in _TEXT_SUFFIXES.split())}
 _ABOUT_THE_DATA = re.compile(r"(^|/)(readme|licen[cs]e|citation|\.)[^/]*$", re.IGNORECASE)
 
 
@@ -26,46 +30,65 @@ class _Mention(NamedTuple):
     """What stands before the word. Splits of one data set share it."""
 
 
-def split_named_in(relative: str) -> _Mention | None:
-    """The file's own name decides, or else the nearest folder that names one split."""
-    path = relative.lower()
-    stop = len(path)
-    if not _SPLIT_WORD.search(path) or format_suffix(path) not in _SUFFIXES:
-        return None
-    while stop > 0:
-        start = path.rfind("/", 0, stop) + 1
-        words = list(_SPLIT_WORD.finditer(path, start, stop))
-        if len({word.lastgroup for word in words}) == 1:
-            return _Mention(str(words[0].lastgroup), path[: words[0].start()])
-        stop = start - 1
-    return None
+def split_called(word: str) -> str | None:
+    return match.lastgroup if (match := _SPLIT_WORD.fullmatch(word.lower())) else None
+
+
+def rule_for_split(split: str | None) -> str:
+    return f"in a data set's {split} split" if split else "beside a data set's splits"
+
+
+def split_named_in(relative: str) -> str | None:
+    mentions = _mentions(relative)
+    return mentions[-1].split if mentions else None
+
+
+def _mentions(relative: str) -> list[_Mention]:
+    """One for each part of the path that names a single split, from the outermost on."""
+    path, mentions = relative.lower(), []
+    if _SPLIT_WORD.search(path) and format_suffix(path) in _SUFFIXES:
+        for part in re.finditer("[^/]+", path):
+            words = list(_SPLIT_WORD.finditer(path, *part.span()))
+            if len({word.lastgroup for word in words}) == 1:
+                mentions.append(_Mention(str(words[0].lastgroup), path[: words[0].start()]))
+    return mentions
 
 
 def apply_splits(
     files: Mapping[str, Source], options: ReadOptions, skip_log: SkipLog
 ) -> dict[str, Source]:
     """Those to read of one folder's or archive's files, which are given by their paths in it."""
-    if options.splits is None or not (splits := _find_splits(files)):
+    if options.splits is None or not (splits := _find_splits(files, skip_log)):
         return dict(files)
     kept = {}
     for relative, source in files.items():
         if (split := splits.get(relative)) in options.splits:
             kept[relative] = source._replace(is_validation=split == VALIDATION)
         else:
-            rule = f"in a data set's {split} split" if split else "beside a data set's splits"
-            skip_log.leave_out(rule, source.path)
+            skip_log.leave_out(rule_for_split(split), source.path)
     return kept
 
 
-def _find_splits(files: Mapping[str, Source]) -> dict[str, str]:
+def _find_splits(files: Mapping[str, Source], skip_log: SkipLog) -> dict[str, str]:
     """The split of each file that has one. Empty unless the files make a data set."""
     sizes = {path: file.size for path, file in files.items() if not _ABOUT_THE_DATA.search(path)}
-    mentions = {path: mention for path in sizes if (mention := split_named_in(path))}
-    trained = {prefix for split, prefix in mentions.values() if split == TRAIN}
-    held_out = {prefix for split, prefix in mentions.values() if split != TRAIN}
-    if trained & held_out:
-        # A project's few test fixtures do not make it a data set.
-        is_data_set = 2 * sum(sizes[path] for path in mentions) > sum(sizes.values())
-    else:
-        is_data_set = not held_out and len(mentions) == len(sizes)
-    return {path: mention.split for path, mention in mentions.items()} if is_data_set else {}
+    mentions = {path: found for path in sizes if (found := _mentions(path))}
+    every = {mention for found in mentions.values() for mention in found}
+    trained = {prefix for split, prefix in every if split == TRAIN}
+    forks = trained & {prefix for split, prefix in every if split != TRAIN}
+    # Where the splits part decides: "train/blood-test.txt" trains, "training/test.txt" may not.
+    splits = {
+        path: next((each for each in found if each.prefix in forks), found[-1]).split
+        for path, found in mentions.items()
+    }
+    # A project's few test fixtures do not make it a data set.
+    if 2 * sum(sizes[path] for path in mentions) <= sum(sizes.values()):
+        return {}
+    held_out = [path for path, split in splits.items() if split != TRAIN]
+    if trained and held_out and not forks:
+        skip_log.doubt(
+            "unclear splits",
+            f"{files[held_out[0]].path} may be a {splits[held_out[0]]} split, but is trained on, "
+            "since no train split is named like it. To keep it out, give --exclude or --val.",
+        )
+    return splits if forks or (not held_out and len(splits) == len(sizes)) else {}

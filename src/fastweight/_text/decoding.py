@@ -52,12 +52,20 @@ def _has_many_nuls(sample: bytes) -> bool:
     return len(sample) - len(as_utf8) > 1 + len(sample) // 10
 
 
+def _is_mostly_utf8(data: bytes) -> bool:
+    """Other encodings seldom form its sequences. To chardet, one bad byte rules it out."""
+    text = data.decode(errors="replace")
+    return len(text) - len(text.encode("ascii", "ignore")) >= 2 * text.count("\ufffd")
+
+
 def _decode_bytes(chunks: Iterator[bytes], given: str | None, findings: Findings) -> Iterator[str]:
     head = next(chunks, b"")
     given = given and codecs.lookup(given).name
     is_marked = head.startswith(_MARKS)
-    if is_marked or given in _WIDE:  # A mark beats --encoding, and "utf-16" names no byte order.
+    if is_marked:
         given = None
+    elif given in _WIDE:  # Python's decoders insist on a mark.
+        given += "-be" if head[::2].count(0) > head[1::2].count(0) else "-le"
     findings.encoding = given or "utf-8"
     if _has_many_nuls(sample := head[:HEAD_BYTES]) and not findings.encoding.startswith(_WIDE):
         found = _detect(sample)
@@ -65,7 +73,7 @@ def _decode_bytes(chunks: Iterator[bytes], given: str | None, findings: Findings
             findings.encoding, findings.is_guess = found, not is_marked
 
     decoder = codecs.getincrementaldecoder(findings.encoding)()
-    # The first line that is not ASCII settles the encoding, however late it comes.
+    # The first chunk that is not ASCII settles the encoding, however late it comes.
     is_settled = bool(given) or findings.encoding != "utf-8" or head.startswith(codecs.BOM_UTF8)
     line = 1
     for chunk in itertools.chain([head], chunks, [b""]):
@@ -77,7 +85,7 @@ def _decode_bytes(chunks: Iterator[bytes], given: str | None, findings: Findings
                 raise UnreadableError(f"not valid {given}") from error
             data = pending + chunk
             decoder.setstate((b"", flags))
-            if not is_settled and data[: data.rfind(b"\n", 0, error.start) + 1].isascii():
+            if not is_settled and not _is_mostly_utf8(data):
                 findings.encoding = _detect(data[max(error.start - HEAD_BYTES, 0) :])
                 findings.is_guess = not is_marked
                 decoder = codecs.getincrementaldecoder(findings.encoding)()

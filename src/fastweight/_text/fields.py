@@ -1,6 +1,8 @@
 """Finds the fields of a record that hold its text, and joins them."""
 
+import contextlib
 import functools
+import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,15 +16,12 @@ Samples = dict[FieldPath, list[str]]
 """The texts in some records, by field. A record that is itself text has the path ()."""
 
 USUAL_NAMES = frozenset({"text", "content", "contents", "body", "document", "message", "code"})
-CONVERSATION_NAMES = ("messages", "conversations", "conversation", "dialogue", "dialog", "chat")
-# The first and the last of each must be there.
-_EXCHANGES = (
-    ("instruction", "input", "output"),
-    ("instruction", "context", "input", "response"),
-    ("prompt", "completion"),
-    ("prompt", "response"),
-    ("input", "output"),
-)
+CONVERSATION_NAMES = (
+    "messages", "conversations", "conversation", "dialogue", "dialog", "chat", "chat_messages",
+)  # fmt: skip
+_QUESTIONS = ("instruction", "prompt", "input")
+_ANSWERS = ("output", "response", "completion", "chosen")
+_EXCHANGE = ("system", "history", "instruction", "prompt", "context", "input", *_ANSWERS)
 _SYSTEM = ("system",)
 _ID = re.compile(r"(.*_)?(u?u?id|guid|hash|sha\d*)")
 _LABEL = re.compile(r"(.*_)?(title|headline|subject|name|author|date|category|tags|source|url)")
@@ -47,7 +46,9 @@ def sample_fields(values: Iterable[Any]) -> Samples:
 
 def _texts(value: Any, path: FieldPath, depth: int) -> Iterator[tuple[FieldPath, str]]:
     if isinstance(value, str):
-        yield path, value
+        yield path, _as_text(value) or value
+    elif isinstance(value, int | float) and path == ("output",):
+        yield path, str(value)
     elif isinstance(value, dict) and depth < _MAX_DEPTH:
         for key, item in value.items():
             yield from _texts(item, (*path, key), depth + 1)
@@ -71,18 +72,34 @@ def find_fields(samples: Samples, names: Sequence[str]) -> Fields | None:
 
 def guess_fields(samples: Samples) -> Fields | None:
     """The obvious choice, if there is one."""
+    samples = _without_rejected(samples)
     text = find_field(samples, "text")
-    if text is not None and not (_is_slight(samples[text]) and longer_field(samples, (text,), 3)):
+    on_top: Samples = {path: texts for path, texts in samples.items() if len(path) == 1}
+    if text is not None and not (is_slight(samples[text]) and longer_field(on_top, (text,), 3)):
         return (text,)
-    for name in CONVERSATION_NAMES:
+    for name in (*CONVERSATION_NAMES, "chosen"):
         if (path := find_field(samples, name)) and isinstance(samples[path][0], Conversation):
-            return (_SYSTEM, path)
-    for names in _EXCHANGES:
-        if find_fields(samples, (names[0], names[-1])):
-            paths = tuple(find_field(samples, name) or (name,) for name in ("system", *names))
-            if longer_field(samples, paths) is None:
-                return paths
+            has_reply = any(len(each) > 1 and each[0] == "chosen" for each in samples)
+            if name != "chosen" or not _is_reply_to_prompt(samples, path):
+                return (_SYSTEM, path, ("chosen",)) if has_reply else (_SYSTEM, path)
+    if all(any(find_field(samples, x) for x in names) for names in (_QUESTIONS, _ANSWERS)):
+        # All the names, since later records may use another one.
+        paths = tuple(find_field(samples, name) or (name,) for name in _EXCHANGE)
+        if longer_field(samples, paths) is None:
+            return paths
     return _guess_one({path: texts for path, texts in samples.items() if path != text})
+
+
+def _without_rejected(samples: Samples) -> Samples:
+    """Preference data has a good answer and a bad one."""
+    if not any(path[:1] == ("chosen",) for path in samples):
+        return samples
+    return {path: texts for path, texts in samples.items() if path[:1] != ("rejected",)}
+
+
+def _is_reply_to_prompt(samples: Samples, path: FieldPath) -> bool:
+    prompt = find_field(samples, "prompt")
+    return prompt is not None and samples[prompt][0] not in samples[path][0]
 
 
 def _guess_one(samples: Samples) -> Fields | None:
@@ -107,7 +124,8 @@ def _guess_one(samples: Samples) -> Fields | None:
 
 def longer_field(samples: Samples, chosen: Fields, times: int = 1) -> FieldPath | None:
     """A field of prose that holds more than the chosen ones together."""
-    others = [path for path in prose_fields(samples) if not _is_constant(samples[path])]
+    others = [x for x in prose_fields(_without_rejected(samples)) if not _is_constant(samples[x])]
+    others = [path for path in others if path[:1] not in chosen]
     longest = max(others, key=lambda path: size(samples, [path]), default=None)
     is_longer = longest is not None and size(samples, [longest]) > times * size(samples, chosen)
     return longest if is_longer else None
@@ -119,6 +137,12 @@ def prose_fields(samples: Samples) -> list[FieldPath]:
 
 def size(samples: Samples, paths: Iterable[FieldPath]) -> int:
     return sum(len(text) for path in paths for text in samples.get(path, ()))
+
+
+def is_known(samples: Samples, chosen: Fields) -> bool:
+    """Whether the fields are those of a well-known kind of record, not merely the longest."""
+    are_chats = any(isinstance(text, Conversation) for x in chosen for text in samples.get(x, ()))
+    return are_chats or len(chosen) > 1 or any(map(is_usual, chosen))
 
 
 def is_usual(path: FieldPath) -> bool:
@@ -142,7 +166,7 @@ def _is_constant(texts: list[str]) -> bool:
     return len(texts) > 2 and len(set(texts)) == 1
 
 
-def _is_slight(texts: list[str]) -> bool:
+def is_slight(texts: list[str]) -> bool:
     return _is_constant(texts) or sum(map(len, texts)) < _TITLE_CHARS * len(texts)
 
 
@@ -150,19 +174,28 @@ def text_of(value: Any, fields: Fields) -> str | None:
     """The chosen fields of a record, with a blank line between two. None if it has none of them."""
     if len(fields) == 1:
         return _as_text(_get(value, fields[0]))
-    parts = {}
-    for path in fields:
-        part = _get(value, path)
-        # A table would have given this number as text.
-        parts[path] = str(part) if isinstance(part, int | float) else _as_text(part)
-    if all(part is None for path, part in parts.items() if path != _SYSTEM):
+    parts = {path: _as_part(part) for path in fields if (part := _get(value, path)) is not None}
+    if not parts.keys() - {_SYSTEM}:
+        return None
+    has_answer = any(fold(path[-1]) in _ANSWERS for path in parts)
+    if not has_answer and tuple(fold(path[-1]) for path in fields) == _EXCHANGE:
         return None
     if parts.get(_SYSTEM) and any(isinstance(part, Conversation) for part in parts.values()):
         parts[_SYSTEM] = f"system: {parts[_SYSTEM]}"
     return "\n\n".join(filter(None, parts.values()))
 
 
+def _as_part(value: Any) -> str:
+    """Beside other fields, anything is text, as it would be in a table."""
+    if (text := _as_text(value)) is not None:
+        return text
+    return as_conversation([value]) or json.dumps(value, ensure_ascii=False, default=str)
+
+
 def _as_text(value: Any) -> str | None:
+    if isinstance(value, str) and value.startswith('[{"'):  # Tables hold messages as JSON.
+        with contextlib.suppress(ValueError, RecursionError):
+            return as_conversation(json.loads(value)) or value
     if not isinstance(value, list):
         return value if isinstance(value, str) else None
     if (conversation := as_conversation(value)) is not None:
@@ -179,9 +212,14 @@ def _get(value: Any, path: FieldPath) -> Any:
         if not isinstance(value, dict):
             return None
         if key not in value:
-            key = next((other for other in value if fold(other) == fold(key)), key)
+            key = _respelt(key, tuple(value))
         value = value.get(key)
     return value
+
+
+@functools.lru_cache(4096)
+def _respelt(key: str, keys: tuple[str, ...]) -> str:
+    return next((other for other in keys if fold(other) == fold(key)), key)
 
 
 def list_fields(fields: Iterable[FieldPath]) -> str:

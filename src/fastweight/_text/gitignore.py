@@ -11,7 +11,7 @@ from typing import NamedTuple
 from dulwich.ignore import Pattern, read_ignore_patterns
 from dulwich.wildmatch import MalformedPattern
 
-from fastweight._errors import InputError
+from fastweight._progress import log
 
 _KEEPS_THE_FOLDER = re.compile(rb"!/?(\.git|\.keep|readme)", re.IGNORECASE)
 
@@ -77,10 +77,12 @@ class Globs:
 
     def __init__(self, globs: Sequence[str], flag: str) -> None:
         self.are_given = bool(globs)
-        try:
-            self._patterns = [Pattern(os.fsencode(glob.removeprefix("./"))) for glob in globs]
-        except MalformedPattern as error:
-            raise InputError(f"Bad {flag} ({error}). Write it like '*.py'.") from error
+        self._patterns = []
+        for glob in globs:
+            try:
+                self._patterns.append(Pattern(os.fsencode(glob.removeprefix("./"))))
+            except MalformedPattern:
+                log.warning("%s %r is malformed, so it matches nothing.", flag, glob)
 
     def match(self, relative: str) -> bool:
         if not self.are_given:

@@ -7,7 +7,7 @@ from fastweight._text.generated import GENERATED, has_generated_name
 from fastweight._text.gitignore import Globs, Rules, is_ignored
 from fastweight._text.read_options import ReadOptions
 
-BY_EXCLUDE, BY_INCLUDE = "by --exclude", "by --include"
+BY_EXCLUDE, BY_INCLUDE, BY_GITIGNORE = "by --exclude", "by --include", "by .gitignore"
 OF_TOOLS = "belonging to version control or other tools"
 
 _TOOL_NAMES = frozenset({
@@ -38,7 +38,7 @@ class Selection:
         if name in _TOOL_NAMES:
             return OF_TOOLS
         if is_ignored(relative, rules):
-            return "by .gitignore"
+            return BY_GITIGNORE
         if self.exclude.match(relative):
             return BY_EXCLUDE
         if relative.endswith("/"):

@@ -26,6 +26,8 @@ class Source(NamedTuple):
     """Whether it is in the validation split of a data set."""
     stored_chunks: Callable[[], Iterator[bytes]] | None = None
     """Reads a member of an archive."""
+    max_expansion: float | None = None
+    """How many times its size a member may unpack to."""
 
 
 def format_suffix(path: str) -> str:

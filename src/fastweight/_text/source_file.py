@@ -9,7 +9,13 @@ from collections.abc import Generator, Iterator
 from typing import IO
 
 from fastweight._errors import InputError
-from fastweight._text.compression import CHUNK_BYTES, SUFFIXES, chunks_of, decompressed
+from fastweight._text.compression import (
+    CHUNK_BYTES,
+    SUFFIXES,
+    chunks_of,
+    decompressed,
+    expands_too_much,
+)
 from fastweight._text.decoding import Findings, decode
 from fastweight._text.read_options import ReadOptions
 from fastweight._text.skip_log import SkipLog
@@ -49,9 +55,13 @@ class SourceFile:
             self.skip_log.doubt(topic, message)
 
     def chunks(self) -> Iterator[bytes]:
-        for number, chunk in enumerate(decompressed(self._stored_chunks(), self.source.path)):
-            if number == 0:
+        source, size = self.source, 0
+        for chunk in decompressed(self._stored_chunks(), source.path):
+            if not size:
                 self._refuse_lfs_pointer(chunk)
+            size += len(chunk)
+            if source.max_expansion and size > source.max_expansion * source.size + 1:
+                raise expands_too_much(source.path)
             yield chunk
 
     def text(self) -> Generator[str, None, None]:

@@ -34,7 +34,7 @@ def find_sources(
 def _warn_of_named_splits(sources: list[Source], skip_log: SkipLog) -> None:
     """A shell's `data/*` names every split."""
     names = (os.path.basename(source.path) for source in sources if source.is_named)
-    splits = {mention.split: name for name in names if (mention := split_named_in(name))}
+    splits = {split: name for name in names if (split := split_named_in(name))}
     for split, name in splits.items():
         if split != TRAIN and TRAIN in splits:
             skip_log.doubt(

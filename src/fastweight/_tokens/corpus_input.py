@@ -32,6 +32,14 @@ class CorpusInput:
     def summary(self) -> list[str]:
         return [line for part in self.parts for line in part.summary()]
 
+    def updated(self, summary: list[str]) -> list[str]:
+        """An earlier summary of the same files, around which other files may have come or gone."""
+        told = "".join(summary)
+        counts = (each for part in self.parts for each in part.skip_log.left_out.items())
+        if all(f" {count:,} {rule}" in told for rule, count in counts):
+            return summary
+        return [line for line in summary if line.startswith("Read")] + self.summary()
+
     def _read_part(
         self, part: CorpusPart, own: TextsBuilder, val: TextsBuilder, progress: Progress
     ) -> None:

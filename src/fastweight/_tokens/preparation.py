@@ -46,18 +46,18 @@ class Preparation(contextlib.ExitStack):
         self._stamp = take_stamp(sources, options, self._input.skipped)
         self._old = Manifest.read(folder) if (folder / MANIFEST).exists() else None
 
-    def reuse(self, *, frozen: bool = False, has_same_flags: bool = True) -> TokenCache | None:
+    def reuse(self, *, frozen: bool = False, is_same_request: bool = True) -> TokenCache | None:
         """The cache in the folder, if up to date. With `frozen`, one that differs is refused."""
         if (old := self._old) is None:
             return None
         cache, changes = _open_if_whole(self._folder, old), _changed_settings(old, self._request)
         if cache and is_stamped(self._folder, old, self._stamp):
             if not changes:
-                _tell(old.summary)
+                _tell(self._input.updated(old.summary))
                 return cache
             if frozen:
                 raise _refusal(changes)
-        is_older = old.reading < READING_VERSION and frozen and has_same_flags and not changes
+        is_older = old.reading < READING_VERSION and frozen and is_same_request and not changes
         if cache and is_older and (difference := self._may_be_read_differently(old)):
             log.warning(
                 "An earlier fastweight read this run's text, and %s. The run goes on from its "
@@ -84,9 +84,11 @@ class Preparation(contextlib.ExitStack):
                 return None
         except InputError as error:
             return f"this one would refuse the corpus ({str(error).rstrip('.')})"
-        is_plain = all(part.is_plain() for part in self._input.parts)
-        is_plain = is_plain and not old.skipped and not self._input.skipped
-        return None if is_plain else "this one reads the corpus differently"
+        written = (self._folder / MANIFEST).stat().st_mtime_ns
+        has_changed = all(part.has_surely_changed(written) for part in self._input.parts)
+        if has_changed and not old.skipped and not self._input.skipped:
+            return None
+        return "this one reads the corpus differently"
 
     @property
     def training_bytes(self) -> int:

@@ -94,10 +94,6 @@ def open_corpus(
     plan = stored.plan
     architecture = recipe.architecture if plan is None else find_architecture(plan.arch)
     special_tokens = list(architecture.special_tokens)
-    has_same_flags = all(
-        (data.get(name) or None) == (stored.data.get(name) or None) for name in FLAGS
-    )
-    has_same_flags &= bool(data.get("val")) == bool(stored.data.get("val"))
     with Preparation(
         paths,
         run.data,
@@ -108,7 +104,8 @@ def open_corpus(
         reading=READING_VERSION if plan is None else data.get("reading", 1),
     ) as preparation:
         try:
-            cache = preparation.reuse(frozen=plan is not None, has_same_flags=has_same_flags)
+            is_same = _is_same_request(data, stored.data)
+            cache = preparation.reuse(frozen=plan is not None, is_same_request=is_same)
         except ChangedTextError as error:
             raise InputError(f"{error}{_way_to_fine_tune(run, paths, data)}") from None
         if cache is None:
@@ -123,6 +120,18 @@ def open_corpus(
             f"Keeping {limit:,} tokens from across the corpus, {reason}. To keep them all, {cure}."
         )
     return cache, _record(run, stored, data, cache)
+
+
+def _is_same_request(data: dict[str, Any], stored: dict[str, Any]) -> bool:
+    """The same flags and paths, though the corpus may have moved to another place."""
+    names, stored_names = (
+        {Path(x).name for x in each.get("corpus", ())} for each in (data, stored)
+    )
+    return (
+        stored_names in (names, set())  # Early runs do not record theirs.
+        and bool(data.get("val")) == bool(stored.get("val"))
+        and all((data.get(name) or None) == (stored.get(name) or None) for name in FLAGS)
+    )
 
 
 def _record(run: RunFolder, stored: RunFile, data: dict[str, Any], cache: TokenCache) -> RunFile:

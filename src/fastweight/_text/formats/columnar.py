@@ -10,7 +10,7 @@ from fastweight._text.skip_log import UnreadableError
 from fastweight._text.source_file import SourceFile
 
 COLUMNAR_FORMATS = {".parquet": "Parquet", ".arrow": "Arrow", ".feather": "Arrow"}
-_BATCH_ROWS = 256
+_BATCH_ROWS, _BATCH_BYTES = 256, 64 << 20
 
 
 def read_columnar(file: SourceFile) -> Iterator[Record]:
@@ -22,21 +22,33 @@ def read_columnar(file: SourceFile) -> Iterator[Record]:
             raise InputError(
                 f"Reading {file.name} needs pyarrow. Run: pip install 'fastweight[parquet]'"
             ) from error
-        number = unpacked = 0
+        read_batches = _parquet_batches if format == "Parquet" else _arrow_batches
+        unpacked = 0
         try:
-            for batch in (_parquet_batches if format == "Parquet" else _arrow_batches)(
-                stream, file
-            ):
-                unpacked += batch.nbytes
-                check_expansion(unpacked, file.source.size, file.name)
-                for start in range(0, len(batch), _BATCH_ROWS):
-                    for row in batch.slice(start, _BATCH_ROWS).to_pylist():
-                        number += 1
-                        yield Record(f"row {number}", row, batch.nbytes // len(batch))
+            for number, (row, size) in enumerate(_rows(read_batches(stream, file)), 1):
+                check_expansion(unpacked := unpacked + size, file.source.size, file.name)
+                yield Record(f"row {number}", row, size)
+        except InputError:
+            raise
         except MemoryError as error:
             raise UnreadableError(f"{format} data that does not fit in memory") from error
-        except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+        except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
             raise UnreadableError(f"damaged {format} file ({error})") from error
+
+
+def _rows(batches: Iterator[Any]) -> Iterator[tuple[dict[str, Any], int]]:
+    """Each with its size."""
+    import pyarrow
+
+    for batch in batches:
+        batch = batch.cast(pyarrow.schema(_readable_fields(batch.schema)))
+        size, step = batch.nbytes // max(len(batch), 1), _BATCH_ROWS
+        has_dictionary = any("dictionary<" in str(each) for each in batch.schema.types)
+        if has_dictionary:  # Each row may repeat all of it.
+            step = min(step, 1 + _BATCH_BYTES // max(batch.nbytes, 1))
+        for start in range(0, len(batch), step):
+            for row in batch.slice(start, step).to_pylist():
+                yield row, len(str(row)) if has_dictionary else size
 
 
 def _parquet_batches(stream: IO[bytes], file: SourceFile) -> Iterator[Any]:
@@ -45,7 +57,8 @@ def _parquet_batches(stream: IO[bytes], file: SourceFile) -> Iterator[Any]:
     table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
     groups = map(table.metadata.row_group, range(table.num_row_groups))
     check_expansion(sum(group.total_byte_size for group in groups), file.source.size, file.name)
-    yield from table.iter_batches(_BATCH_ROWS, columns=_readable_columns(table.schema_arrow))
+    columns = [field.name for field in _readable_fields(table.schema_arrow)]
+    yield from table.iter_batches(_BATCH_ROWS, columns=columns)
 
 
 def _arrow_batches(stream: IO[bytes], file: SourceFile) -> Iterator[Any]:
@@ -60,17 +73,25 @@ def _arrow_batches(stream: IO[bytes], file: SourceFile) -> Iterator[Any]:
     else:
         batches = reader = pyarrow.ipc.open_stream(stream)
     for batch in batches:
-        batch = batch.select(_readable_columns(reader.schema))
-        batch.validate(
-            full=True
-        )  # Arrow trusts the offsets in a file, and would crash on bad ones.
+        batch = batch.select([field.name for field in _readable_fields(reader.schema)])
+        batch.validate(full=True)  # Arrow trusts a file's offsets, and would crash on bad ones.
         yield batch
 
 
-def _readable_columns(schema: Any) -> list[str]:
-    """Those with text somewhere in them, and plain numbers, which may be joined to it."""
+def _readable_fields(fields: Any) -> list[Any]:
+    """Text, and plain numbers to join to it. Pictures are large, and not every date converts."""
     return [
-        column.name
-        for column in schema
-        if "string" in str(column.type) or str(column.type).startswith(("int", "uint", "double"))
+        field.with_type(_readable_type(field.type))
+        for field in fields
+        if "string" in str(field.type) or str(field.type).startswith(("int", "uint", "double"))
     ]
+
+
+def _readable_type(kind: Any) -> Any:
+    import pyarrow
+
+    if pyarrow.types.is_struct(kind):
+        return pyarrow.struct(_readable_fields(kind))
+    if pyarrow.types.is_list(kind):
+        return pyarrow.list_(kind.value_field.with_type(_readable_type(kind.value_type)))
+    return kind

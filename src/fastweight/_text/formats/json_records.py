@@ -1,6 +1,5 @@
 """Streams the records of JSON Lines and JSON arrays."""
 
-import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -12,12 +11,11 @@ from fastweight._text.skip_log import UnreadableError
 from fastweight._text.source_file import read_at_least
 
 MAX_NESTING = 200
-_TRAILER_CHARS = 4096
 _TOO_DEEP = f"JSON nested more than {MAX_NESTING} deep"
 
 # Exports often leave tabs and other control characters in strings unescaped.
 DECODER = json.JSONDecoder(strict=False)
-_BETWEEN_ITEMS = re.compile(r"[\s,]*")
+_BETWEEN_VALUES = re.compile(r"[\s,:]*")
 
 
 def first_object(head: str) -> dict[str, Any] | None:
@@ -27,6 +25,18 @@ def first_object(head: str) -> dict[str, Any] | None:
         return DECODER.decode(line) if line.startswith("{") else None
     except (ValueError, RecursionError):
         return None
+
+
+def decode_at(text: str, start: int) -> tuple[Any, int]:
+    """A value and its end. One that cannot be read is None, and ends with the text."""
+    try:
+        return DECODER.raw_decode(text, start)
+    except json.JSONDecodeError as error:
+        # The next line of JSON Lines can follow a first that is damaged.
+        next_line = text.find("\n{", start, error.pos + 1 if error.pos > start else None)
+        return None, len(text) if next_line < 0 else next_line
+    except (ValueError, RecursionError):
+        return None, len(text)
 
 
 def read_json_lines(pieces: Iterator[str], name: str) -> Iterator[Record]:
@@ -45,56 +55,79 @@ def read_json_lines(pieces: Iterator[str], name: str) -> Iterator[Record]:
         yield Record(f"line {number}", value, len(line), problem)
 
 
-def read_json_values(
-    pieces: Iterator[str], name: str, line: int = 1, is_wrapped: bool = False
-) -> Iterator[Record]:
-    """The items of an array, or else values that follow one another, however they are laid out.
-
-    The text starts at `line` of its file. That of a wrapped array goes on with its object's end.
-    """
-    text, start = "", 0
-    in_array = exhausted = False
-    while True:
-        stop = _BETWEEN_ITEMS.match(text, start).end()  # type: ignore[union-attr]
-        line += text.count("\n", start, stop)
-        start = stop
-        if text.startswith("]" if in_array else "[", start):
-            in_array = not in_array
-            start += 1
-            if is_wrapped and not in_array:
-                _check_rest(itertools.chain([text[start:]], pieces), line)
-                return
-            continue
-        if exhausted and start == len(text):
-            if in_array:
-                raise UnreadableError(f"line {line}: the JSON array is never closed")
-            return
-        try:
-            value, stop = DECODER.raw_decode(text, start)
-        except RecursionError as error:
-            raise UnreadableError(f"line {line}: {_TOO_DEEP}") from error
-        except ValueError as error:
-            if exhausted or not _wants_more(error):
-                reason = getattr(error, "msg", error)
-                raise UnreadableError(f"line {line}: invalid JSON ({reason})") from error
-            if len(text) - start > records.MAX_RECORD_CHARS:
-                raise record_too_large(name, f"line {line}") from error
-            # Doubling keeps the time linear for a record that spans many pieces.
-            more = read_at_least(pieces, max(1, len(text) - start))
-            text, start, exhausted = text[start:] + more, 0, not more
-            continue
-        if stop - start > records.MAX_RECORD_CHARS:
-            raise record_too_large(name, f"line {line}")
-        problem = _TOO_DEEP if _is_too_deep(value, text[start:stop]) else None
-        yield Record(f"line {line}", value, stop - start, problem)
-        line += text.count("\n", start, stop)
-        start = stop
+def read_json_values(pieces: Iterator[str], name: str) -> Iterator[Record]:
+    """The items of an array, or else values that follow one another, however they are laid out."""
+    scanner = JsonScanner(pieces, name)
+    while opening := scanner.peek():
+        yield from scanner.items() if opening == "[" else [scanner.value()]
 
 
-def _check_rest(rest: Iterator[str], line: int) -> None:
-    """A few fields after the array say how it was made. Any more would be a loss."""
-    if (size := sum(map(len, rest))) > _TRAILER_CHARS:
-        raise UnreadableError(f"line {line}: {size:,} more characters follow the array of records")
+class JsonScanner:
+    """Steps through JSON of any size, holding one value at a time."""
+
+    def __init__(self, pieces: Iterator[str], name: str) -> None:
+        self._pieces, self._name = pieces, name
+        self._text, self._start, self._line = "", 0, 1
+
+    def peek(self) -> str:
+        """The first character of what comes next, or "" at the end."""
+        while True:
+            self._advance(_BETWEEN_VALUES.match(self._text, self._start).end())  # type: ignore[union-attr]
+            if self._start < len(self._text) or not self._read_more():
+                return self._text[self._start : self._start + 1]
+
+    def items(self) -> Iterator[Record]:
+        """The values in the array or object that comes next."""
+        for _ in self.keys():
+            yield self.value()
+
+    def keys(self) -> Iterator[str]:
+        """Enters the array or object that comes next. The caller reads a value after each key."""
+        is_object = self.peek() == "{"
+        self._advance(self._start + 1)
+        while (following := self.peek()) != ("}" if is_object else "]"):
+            if not following:
+                kind = "object" if is_object else "array"
+                raise UnreadableError(f"line {self._line}: the JSON {kind} is never closed")
+            yield str(self.value().value) if is_object else ""
+        self._advance(self._start + 1)
+
+    def value(self) -> Record:
+        self.peek()
+        place = f"line {self._line}"
+        value, stop = self._decode(place)
+        if (size := stop - self._start) > records.MAX_RECORD_CHARS:
+            raise record_too_large(self._name, place)
+        problem = _TOO_DEEP if _is_too_deep(value, self._text[self._start : stop]) else None
+        self._advance(stop)
+        return Record(place, value, size, problem)
+
+    def _decode(self, place: str) -> tuple[Any, int]:
+        while True:
+            try:
+                value, stop = DECODER.raw_decode(self._text, self._start)
+            except RecursionError as error:
+                raise UnreadableError(f"{place}: {_TOO_DEEP}") from error
+            except ValueError as error:
+                if _wants_more(error) and len(self._text) - self._start > records.MAX_RECORD_CHARS:
+                    raise record_too_large(self._name, place) from error
+                if not (_wants_more(error) and self._read_more()):
+                    reason = getattr(error, "msg", error)
+                    raise UnreadableError(f"{place}: invalid JSON ({reason})") from error
+            else:
+                may_go_on = isinstance(value, int | float) and len(self._text) - stop < 3  # 1e-|5
+                if not (may_go_on and self._read_more()):
+                    return value, stop
+
+    def _read_more(self) -> bool:
+        # Doubling keeps the time linear for a record that spans many pieces.
+        if more := read_at_least(self._pieces, max(1, len(self._text) - self._start)):
+            self._text, self._start = self._text[self._start :] + more, 0
+        return bool(more)
+
+    def _advance(self, stop: int) -> None:
+        self._line += self._text.count("\n", self._start, stop)
+        self._start = stop
 
 
 def _wants_more(error: ValueError) -> bool:

@@ -17,8 +17,11 @@ from fastweight._text.skip_log import MissingExtraError, UnreadableError
 from fastweight._text.source_file import SourceFile
 
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
-# Writers escape a body's "From " unreliably, so a message starts only where a time follows it.
-_FROM_LINE = re.compile(rb"From \S.{0,300} \d?\d:\d\d\b.{0,60}\n")
+# Writers escape a body's "From " unreliably, so a message starts only where a date follows it.
+_FROM_LINE = re.compile(
+    rb"From (?=.* (Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec) )(?=.* \d{4}\b)"
+    rb"\S.{0,300} \d?\d:\d\d\b.{0,60}\n"
+)
 _HEADER = re.compile(rb"[!-9;-~]+:")
 _ESCAPED_FROM = re.compile(rb">+From ")
 _DAMAGE = (
@@ -86,6 +89,8 @@ def _record(place: str, data: bytes, file: SourceFile) -> Record:
         text = "\n".join(filter(str.strip, _bodies(message, file)))
     except RecursionError as error:
         raise UnreadableError("a message whose parts are nested too deep") from error
+    except (TypeError, ValueError) as error:  # `email` raises these on some malformed headers.
+        raise UnreadableError(f"a damaged message ({error})") from error
     except MissingExtraError as error:
         raise MissingExtraError(f"has only HTML, and {error}") from error
     if any(isinstance(defect, _DAMAGE) for part in message.walk() for defect in part.defects):
@@ -113,15 +118,23 @@ def _bodies(part: Message, file: SourceFile) -> Iterator[str]:
             for child in children:
                 yield from _bodies(child, file)
     elif kind in ("text/plain", "text/html"):
-        text = _decode_body(part)
+        text = _decode_body(part, file)
         yield html_to_text(text) if kind == "text/html" else text
     else:
         file.left_out["mail attachments"] += 1
 
 
-def _decode_body(part: Message) -> str:
+def _decode_body(part: Message, file: SourceFile) -> str:
     data: bytes = part.get_payload(decode=True)  # type: ignore[assignment]
     try:
         return data.decode(part.get_content_charset("ascii"))
     except (LookupError, ValueError):  # Mailers often name no character set, or the wrong one.
-        return "".join(decode(iter([data]), ReadOptions(raw=True), Findings()))
+        findings = Findings()
+        text = "".join(decode(iter([data]), ReadOptions(raw=True), findings))
+        if findings.is_guess or findings.replaced:
+            file.notice(
+                "guessed encodings",
+                f"A message in {file.name} does not fit the character set that it names, and is "
+                f"read as {findings.encoding}.",
+            )
+        return text

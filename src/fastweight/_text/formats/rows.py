@@ -1,12 +1,14 @@
 """Cuts the lines of a table into rows of cells."""
 
 import csv
+import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 ONE_COLUMN = "\ufffe"
 """The delimiter of a table that has none. It is not a character, so no text holds it."""
 _LINES_TO_BE_SURE = 100
+_NUMBER_OR_ID = re.compile(r'[^\s\d"]*\d\S*$')
 
 
 class Row(NamedTuple):
@@ -115,5 +117,8 @@ def _is_quoting(lines: list[str], cells: list[str], dialect: Dialect) -> bool:
 def _are_rows(lines: list[str], dialect: Dialect) -> bool:
     """Whether the lines are whole rows as they stand, and not the lines of one cell."""
     first, *others = (_split(line, dialect) for line in lines if line.strip())
-    whole = sum(len(cells) >= dialect.width and bool(cells[0].strip()) for cells in others)
-    return 1 < dialect.width <= len(first) and 2 * whole > len(others)
+    if not 1 < dialect.width <= len(first):
+        return False
+    starts_alike = _NUMBER_OR_ID.match if _NUMBER_OR_ID.match(first[0]) else str.strip
+    whole = sum(len(cells) >= dialect.width and bool(starts_alike(cells[0])) for cells in others)
+    return 2 * whole > len(others)

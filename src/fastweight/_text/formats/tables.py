@@ -1,14 +1,11 @@
 """Streams the rows of CSV and TSV files as records."""
 
-import contextlib
 import csv
 import itertools
-import json
 import re
 from collections.abc import Iterator
 
 from fastweight._text import records
-from fastweight._text.conversations import as_conversation
 from fastweight._text.formats.rows import filled, read_rows
 from fastweight._text.formats.table_layout import find_layout
 from fastweight._text.records import Record, record_too_large, split_lines
@@ -32,8 +29,13 @@ def read_table(pieces: Iterator[str], file: SourceFile) -> Iterator[Record]:
     if not layout.has_header:
         file.notice("tables with no header", f"{file.name} has no header, so every row is read.")
 
-    for line, cells, size, problem, _ in read_rows(itertools.chain(sample, lines), layout.dialect):
+    rows = read_rows(itertools.chain(sample, lines), layout.dialect)
+    for line, cells, size, problem, has_stray_quote in rows:
         place = f"line {line}"
+        if has_stray_quote or (not layout.dialect.is_quoted and '"' in "".join(cells)):
+            file.notice(
+                "stray quotes", f"Quotes in {file.name} are read as text, first at {place}."
+            )
         if size > records.MAX_RECORD_CHARS:
             raise record_too_large(file.name, place)
         if cells == header:  # Files that were joined end to end repeat it.
@@ -52,15 +54,7 @@ def read_table(pieces: Iterator[str], file: SourceFile) -> Iterator[Record]:
                     "cells of several lines",
                     f"Quotes join several lines of {file.name} into one row, first at {place}.",
                 )
-            yield Record(place, dict(zip(columns, map(_value, cells), strict=False)), size)
-
-
-def _value(cell: str) -> str:
-    """A table holds a conversation as JSON."""
-    if cell.startswith('[{"'):
-        with contextlib.suppress(ValueError, RecursionError):
-            return as_conversation(json.loads(cell)) or cell
-    return cell
+            yield Record(place, dict(zip(columns, cells, strict=False)), size)
 
 
 def _name_columns(header: list[str]) -> list[str]:
