@@ -103,6 +103,9 @@ def test_a_stray_byte_does_not_turn_utf8_into_another_encoding(read_file):
 def test_a_wide_encoding_that_is_named_needs_few_zeros(read_file, stored):
     text = "Достопримечательности\n" * 9
     assert read_file("a.txt", text.encode(stored), encoding=stored[:6]) == ([text], [])
+    assert read_file("a.txt", (text := "Это обычный русский текст.\n" * 9).encode(stored))[0] == [
+        text
+    ]
 
 
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff"), min_size=1))

@@ -12,6 +12,7 @@ from fastweight._text.skip_log import BinaryError, UnreadableError
 HEAD_BYTES = 8000  # As far as git looks for a NUL.
 
 _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+_HIGH_BYTES_OF_UTF16 = bytes(range(7))  # From Latin to Arabic.
 _WIDE = ("utf-16", "utf-32")
 
 
@@ -48,7 +49,7 @@ def _has_many_nuls(sample: bytes) -> bool:
     """A few are valid UTF-8. Many, or any among other bytes, mean UTF-16 or no text at all."""
     if b"\0" not in sample:
         return False
-    as_utf8 = sample.decode(errors="ignore").replace("\0", "").encode()
+    as_utf8 = sample.decode(errors="ignore").encode().translate(None, _HIGH_BYTES_OF_UTF16)
     return len(sample) - len(as_utf8) > 1 + len(sample) // 10
 
 

@@ -41,7 +41,8 @@ def _rows(batches: Iterator[Any]) -> Iterator[tuple[dict[str, Any], int]]:
     import pyarrow
 
     for batch in batches:
-        batch = batch.cast(pyarrow.schema(_readable_fields(batch.schema)))
+        if batch.num_columns:  # A cast of no columns would lose the rows.
+            batch = batch.cast(pyarrow.schema(_readable_fields(batch.schema)))
         size, step = batch.nbytes // max(len(batch), 1), _BATCH_ROWS
         has_dictionary = any("dictionary<" in str(each) for each in batch.schema.types)
         if has_dictionary:  # Each row may repeat all of it.

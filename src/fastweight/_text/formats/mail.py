@@ -127,7 +127,8 @@ def _bodies(part: Message, file: SourceFile) -> Iterator[str]:
 def _decode_body(part: Message, file: SourceFile) -> str:
     data: bytes = part.get_payload(decode=True)  # type: ignore[assignment]
     try:
-        return data.decode(part.get_content_charset("ascii"))
+        charset = part.get_content_charset("ascii")
+        return data.decode("cp1252" if charset == "iso-8859-1" else charset)  # As mailers mean it.
     except (LookupError, ValueError):  # Mailers often name no character set, or the wrong one.
         findings = Findings()
         text = "".join(decode(iter([data]), ReadOptions(raw=True), findings))

@@ -137,6 +137,6 @@ def read_wrapped(
             file.left_out[rule_for_split(split)] += 1
         elif size > _NOTE_CHARS and is_chosen:
             file.left_out["by --text-field"] += 1
-        elif size > _NOTE_CHARS:
+        elif size > _NOTE_CHARS or (other and other[-1] in ("text", "body")):
             cure = f"to choose, give --text-field {shlex.quote(f'{name}.FIELD')}"
             yield Record("", None, size, f"{name!r} is not read, only {'.'.join(path)!r}; {cure}")
