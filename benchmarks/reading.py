@@ -100,8 +100,8 @@ def measure_scaling(megabytes: int = 1) -> dict:
 
 
 def measure_refusals() -> dict:
-    """Small files that unpack to 600 MB, each read under the cap on memory."""
-    dull = "a" * 600_000_000
+    """Small files that unpack to 300 MB, each read under the cap on memory."""
+    dull = "a" * 300_000_000
     page = formats.word(["a"])
     oversized = {
         "a.zip": lambda: formats.zipped({"a.txt": dull}),

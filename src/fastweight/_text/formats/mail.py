@@ -125,6 +125,8 @@ def _bodies(part: Message, file: SourceFile) -> Iterator[str]:
 
 
 def _decode_body(part: Message, file: SourceFile) -> str:
+    if transfer := part["Content-Transfer-Encoding"]:  # `email` misses one with a space after it.
+        part.replace_header("Content-Transfer-Encoding", str(transfer).strip())
     data: bytes = part.get_payload(decode=True)  # type: ignore[assignment]
     try:
         charset = part.get_content_charset("ascii")

@@ -117,7 +117,8 @@ def _is_quoting(lines: list[str], cells: list[str], dialect: Dialect) -> bool:
 def _are_rows(lines: list[str], dialect: Dialect) -> bool:
     """Whether the lines are whole rows as they stand, and not the lines of one cell."""
     first, *others = (_split(line, dialect) for line in lines if line.strip())
-    if not 1 < dialect.width <= len(first):
+    quotes_all = len(first[0]) > 1 and first[0][0] == first[0][-1] == '"'
+    if quotes_all or not 1 < dialect.width <= len(first):
         return False
     starts_alike = _NUMBER_OR_ID.match if _NUMBER_OR_ID.match(first[0]) else str.strip
     whole = sum(len(cells) >= dialect.width and bool(starts_alike(cells[0])) for cells in others)
