@@ -71,6 +71,8 @@ def apply_splits(
 
 def _find_splits(files: Mapping[str, Source], skip_log: SkipLog) -> dict[str, str]:
     """The split of each file that has one. Empty unless the files make a data set."""
+    if not any(TRAIN in path.lower() for path in files):
+        return {}
     sizes = {path: file.size for path, file in files.items() if not _ABOUT_THE_DATA.search(path)}
     mentions = {path: found for path in sizes if (found := _mentions(path))}
     every = {mention for found in mentions.values() for mention in found}

@@ -37,7 +37,7 @@ class Selection:
         name = relative.removesuffix("/").rpartition("/")[2]
         if name in _TOOL_NAMES:
             return OF_TOOLS
-        if is_ignored(relative, rules):
+        if rules and is_ignored(relative, rules):
             return BY_GITIGNORE
         if self.exclude.match(relative):
             return BY_EXCLUDE

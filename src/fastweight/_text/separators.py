@@ -14,7 +14,8 @@ _SEARCHED_CHARS = 1 << 20
 
 
 def suggest_separator(head: str, file: SourceFile) -> None:
-    if "<" in head and (line := _USUAL_LINE.search(head, 0, _SEARCHED_CHARS)):
+    is_likely = "<" in head and any(marker in head for marker in _USUAL)  # A quick first look.
+    if is_likely and (line := _USUAL_LINE.search(head, 0, _SEARCHED_CHARS)):
         file.doubt(
             "files with separators",
             f"{file.name} has lines that are only {line[1]}, which are read as text. To have "

@@ -9,6 +9,7 @@ from collections.abc import Generator, Iterator
 from typing import IO
 
 from fastweight._errors import InputError
+from fastweight._text import compression
 from fastweight._text.compression import (
     CHUNK_BYTES,
     SUFFIXES,
@@ -23,6 +24,7 @@ from fastweight._text.source import STDIN, Source, format_suffix
 from fastweight._text.wording import printable
 
 IN_MEMORY_BYTES = 16 * CHUNK_BYTES
+_PIPE_BYTES = 64 << 10
 
 _LFS_POINTER = re.compile(
     rb"version https://git-lfs\S+\s+(ext-.*\n)*oid sha256:\w+\s+size \d+\s*\Z"
@@ -102,8 +104,11 @@ class SourceFile:
         if self.source.stored_chunks:
             yield from self.source.stored_chunks()
         elif self.source.path != STDIN:
-            with open(self.source.path, "rb") as file:
-                yield from chunks_of(file)
+            # For a small file, a buffer and room for a whole chunk cost more than the reading.
+            step = min(compression.CHUNK_BYTES, max(self.source.size, _PIPE_BYTES))
+            with open(self.source.path, "rb", buffering=0) as file:
+                while chunk := file.read(step):
+                    yield chunk
         elif sys.stdin is None:
             raise InputError("Standard input is closed. Pipe the text in, or name a file.")
         else:

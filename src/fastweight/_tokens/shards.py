@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+from array import array
 from collections.abc import Callable, Iterable, Iterator, MutableSequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
@@ -148,7 +149,7 @@ def _encode(
 
 
 def _encode_batch(batch: list[Segment], tokenizer: Tokenizer, limit: int | None = None) -> _Encoded:
-    ids: list[int] = []
+    ids = array("I")  # NumPy takes several times as long to convert a list.
     documents = 0
     texts = [text for _, text in batch]
     for (opens, _), part in zip(batch, tokenizer.encode_segments(texts), strict=True):
@@ -157,6 +158,6 @@ def _encode_batch(batch: list[Segment], tokenizer: Tokenizer, limit: int | None 
         documents += opens
         if opens and tokenizer.start_token is not None:
             ids.append(tokenizer.start_token)
-        ids += part
-    array = np.array(ids, dtype=id_dtype(tokenizer))[:limit]
-    return _Encoded(array, int(tokenizer.byte_lengths[array].sum()), documents, len(batch))
+        ids.fromlist(part)
+    kept = np.asarray(ids).astype(id_dtype(tokenizer))[:limit]
+    return _Encoded(kept, int(tokenizer.byte_lengths[kept].sum()), documents, len(batch))

@@ -29,7 +29,8 @@ _MAILDIR_MESSAGE = re.compile(r"(^|[/\\])(cur|new)[/\\]\d{9,}\.[^/\\]+$")
 def find_document_format(file: SourceFile) -> DocumentFormat | None:
     if file.is_pipe:
         return None
-    if _MAILDIR_MESSAGE.search(file.source.path):
+    path = file.source.path
+    if ("cur" in path or "new" in path) and _MAILDIR_MESSAGE.search(path):
         return DOCUMENT_FORMATS[".eml"]
     # Thunderbird and Apple Mail give their mailboxes no suffix.
     if not file.suffix and mail.starts_as_mbox(next(file.chunks(), b"")):
