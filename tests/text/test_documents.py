@@ -308,12 +308,12 @@ def test_any_text_survives_a_record(tmp_path_factory, texts):
 
 
 def test_an_unclear_field_is_asked_for(read_file):
-    content = json.dumps({"question": "Why is it so?", "answer": "It just is so."})
-    with pytest.raises(InputError, match=r"'question', 'answer'.*--text-field"):
+    content = json.dumps({"riddle": "Why is it so?", "solution": "It just is so."})
+    with pytest.raises(InputError, match=r"'riddle', 'solution'.*--text-field"):
         read_file("a.jsonl", content)
-    with pytest.raises(InputError, match=r"no field 'reply'.*'question', 'answer'"):
+    with pytest.raises(InputError, match=r"no field 'reply'.*'riddle', 'solution'"):
         read_file("a.jsonl", content, text_field="reply")
-    assert read_file("a.jsonl", content, text_field="Answer") == (["It just is so."], [])
+    assert read_file("a.jsonl", content, text_field="Solution") == (["It just is so."], [])
 
 
 def test_data_files_are_records_beside_code_too(tmp_path):

@@ -99,10 +99,12 @@ def _choose_fields(
 
     chosen = _find_wanted(samples, good, wanted) if wanted else fields.guess_fields(samples)
     has_prose = bool(fields.prose_fields(samples))
-    if may_be_settings and chosen and not wanted and not fields.is_known(samples, chosen):
-        is_small = not file.source.is_named and file.source.size <= SETTINGS_FILE_BYTES
-        is_minor = 2 * fields.size(samples, chosen) < sum(record.size for record in sample)
-        if not has_prose or (is_small and is_minor and fields.is_slight(samples[chosen[0]])):
+    if may_be_settings and not wanted and not fields.is_known(samples, chosen or ()):
+        prose = fields.prose_fields(samples)
+        is_minor = 2 * fields.size(samples, prose) < sum(record.size for record in sample)
+        are_labels = is_minor and all(fields.is_slight(samples[path]) for path in prose)
+        is_small = file.source.size <= SETTINGS_FILE_BYTES
+        if not prose or (are_labels and not file.source.is_named and (is_small or not chosen)):
             return _read_as_text(file)
     if chosen:
         present = tuple(path for path in chosen if wanted or path in samples)

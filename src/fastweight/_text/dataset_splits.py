@@ -17,10 +17,12 @@ _SPLIT_WORD = re.compile(
     "(?<![a-z])(?:{})(?![a-z])".format("|".join(f"(?P<{k}>{v})" for k, v in _WORDS.items()))
 )
 _TEXT_SUFFIXES = (
-    "txt text raw tokens md rst xml html htm pdf docx epub eml conll conllu"
+    "txt text raw tokens xml conll conllu"
     " src tgt trg source target ar de en es fr hi it ja ko nl pt ro ru vi zh"  # Of translations.
 )
 _SUFFIXES = DATA_SUFFIXES | {"", *(f".{suffix}" for suffix in _TEXT_SUFFIXES.split())}
+# Only their folders count, since a manual may well have a "training.md" and a "testing.md".
+_PAGE_SUFFIXES = frozenset({".md", ".rst", ".html", ".htm", ".pdf", ".docx", ".epub", ".eml"})
 _ABOUT_THE_DATA = re.compile(r"(^|/)(readme|licen[cs]e|citation|\.)[^/]*$", re.IGNORECASE)
 
 
@@ -30,8 +32,13 @@ class _Mention(NamedTuple):
     """What stands before the word. Splits of one data set share it."""
 
 
-def split_called(word: str) -> str | None:
-    return match.lastgroup if (match := _SPLIT_WORD.fullmatch(word.lower())) else None
+def split_called(key: str) -> str | None:
+    return match.lastgroup if (match := _SPLIT_WORD.search(key.lower())) else None
+
+
+def training_pattern(key: str) -> str:
+    """What the train split would be called beside the split of this name."""
+    return "(?i:{})".format(_SPLIT_WORD.sub(f"(?:{_WORDS[TRAIN]})", re.escape(key.lower())))
 
 
 def rule_for_split(split: str | None) -> str:
@@ -46,8 +53,8 @@ def split_named_in(relative: str) -> str | None:
 def _mentions(relative: str) -> list[_Mention]:
     """One for each part of the path that names a single split, from the outermost on."""
     path, mentions = relative.lower(), []
-    if _SPLIT_WORD.search(path) and format_suffix(path) in _SUFFIXES:
-        for part in re.finditer("[^/]+", path):
+    if _SPLIT_WORD.search(path) and (suffix := format_suffix(path)) in _SUFFIXES | _PAGE_SUFFIXES:
+        for part in re.finditer("[^/]+/" if suffix in _PAGE_SUFFIXES else "[^/]+", path):
             words = list(_SPLIT_WORD.finditer(path, *part.span()))
             if len({word.lastgroup for word in words}) == 1:
                 mentions.append(_Mention(str(words[0].lastgroup), path[: words[0].start()]))

@@ -19,9 +19,12 @@ USUAL_NAMES = frozenset({"text", "content", "contents", "body", "document", "mes
 CONVERSATION_NAMES = (
     "messages", "conversations", "conversation", "dialogue", "dialog", "chat", "chat_messages",
 )  # fmt: skip
-_QUESTIONS = ("instruction", "prompt", "input")
-_ANSWERS = ("output", "response", "completion", "chosen")
-_EXCHANGE = ("system", "history", "instruction", "prompt", "context", "input", *_ANSWERS)
+_QUESTIONS = ("instruction", "prompt", "input", "question")
+_ANSWERS = ("output", "response", "completion", "chosen", "answer")
+_EXCHANGE = (
+    "system", "system_prompt", "history", "instruction", "prompt", "context", "input", "question",
+    *_ANSWERS,
+)  # fmt: skip
 _SYSTEM = ("system",)
 _ID = re.compile(r"(.*_)?(u?u?id|guid|hash|sha\d*)")
 _LABEL = re.compile(r"(.*_)?(title|headline|subject|name|author|date|category|tags|source|url)")
@@ -47,7 +50,7 @@ def sample_fields(values: Iterable[Any]) -> Samples:
 def _texts(value: Any, path: FieldPath, depth: int) -> Iterator[tuple[FieldPath, str]]:
     if isinstance(value, str):
         yield path, _as_text(value) or value
-    elif isinstance(value, int | float) and path == ("output",):
+    elif isinstance(value, int | float) and path in (("output",), ("answer",)):
         yield path, str(value)
     elif isinstance(value, dict) and depth < _MAX_DEPTH:
         for key, item in value.items():
@@ -75,13 +78,14 @@ def guess_fields(samples: Samples) -> Fields | None:
     samples = _without_rejected(samples)
     text = find_field(samples, "text")
     on_top: Samples = {path: texts for path, texts in samples.items() if len(path) == 1}
-    if text is not None and not (is_slight(samples[text]) and longer_field(on_top, (text,), 3)):
+    is_title = text is not None and any(samples[text]) and is_slight(samples[text])
+    if text is not None and not (is_title and longer_field(on_top, (text,), 3)):
         return (text,)
     for name in (*CONVERSATION_NAMES, "chosen"):
-        if (path := find_field(samples, name)) and isinstance(samples[path][0], Conversation):
-            has_reply = any(len(each) > 1 and each[0] == "chosen" for each in samples)
-            if name != "chosen" or not _is_reply_to_prompt(samples, path):
-                return (_SYSTEM, path, ("chosen",)) if has_reply else (_SYSTEM, path)
+        path = find_field(samples, name)
+        is_chat = path and isinstance(samples[path][0], Conversation)
+        if path and is_chat and (name != "chosen" or not _is_reply_to_prompt(samples, path)):
+            return (_SYSTEM, path, *_replies_to(samples, path))
     if all(any(find_field(samples, x) for x in names) for names in (_QUESTIONS, _ANSWERS)):
         # All the names, since later records may use another one.
         paths = tuple(find_field(samples, name) or (name,) for name in _EXCHANGE)
@@ -95,6 +99,12 @@ def _without_rejected(samples: Samples) -> Samples:
     if not any(path[:1] == ("chosen",) for path in samples):
         return samples
     return {path: texts for path, texts in samples.items() if path[:1] != ("rejected",)}
+
+
+def _replies_to(samples: Samples, chat: FieldPath) -> Fields:
+    """The field that holds the last turn, if the messages do not."""
+    answers = (path for path in samples if path != chat and path and fold(path[0]) in _ANSWERS)
+    return tuple({path[:1]: None for path in answers if samples[path][0] not in samples[chat][0]})
 
 
 def _is_reply_to_prompt(samples: Samples, path: FieldPath) -> bool:

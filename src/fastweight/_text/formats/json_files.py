@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from fastweight._text.conversations import as_conversation
 from fastweight._text.fields import FieldPath
 from fastweight._text.formats.json_records import decode_at, read_json_lines, read_json_values
-from fastweight._text.formats.wrapped_arrays import Outline, read_wrapped
+from fastweight._text.formats.wrapped_arrays import Outline, read_wrapped, training_split
 from fastweight._text.records import Record
 from fastweight._text.source_file import SourceFile, read_at_least
 
@@ -31,7 +31,9 @@ def open_json(pieces: Iterator[str], file: SourceFile) -> JsonRecords | None:
     first_line, _, rest = head[start:].partition("\n")
     if head.startswith("{", start) and not file.is_pipe:
         value, stop = decode_at(head, start)
-        if not head[stop:].strip() and (value is not None or file.suffix == ".json"):
+        is_damaged_line = rest.startswith("{") and not first_line.rstrip().endswith("[")
+        is_cut = value is None and file.suffix == ".json" and not is_damaged_line
+        if is_cut or (value is not None and not head[stop:].strip()):
             return _open_object(head[start:], value, whole, file)
     if re.match(r"\s*\[\s*\{", head):
         is_lines = bool(rest.strip()) and _is_conversation(decode_at(first_line, 0)[0])
@@ -57,7 +59,9 @@ def _open_object(
         inside = tuple(name.split(".", len(named))[-1] for name in wanted)
         return JsonRecords(read_wrapped(whole, named, file, is_chosen=True), inside, True, named)
     if not outline.is_record(wanted):
-        if (path := outline.main_array(prefers_train=file.options.splits is not None)) is not None:
+        if (path := outline.main_array()) is not None:
+            if file.options.splits is not None:
+                path = training_split(path, file)
             return JsonRecords(read_wrapped(whole, path, file), wanted, True, path)
         if not wanted:
             return None

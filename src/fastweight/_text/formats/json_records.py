@@ -31,10 +31,6 @@ def decode_at(text: str, start: int) -> tuple[Any, int]:
     """A value and its end. One that cannot be read is None, and ends with the text."""
     try:
         return DECODER.raw_decode(text, start)
-    except json.JSONDecodeError as error:
-        # The next line of JSON Lines can follow a first that is damaged.
-        next_line = text.find("\n{", start, error.pos + 1 if error.pos > start else None)
-        return None, len(text) if next_line < 0 else next_line
     except (ValueError, RecursionError):
         return None, len(text)
 

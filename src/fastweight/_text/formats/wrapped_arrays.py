@@ -1,5 +1,6 @@
 """Finds and streams the records in a JSON object, such as those of {"data": [...]}."""
 
+import contextlib
 import itertools
 import re
 import shlex
@@ -7,11 +8,12 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from fastweight._text import fields
-from fastweight._text.dataset_splits import rule_for_split, split_called
+from fastweight._text.dataset_splits import rule_for_split, split_called, training_pattern
 from fastweight._text.fields import FieldPath
 from fastweight._text.formats.json_records import JsonScanner, decode_at
 from fastweight._text.read_options import TRAIN
 from fastweight._text.records import Record
+from fastweight._text.skip_log import UnreadableError
 from fastweight._text.source_file import SourceFile
 
 _MAX_WRAPPERS = 4
@@ -32,7 +34,7 @@ class Outline:
 
     def __init__(self, head: str, value: Any) -> None:
         self._head, self._is_whole = head, value is not None
-        self._samples = fields.sample_fields([value])
+        self._samples = fields.sample_fields([self._start_of(0) if value is None else value])
         self._path, self._start = self._largest_member()
 
     def array_named_by(self, wanted: tuple[str, ...]) -> FieldPath:
@@ -44,8 +46,8 @@ class Outline:
                 break
             member = next((each for each in self._members(start) if each.key == key), None)
             if member is None:
-                is_later = not self._is_whole and f'"{key}"' not in self._head
-                return tuple(path[:depth]) if is_later and split_called(key) else ()
+                may_come_later = not (self._is_whole or self._is_in_items(wanted))
+                return tuple(path[:depth]) if may_come_later else ()
             if self._head.startswith("[", start := member.start):
                 return tuple(path[:depth])
         return ()
@@ -54,7 +56,8 @@ class Outline:
         """Whether the object is itself one record."""
         samples, path = self._samples, self._path
         if wanted:
-            return ".".join(path) in wanted or fields.find_fields(samples, wanted) is not None
+            is_on_top = ".".join(path) in wanted or fields.find_fields(samples, wanted) is not None
+            return is_on_top or not (self._is_whole or self._is_in_items(wanted))
         if self._head.startswith('"', self._start) and fields.is_usual(path):
             return True
         guess = fields.guess_fields(samples) or ()
@@ -62,18 +65,34 @@ class Outline:
             return False
         if self._holds_records(self._start) and any(len(each) > len(path) for each in guess):
             return False
-        return 2 * fields.size(samples, guess) > fields.size(samples, fields.prose_fields(samples))
+        return 3 * fields.size(samples, guess) > fields.size(samples, fields.prose_fields(samples))
 
-    def main_array(self, prefers_train: bool) -> FieldPath | None:
-        path, holds_records = self._path, self._holds_records(self._start)
-        if prefers_train:
-            parent = path[:-1] if holds_records else path
-            for member in self._members(self._locate(parent)):
-                if split_called(member.key) == TRAIN and self._holds_records(member.start):
-                    return (*parent, member.key)
-            if holds_records and path and split_called(path[-1]) and not self._is_whole:
-                return (*parent, TRAIN)
-        return path if holds_records else None
+    def main_array(self) -> FieldPath | None:
+        if self._holds_records(self._start):
+            return self._path
+        members = self._members(self._start)
+        splits = (x.key for x in members if split_called(x.key) and self._holds_records(x.start))
+        return next(((*self._path, key) for key in splits), None)
+
+    def _is_in_items(self, wanted: tuple[str, ...]) -> bool:
+        items = {path[len(self._path) :]: texts for path, texts in self._samples.items()}
+        return any(fields.find_field(items, name) is not None for name in wanted)
+
+    def _start_of(self, start: int, depth: int = 0) -> Any:
+        """As much of a value as the head holds."""
+        if self._head.startswith("{", start) and depth < _MAX_WRAPPERS:
+            return {
+                each.key: self._start_of(each.start, depth + 1)
+                if each.value is None
+                else each.value
+                for each in self._members(start)
+            }
+        items = []
+        if self._head.startswith("[", start):
+            with contextlib.suppress(UnreadableError):
+                for item in JsonScanner(iter([self._head[start:]]), "").items():
+                    items.append(item.value)
+        return items
 
     def _holds_records(self, start: int) -> bool:
         """An array does, and so does an object that has a record under each id."""
@@ -98,16 +117,23 @@ class Outline:
             path, start = (*path, member.key), member.start
         return path, start
 
-    def _locate(self, path: FieldPath) -> int:
-        start = 0
-        for key in path:
-            start = next(each.start for each in self._members(start) if each.key == key)
-        return start
-
     def _members(self, start: int) -> Iterator[_Member]:
         while key := _KEY.match(self._head, start):
             value, start = decode_at(self._head, key.end())
             yield _Member(start - key.end(), key.end(), decode_at(key[1], 0)[0] or "", value)
+
+
+def training_split(path: FieldPath, file: SourceFile) -> FieldPath:
+    """("train", "data") for ("test", "data"), if the file has such a member anywhere."""
+    for depth, key in enumerate(path):
+        if split_called(key) in (None, TRAIN):
+            continue
+        member, tail = re.compile(rf'"({training_pattern(key)})"\s*:\s*[\[{{]'), ""
+        for piece in file.text():
+            if found := member.search(tail + piece):
+                return (*path[:depth], found[1], *path[depth + 1 :])
+            tail = piece[-_NOTE_CHARS:]
+    return path
 
 
 def read_wrapped(
@@ -119,24 +145,26 @@ def read_wrapped(
     def walk(here: FieldPath) -> Iterator[Record]:
         opening = scanner.peek()
         if opening not in ("[", "{"):
-            others[here] = scanner.value().size
+            others[here] = scanner.value().size, ""
+        elif here == path and is_chosen and opening == "{":
+            yield scanner.value()
         elif here == path:
             yield from scanner.items()
         elif here == path[: len(here)] and opening == "{":
             for key in scanner.keys():  # noqa: SIM118 (it is no dictionary)
                 yield from walk((*here, key))
         else:
-            others[here] = sum(item.size for item in scanner.items())
+            others[here] = sum(item.size for item in scanner.items()), ".FIELD"
 
     while scanner.peek():
         yield from walk(())
-    is_data_set = bool(path) and split_called(path[-1]) == TRAIN
-    for other, size in others.items():
+    is_data_set = TRAIN in map(split_called, path)
+    for other, (size, inner) in others.items():
         name = ".".join(other)
         if is_data_set and other and (split := split_called(other[-1])):
             file.left_out[rule_for_split(split)] += 1
         elif size > _NOTE_CHARS and is_chosen:
             file.left_out["by --text-field"] += 1
-        elif size > _NOTE_CHARS or (other and other[-1] in ("text", "body")):
-            cure = f"to choose, give --text-field {shlex.quote(f'{name}.FIELD')}"
+        elif size > _NOTE_CHARS or (other and other[-1] in ("text", "body", "question")):
+            cure = f"to choose, give --text-field {shlex.quote(name + inner)}"
             yield Record("", None, size, f"{name!r} is not read, only {'.'.join(path)!r}; {cure}")
