@@ -1,14 +1,11 @@
-"""Every stored form of a text against its clean twin, and what happens to the unreadable."""
+"""Every stored form of a record against its clean twin, and what happens to the unreadable."""
 
-import bz2
 import csv
 import gzip
 import io
 import json
 import logging
-import lzma
 import os
-import random
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -19,169 +16,10 @@ from hypothesis import strategies as st
 
 from fastweight._errors import InputError
 from fastweight._text import compression, records
-from fastweight._text.decoding import Findings, decode
 from fastweight._text.documents import ReadOptions, read_documents
 from fastweight._text.formats.json_records import read_json_values
 from support.corpora import prose, read, write_files, zstd
-
-TEXT = "Größe “matters” – at the café, for €5.\n\nA second line\n" + prose(0)
-TEXTS = ['She said "no"; then, yes', "Two lines\nin one café", "Plain words here", " padded text "]
-RECORDS = [{"id": str(n), "text": text, "lang": "en"} for n, text in enumerate(TEXTS)]
-JSONL = "".join(json.dumps(record) + "\n" for record in RECORDS)
-BINARY = random.Random(0).randbytes(300)
-COMPRESSORS = {
-    ".gz": gzip.compress,
-    ".bz2": bz2.compress,
-    ".xz": lzma.compress,
-    ".zst": zstd.compress,
-}
-
-
-def table(delimiter=",", header=("id", "text", "lang"), above=()):
-    rows = [[record[name.strip().lower()] for name in header] for record in RECORDS]
-    file = io.StringIO()
-    csv.writer(file, delimiter=delimiter).writerows([*above, header, *rows[:2], [], *rows[2:]])
-    return file.getvalue()
-
-
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-)
-def test_encodings_and_line_ends(read_file, encoding, newline):
-    stored = TEXT.replace("\n", newline)
-    assert read_file("a.TXT", stored.encode(encoding)) == ([TEXT], [])
-    assert read_file("a.TXT", stored.encode(encoding), raw=True) == ([stored], [])
-    if (encoding, newline) == ("cp1252", "\r"):
-        encoding = "mac-roman"  # As Excel saves "CSV (Macintosh)".
-    stored = table().replace("\r\n", "\n").replace("\n", newline)
-    assert read_file("a.csv", stored.encode(encoding)) == (TEXTS, [])
-
-
-def test_a_guess_is_reported_and_can_be_overridden(read_file, caplog):
-    with caplog.at_level(logging.INFO):
-        read_file("a.txt", TEXT.encode("cp1252"))
-    assert "as cp1252" in caplog.text
-    assert read_file("a.txt", "żółć".encode("cp1250"), encoding="cp1250") == (["żółć"], [])
-    japanese = "今日は天気がとても良いので、公園へ散歩に行きました。\n" * 9
-    assert read_file("a.txt", japanese.encode("shift-jis")) == ([japanese], [])
-    with pytest.raises(InputError, match="not valid utf-8"):
-        read_file("a.txt", TEXT.encode("cp1252"), encoding="utf-8")
-    with pytest.raises(InputError, match="Unknown --encoding"):
-        ReadOptions(encoding="hex")
-
-
-@pytest.mark.parametrize(
-    ("stored", "named"),
-    [
-        ("utf-8-sig", "cp1252"),
-        ("utf-16", "cp1252"),
-        ("utf-16-le", "utf-16"),
-        ("utf-16-be", "utf16"),
-    ],
-)
-def test_a_byte_order_mark_beats_the_encoding_but_is_not_needed(read_file, stored, named):
-    assert read_file("a.txt", TEXT.encode(stored), encoding=named) == ([TEXT], [])
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
-@pytest.mark.parametrize("edge", ["é", "\r\n"])
-def test_the_first_accent_or_a_line_end_at_the_edge_of_a_chunk(read_file, encoding, edge):
-    text = "x" * (3 * compression.CHUNK_BYTES - 1) + edge + TEXT
-    assert read_file("a.txt", text.encode(encoding)) == ([text.replace("\r", "")], [])
-
-
-def test_a_stray_byte_does_not_turn_utf8_into_another_encoding(read_file):
-    texts, [skip] = read_file("a.log", TEXT.encode() + b"\xff")
-    assert texts == [TEXT + "\ufffd"]
-    assert skip.reason.startswith("line 9: undecodable")
-    texts, [skip] = read_file("a.log", b"\xa9 2020\n" + TEXT.encode())
-    assert texts == ["\ufffd 2020\n" + TEXT]
-
-
-@pytest.mark.parametrize("stored", ["utf-16-le", "utf-16-be", "utf-32-be"])
-def test_a_wide_encoding_that_is_named_needs_few_zeros(read_file, stored):
-    text = "Достопримечательности\n" * 9
-    assert read_file("a.txt", text.encode(stored), encoding=stored[:6]) == ([text], [])
-    assert read_file("a.txt", (text := "Это обычный русский текст.\n" * 9).encode(stored))[0] == [
-        text
-    ]
-
-
-@given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff"), min_size=1))
-def test_valid_utf8_is_always_utf8(text):
-    for start in (
-        "",
-        "GIF89a",
-        "+AGEAYgBj- ",
-        "# coding: latin-1\n",
-        "\x1b[1m" * 9,
-        "ok\0" + "x" * 20,
-    ):
-        chunks = (bytes([byte]) for byte in (start + text).encode())
-        for pieces in (chunks, iter([(start + text).encode()])):
-            assert "".join(decode(pieces, ReadOptions(), Findings())) == start + text
-
-
-@pytest.mark.parametrize(
-    ("encoding", "line"),
-    [
-        ("cp1250", "Příliš mnoho lidí čeká před nádražím, protože vlak ještě nepřijel."),
-        ("iso8859-2", "Wczoraj wieczorem poszliśmy nad rzekę, żeby zobaczyć zachód słońca."),
-        ("cp1251", "Вчера вечером мы пошли к реке, чтобы посмотреть на закат."),
-        ("cp1254", "Dün akşam güneşin batışını görmek için ırmağa gittik."),
-        ("gbk", "昨天晚上我们去河边看日落。"),
-        ("euc-kr", "어제 저녁에 우리는 노을을 보러 강가에 갔습니다."),
-    ],
-)
-def test_other_code_pages(read_file, encoding, line):
-    text = f"1\n{line}\n" * 5
-    assert read_file("a.srt", text.encode(encoding)) == ([text], [])
-
-
-def test_a_picture_is_not_text_in_the_encoding_that_was_given(tmp_path):
-    write_files(
-        tmp_path, {"a.txt": TEXT.encode("cp1252"), "b.png": b"\x89PNG\r\n\x1a\n\0" + BINARY}
-    )
-    texts, [skip] = read(tmp_path, encoding="cp1252")
-    assert (texts, skip.reason) == ([TEXT], "binary file")
-
-
-@pytest.mark.parametrize("text", ["a\0b", "\x1b[31mred\x1b[0m\n", TEXT + "\0漢字👩‍🔬"])
-def test_odd_text_is_not_binary(read_file, text):
-    assert read_file("a.bin", text) == ([text], [])
-
-
-@pytest.mark.parametrize("suffix", COMPRESSORS)
-def test_compression(read_file, tmp_path, suffix):
-    compress = COMPRESSORS[suffix]
-    two_members = compress(TEXT[:9].encode()) + compress(TEXT[9:].encode())
-    assert read_file("a.txt" + suffix, two_members) == ([TEXT], [])
-    assert read_file("a.JSONL" + suffix.upper(), compress(JSONL.encode())) == (TEXTS, [])
-    with pytest.raises(InputError, match=r"Most of the input.*damaged"):
-        read_file("cut" + suffix, compress(TEXT.encode())[:-9])
-
-
-@pytest.mark.parametrize("suffix", COMPRESSORS)
-@pytest.mark.parametrize("padding", [4, 512, 1 << 17])
-def test_streams_after_padding_are_read(read_file, suffix, padding):
-    stream = COMPRESSORS[suffix](TEXT.encode()) + bytes(padding)
-    assert read_file("a" + suffix, stream * 3, strict=True) == ([TEXT * 3], [])
-
-
-@pytest.mark.parametrize("suffix", COMPRESSORS)
-@pytest.mark.parametrize("damage", [lambda x: b"?" + x[1:], lambda x: x[:-5], lambda x: x[:3]])
-def test_a_damaged_later_stream_is_never_passed_over(read_file, suffix, damage):
-    stream = COMPRESSORS[suffix](TEXT.encode())
-    with pytest.raises(InputError, match=r"damaged \w+ data"):
-        read_file("a" + suffix, stream + damage(stream), strict=True)
-
-
-def test_damage_late_in_a_large_file_is_listed(read_file):
-    text = prose(0, 100) * 1000
-    [kept], [skip] = read_file("a.gz", gzip.compress(text.encode(), 1)[:-9])
-    assert text.startswith(kept)
-    assert "only the text before that was read" in skip.reason
+from support.stored_text import BINARY, COMPRESSORS, JSONL, RECORDS, TEXT, TEXTS, table
 
 
 @pytest.mark.parametrize(

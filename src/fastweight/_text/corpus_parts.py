@@ -10,7 +10,7 @@ from fastweight._text.inventory import PLAIN_TEXT
 from fastweight._text.read_options import TRAIN, VALIDATION, ReadOptions
 from fastweight._text.selection import BY_EXCLUDE, BY_GITIGNORE, BY_INCLUDE, OF_TOOLS
 from fastweight._text.skip_log import SkipLog, Skipped
-from fastweight._text.source import DATA_SUFFIXES, Source, format_suffix
+from fastweight._text.source import DATA_FORMATS, Source, format_suffix
 from fastweight._text.walk import find_sources
 
 
@@ -36,14 +36,13 @@ class CorpusPart:
             )
 
     def summary(self) -> list[str]:
-        lines = self.skip_log.inventory.summary(self.is_validation)
-        rules = self.skip_log.describe_left_out()
-        return [*lines, f"Left out: {rules}."] if rules else lines
+        skip_log = self.skip_log
+        return skip_log.inventory.summary(self.is_validation) + skip_log.left_out_summary()
 
     def has_surely_changed(self, since_ns: int) -> bool:
         """Whether a text other than that read at `since_ns` cannot be down to other rules."""
         is_plain = set(self.skip_log.inventory) <= {(False, PLAIN_TEXT, "", "utf-8")} and not any(
-            format_suffix(source.path) in DATA_SUFFIXES for source in self.sources
+            format_suffix(source.path) in DATA_FORMATS for source in self.sources
         )
         rules = set(self.skip_log.left_out) - {EMPTY}
         if any(source.times and source.times[0] > since_ns for source in self.sources):

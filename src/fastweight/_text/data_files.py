@@ -8,27 +8,18 @@ from typing import NamedTuple
 from fastweight._errors import InputError
 from fastweight._text import fields
 from fastweight._text.fields import Fields, Samples
-from fastweight._text.formats.columnar import COLUMNAR_FORMATS, read_columnar
+from fastweight._text.formats.columnar import read_columnar
 from fastweight._text.formats.json_files import open_json
 from fastweight._text.formats.json_records import first_object, read_json_lines
 from fastweight._text.formats.tables import read_table
 from fastweight._text.records import Record
 from fastweight._text.skip_log import UnreadableError
-from fastweight._text.source import DATA_SUFFIXES
+from fastweight._text.source import COLUMNAR_FORMATS, DATA_FORMATS
 from fastweight._text.source_file import SourceFile, read_at_least
 
 SAMPLE_RECORDS, SAMPLE_CHARS = 200, 16 << 20
 SETTINGS_FILE_BYTES = 64 << 10
 """Nobody needs to be told that a JSON file as small as this, in a folder, is read as text."""
-
-DATA_FORMATS = {
-    **COLUMNAR_FORMATS,
-    ".json": "JSON",
-    ".jsonl": "JSON Lines",
-    ".ndjson": "JSON Lines",
-    ".csv": "CSV",
-    ".tsv": "TSV",
-}
 
 
 class DataFile(NamedTuple):
@@ -45,7 +36,7 @@ def open_data_file(file: SourceFile) -> DataFile | None:
         return _choose_fields(file, read_columnar(file), wanted)
     if file.is_pipe and not wanted:
         return None
-    if file.suffix not in DATA_SUFFIXES and not file.is_pipe:
+    if file.suffix not in DATA_FORMATS and not file.is_pipe:
         if not (wanted and _is_json_lines_by_content(file)):
             return None
         return _choose_fields(file, read_json_lines(file.text(), file.name), wanted)
@@ -98,9 +89,8 @@ def _choose_fields(
         return _read_as_text(file) if is_text else DataFile(name, records)
 
     chosen = _find_wanted(samples, good, wanted) if wanted else fields.guess_fields(samples)
-    has_prose = bool(fields.prose_fields(samples))
+    prose = fields.prose_fields(samples)
     if may_be_settings and not wanted and not fields.is_known(samples, chosen or ()):
-        prose = fields.prose_fields(samples)
         is_minor = 2 * fields.size(samples, prose) < sum(record.size for record in sample)
         are_labels = is_minor and all(fields.is_slight(samples[path]) for path in prose)
         is_small = file.source.size <= SETTINGS_FILE_BYTES
@@ -111,9 +101,9 @@ def _choose_fields(
         if not wanted:
             _report_guess(file, samples, present)
         return DataFile(name, records, chosen, fields.list_fields(present))
-    if may_be_settings and (not has_prose or (is_from_one_object and len(good) == 1)):
+    if may_be_settings and (not prose or (is_from_one_object and len(good) == 1)):
         return _read_as_text(file)
-    if has_prose or file.source.is_named or file.suffix in COLUMNAR_FORMATS:
+    if prose or file.source.is_named or file.suffix in COLUMNAR_FORMATS:
         raise _no_field(file, samples, wanted)
     return _read_as_text(file)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fastweight._text.read_options import TRAIN, VALIDATION, ReadOptions
 from fastweight._text.skip_log import SkipLog
-from fastweight._text.source import DATA_SUFFIXES, Source, format_suffix
+from fastweight._text.source import DATA_FORMATS, Source, format_suffix
 
 _WORDS = {
     TRAIN: "train|training",
@@ -20,9 +20,9 @@ _TEXT_SUFFIXES = (
     "txt text raw tokens xml conll conllu"
     " src tgt trg source target ar de en es fr hi it ja ko nl pt ro ru vi zh"  # Of translations.
 )
-_SUFFIXES = DATA_SUFFIXES | {"", *(f".{suffix}" for suffix in _TEXT_SUFFIXES.split())}
 # Only their folders count, since a manual may well have a "training.md" and a "testing.md".
 _PAGE_SUFFIXES = frozenset({".md", ".rst", ".html", ".htm", ".pdf", ".docx", ".epub", ".eml"})
+_SUFFIXES = {"", *DATA_FORMATS, *_PAGE_SUFFIXES, *(f".{each}" for each in _TEXT_SUFFIXES.split())}
 _ABOUT_THE_DATA = re.compile(r"(^|/)(readme|licen[cs]e|citation|\.)[^/]*$", re.IGNORECASE)
 
 
@@ -53,7 +53,7 @@ def split_named_in(relative: str) -> str | None:
 def _mentions(relative: str) -> list[_Mention]:
     """One for each part of the path that names a single split, from the outermost on."""
     path, mentions = relative.lower(), []
-    if _SPLIT_WORD.search(path) and (suffix := format_suffix(path)) in _SUFFIXES | _PAGE_SUFFIXES:
+    if _SPLIT_WORD.search(path) and (suffix := format_suffix(path)) in _SUFFIXES:
         for part in re.finditer("[^/]+/" if suffix in _PAGE_SUFFIXES else "[^/]+", path):
             words = list(_SPLIT_WORD.finditer(path, *part.span()))
             if len({word.lastgroup for word in words}) == 1:

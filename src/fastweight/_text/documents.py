@@ -10,7 +10,7 @@ from fastweight._errors import InputError
 from fastweight._text import fields, records
 from fastweight._text.archives import ARCHIVE_SUFFIXES, members
 from fastweight._text.compression import CHUNK_BYTES
-from fastweight._text.data_files import DATA_FORMATS, DataFile, open_data_file
+from fastweight._text.data_files import DataFile, open_data_file
 from fastweight._text.formats.document_formats import DOCUMENT_FORMATS, find_document_format
 from fastweight._text.generated import GENERATED, has_generated_name, has_generated_start
 from fastweight._text.inventory import PLAIN_TEXT, FileKind, Tally
@@ -23,7 +23,7 @@ from fastweight._text.skip_log import (
     Skipped,
     UnreadableError,
 )
-from fastweight._text.source import Source, format_suffix
+from fastweight._text.source import DATA_FORMATS, Source, format_suffix
 from fastweight._text.source_file import SourceFile, read_at_least
 from fastweight._text.walk import find_sources
 

@@ -53,6 +53,11 @@ class Amount:
         self.size += size
 
 
+def tell(summary: list[str]) -> None:
+    for line in summary:
+        log.info("%s", line)
+
+
 class SkipLog:
     def __init__(self, skipped: list[Skipped], strict: bool) -> None:
         self.kept = Amount()
@@ -118,8 +123,10 @@ class SkipLog:
                 log.info("%s more %s are not shown.", f"{count - MAX_LOGGED:,}", topic)
 
     def tell_left_out(self) -> None:
-        if self.left_out:
-            log.info("Left out: %s.", self.describe_left_out())
+        tell(self.left_out_summary())
+
+    def left_out_summary(self) -> list[str]:
+        return [f"Left out: {self.describe_left_out()}."] if self.left_out else []
 
     def describe_left_out(self) -> str:
         return ", ".join(

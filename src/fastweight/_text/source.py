@@ -7,9 +7,15 @@ from typing import NamedTuple
 from fastweight._text import compression
 
 STDIN = "-"
-DATA_SUFFIXES = frozenset(
-    {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow", ".feather"}
-)
+COLUMNAR_FORMATS = {".parquet": "Parquet", ".arrow": "Arrow", ".feather": "Arrow"}
+DATA_FORMATS = {
+    **COLUMNAR_FORMATS,
+    ".json": "JSON",
+    ".jsonl": "JSON Lines",
+    ".ndjson": "JSON Lines",
+    ".csv": "CSV",
+    ".tsv": "TSV",
+}
 
 
 class Source(NamedTuple):

@@ -11,7 +11,6 @@ from typing import IO
 from fastweight._errors import InputError
 from fastweight._text import compression
 from fastweight._text.compression import (
-    CHUNK_BYTES,
     SUFFIXES,
     chunks_of,
     decompressed,
@@ -23,7 +22,7 @@ from fastweight._text.skip_log import SkipLog
 from fastweight._text.source import STDIN, Source, format_suffix
 from fastweight._text.wording import printable
 
-IN_MEMORY_BYTES = 16 * CHUNK_BYTES
+IN_MEMORY_BYTES = 16 * compression.CHUNK_BYTES
 _PIPE_BYTES = 64 << 10
 
 _LFS_POINTER = re.compile(

@@ -12,6 +12,7 @@ from fastweight._errors import InputError
 from fastweight._files import explain_write_errors
 from fastweight._progress import SILENT, Progress, log
 from fastweight._text.read_options import ReadOptions
+from fastweight._text.skip_log import tell
 from fastweight._tokens.cache_builder import BUILD_FOLDER, SpooledCorpus, TokenSettings, build
 from fastweight._tokens.corpus_input import CorpusInput
 from fastweight._tokens.spool import Spool, total_bytes
@@ -53,7 +54,7 @@ class Preparation(contextlib.ExitStack):
         cache, changes = _open_if_whole(self._folder, old), _changed_settings(old, self._request)
         if cache and is_stamped(self._folder, old, self._stamp):
             if not changes:
-                _tell(self._input.updated(old.summary))
+                tell(self._input.updated(old.summary))
                 return cache
             if frozen:
                 raise _refusal(changes)
@@ -110,7 +111,7 @@ class Preparation(contextlib.ExitStack):
     def _corpus(self) -> SpooledCorpus:
         spool = self.enter_context(_open_spool(self._folder))
         texts, val_texts = self._input.read(spool, self._progress)
-        _tell(summary := self._input.summary())
+        tell(summary := self._input.summary())
         return SpooledCorpus(spool, texts, val_texts, self._input.skipped, summary, self._reading)
 
     def _commit(self, manifest: Manifest) -> TokenCache:
@@ -122,11 +123,6 @@ class Preparation(contextlib.ExitStack):
             if BUILD_FOLDER.fullmatch(other.name) and other.name != manifest.folder:
                 shutil.rmtree(other, ignore_errors=True)
         return TokenCache(self._folder, manifest)
-
-
-def _tell(summary: list[str]) -> None:
-    for line in summary:
-        log.info("%s", line)
 
 
 def _open_if_whole(folder: Path, manifest: Manifest) -> TokenCache | None:

@@ -11,19 +11,11 @@ from fastweight._config import Settings, flag
 from fastweight._plan.run_file import RunFile
 from fastweight._progress import log
 from fastweight._storage.run_folder import find_run
+from fastweight._text.read_options import FLAGS
 from fastweight._text.source import STDIN
 
 # Not the limit on tokens, which `--time` may have set.
-_CARRIED_OVER = (
-    "include",
-    "exclude",
-    "as_text",
-    "text_field",
-    "separator",
-    "encoding",
-    "raw",
-    "val",
-)
+_CARRIED_OVER = (*(name for name in FLAGS if name != "strict"), "val")
 
 
 def corpus_paths(paths: Sequence[str | Path]) -> list[str]:

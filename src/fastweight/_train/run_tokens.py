@@ -15,6 +15,7 @@ from fastweight._plan.run_file import RunFile, claim
 from fastweight._progress import Progress, log
 from fastweight._storage.run_folder import RunFolder
 from fastweight._text.read_options import FLAGS, ReadOptions
+from fastweight._text.skip_log import tell
 from fastweight._tokens.cache_builder import TokenSettings
 from fastweight._tokens.corpus_index import ensure_index
 from fastweight._tokens.preparation import ChangedTextError, Preparation
@@ -72,8 +73,7 @@ def open_corpus(
             raise InputError(f"{run.path} has no text yet. Name the files or folders to train on.")
         reopened = _reopen(run, stored, given, tokenizer)
         if stored.plan is None:
-            for line in reopened.summary:
-                log.info("%s", line)
+            tell(reopened.summary)
         return reopened, _record(run, stored, stored.data, reopened)
 
     data = stored.data | given

@@ -7,9 +7,9 @@ from fastweight._errors import InputError
 from fastweight._text.compression import check_expansion
 from fastweight._text.records import Record
 from fastweight._text.skip_log import UnreadableError
+from fastweight._text.source import COLUMNAR_FORMATS
 from fastweight._text.source_file import SourceFile
 
-COLUMNAR_FORMATS = {".parquet": "Parquet", ".arrow": "Arrow", ".feather": "Arrow"}
 _BATCH_ROWS, _BATCH_BYTES = 256, 64 << 20
 
 
@@ -73,8 +73,9 @@ def _arrow_batches(stream: IO[bytes], file: SourceFile) -> Iterator[Any]:
         batches = map(reader.get_batch, range(reader.num_record_batches))
     else:
         batches = reader = pyarrow.ipc.open_stream(stream)
+    columns = [field.name for field in _readable_fields(reader.schema)]
     for batch in batches:
-        batch = batch.select([field.name for field in _readable_fields(reader.schema)])
+        batch = batch.select(columns)
         batch.validate(full=True)  # Arrow trusts a file's offsets, and would crash on bad ones.
         yield batch
 

@@ -82,10 +82,8 @@ class Outline:
         """As much of a value as the head holds."""
         if self._head.startswith("{", start) and depth < _MAX_WRAPPERS:
             return {
-                each.key: self._start_of(each.start, depth + 1)
-                if each.value is None
-                else each.value
-                for each in self._members(start)
+                key: self._start_of(at, depth + 1) if value is None else value
+                for _, at, key, value in self._members(start)
             }
         items = []
         if self._head.startswith("[", start):
