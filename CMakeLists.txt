@@ -14,7 +14,11 @@ if(MSVC OR NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
   return()
 endif()
 
-find_package(OpenMP COMPONENTS CXX)
+# Only GCC's OpenMP runtime is torch's own, and only off macOS. A second one would fight torch's for
+# the cores, or abort the process. Other builds reach torch's at run time: see common/parallel.h.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT APPLE)
+  find_package(OpenMP COMPONENTS CXX)
+endif()
 find_package(Threads REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS csrc/*/*.cpp)
 
@@ -27,11 +31,10 @@ function(add_kernels name)
                                          -ffp-contract=fast ${ARGN})
   set_target_properties(${name} PROPERTIES PREFIX "kernels-" SUFFIX ".so"
                                            CXX_VISIBILITY_PRESET hidden)
-  # Torch on macOS brings an OpenMP runtime of its own, and two of them abort the process.
-  if(OpenMP_CXX_FOUND AND NOT APPLE)
+  if(OpenMP_CXX_FOUND)
     target_link_libraries(${name} PRIVATE OpenMP::OpenMP_CXX)
   else()
-    target_link_libraries(${name} PRIVATE Threads::Threads)
+    target_link_libraries(${name} PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
   endif()
   install(TARGETS ${name} LIBRARY DESTINATION fastweight)
 endfunction()

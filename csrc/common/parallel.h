@@ -6,6 +6,8 @@
 #include <vector>
 
 #if !defined(_OPENMP)
+#include <dlfcn.h>
+
 #include <thread>
 #endif
 #if defined(__SSE__)
@@ -28,6 +30,39 @@ class FlushSubnormals {
 #endif
 };
 
+#if !defined(_OPENMP)
+// The GNU OpenMP runtime that torch has loaded, if it has. Starting threads anew is far slower.
+class TorchThreadPool {
+ public:
+  TorchThreadPool() {
+    if (void* runtime = dlopen("libgomp.so.1", RTLD_LAZY | RTLD_NOLOAD)) {
+      parallel_ = reinterpret_cast<Parallel>(dlsym(runtime, "GOMP_parallel"));
+      thread_number_ = reinterpret_cast<Query>(dlsym(runtime, "omp_get_thread_num"));
+      team_size_ = reinterpret_cast<Query>(dlsym(runtime, "omp_get_num_threads"));
+    }
+  }
+
+  explicit operator bool() const { return parallel_ && thread_number_ && team_size_; }
+
+  template <class Part>
+  void run(Index parts, Index threads, const Part& run_part) const {
+    auto share = [&] {
+      for (Index part = thread_number_(); part < parts; part += team_size_()) run_part(part);
+    };
+    const auto call = [](void* closure) { (*static_cast<decltype(share)*>(closure))(); };
+    parallel_(call, &share, static_cast<unsigned>(threads), 0);
+  }
+
+ private:
+  using Parallel = void (*)(void (*)(void*), void*, unsigned, unsigned);
+  using Query = int (*)();
+  Parallel parallel_ = nullptr;
+  Query thread_number_ = nullptr, team_size_ = nullptr;
+};
+
+inline const TorchThreadPool torch_thread_pool;
+#endif
+
 template <class Task>
 void parallel_for(Index count, Index threads, const Task& task) {
   const Index parts = std::max<Index>(1, std::min(count, threads));
@@ -41,6 +76,7 @@ void parallel_for(Index count, Index threads, const Task& task) {
 #pragma omp parallel for num_threads(threads) schedule(static, 1)
   for (Index part = 0; part < parts; ++part) run_part(part);
 #else
+  if (torch_thread_pool) return torch_thread_pool.run(parts, threads, run_part);
   std::vector<std::thread> workers;
   for (Index part = 1; part < parts; ++part) workers.emplace_back(run_part, part);
   run_part(0);

@@ -7,3 +7,7 @@ class FastweightError(Exception):
 
 class InputError(FastweightError, ValueError):
     """The input or the settings are wrong, and nothing was changed. The command exits with 2."""
+
+
+class DamagedFileError(InputError):
+    """Something that was stored is missing, or is not as it was written."""

@@ -1,19 +1,25 @@
-"""Writes that survive a kill or a power cut, and versioned JSON files."""
+"""Writes that survive a kill or a power cut."""
 
 import contextlib
+import errno
 import hashlib
-import json
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+import sys
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 from fastweight._errors import FastweightError, InputError
 
 STAGING_SUFFIX = ".partial"
 RUN_FILE = "fastweight-run.json"
 """Marks a run folder, both to open it and to keep it out of a corpus."""
+_RENAME_PAUSES = (0.01, 0.04, 0.15, 0.8, 2.0, 4.0)
+_CURES = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "Free some space"),
+    **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "Fix the permissions"),
+}
 
 
 def expand_home(path: str | os.PathLike[str]) -> str:
@@ -22,10 +28,20 @@ def expand_home(path: str | os.PathLike[str]) -> str:
     return os.path.expanduser(name) if Path(name).parts[:1] == ("~",) else name
 
 
+def _sync(descriptor: int) -> None:
+    if sys.platform == "darwin":  # Its fsync leaves the data in the drive's own cache.
+        import fcntl
+
+        with contextlib.suppress(OSError):  # Network mounts have only fsync.
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(descriptor)
+
+
 def sync_file(path: Path) -> None:
     # Windows refuses to flush a handle that was opened read-only.
     with path.open("rb+") as file:
-        os.fsync(file.fileno())
+        _sync(file.fileno())
 
 
 def sync_folder(path: Path) -> None:
@@ -34,9 +50,24 @@ def sync_folder(path: Path) -> None:
         return
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        _sync(descriptor)
+    except OSError as error:
+        # Some network and FUSE mounts have no such call for folders.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
+            raise
     finally:
         os.close(descriptor)
+
+
+def rename(source: Path, target: Path) -> None:
+    """Atomically, over any file at `target`."""
+    # Windows refuses while a virus scanner, an indexer or a reader has either one open.
+    for pause in _RENAME_PAUSES if sys.platform == "win32" else ():
+        try:
+            return os.replace(source, target)
+        except PermissionError:
+            time.sleep(pause)
+    return os.replace(source, target)
 
 
 def staging_path(path: Path) -> Path:
@@ -49,9 +80,10 @@ def explain_write_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        cure = _CURES.get(error.errno or 0, "Check the disk, its free space and the permissions")
         raise FastweightError(
             f"Could not write {path}: {error.strerror or error}. What was saved before is intact. "
-            "Free some space or fix the permissions, then run the same command again."
+            f"{cure}, then run the same command again."
         ) from error
 
 
@@ -68,8 +100,8 @@ def write_atomic(path: Path, data: bytes) -> None:
             with staged.open("wb") as file:
                 file.write(data)
                 file.flush()
-                os.fsync(file.fileno())
-            os.replace(staged, path)
+                _sync(file.fileno())
+            rename(staged, path)
         finally:
             with contextlib.suppress(OSError):
                 staged.unlink(missing_ok=True)
@@ -99,7 +131,7 @@ def staged_folder(path: Path) -> Iterator[Path]:
             sync_folder(staged)
             if path.is_dir():
                 path.rmdir()
-            os.rename(staged, path)
+            rename(staged, path)
         finally:
             shutil.rmtree(staged, ignore_errors=True)
         sync_folder(path.parent)
@@ -108,43 +140,3 @@ def staged_folder(path: Path) -> Iterator[Path]:
 def file_sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def hash_json(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
-
-
-def encode_json(content: Mapping[str, Any]) -> bytes:
-    return (json.dumps(content, indent=2, allow_nan=False) + "\n").encode()
-
-
-def write_versioned(path: Path, kind: str, version: int, content: Mapping[str, Any]) -> None:
-    write_atomic(path, encode_json({"format": kind, "version": version, **content}))
-
-
-def read_versioned(path: Path, kind: str, newest_version: int) -> dict[str, Any]:
-    """Read what `write_versioned` wrote, refusing other files and those of a later release."""
-    try:
-        content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise InputError(
-            f"Cannot read {path}: {error.strerror}. Check the path, or restore it from a copy."
-        ) from error
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON ({error}). Restore it from a copy.") from error
-    if (
-        not isinstance(content, dict)
-        or content.get("format") != kind
-        or type(content.get("version")) is not int
-    ):
-        raise InputError(f"{path} is not a {kind} file. Check the path, or restore it from a copy.")
-    refuse_newer_version(path, content["version"], newest_version)
-    return content
-
-
-def refuse_newer_version(path: Path, version: object, newest_version: int) -> None:
-    if isinstance(version, int) and version > newest_version:
-        raise InputError(
-            f"{path} has format version {version}, but this release reads up to {newest_version}. "
-            "Upgrade fastweight."
-        )

@@ -64,6 +64,10 @@ from fastweight._tokens.token_cache import TokenCache
 from fastweight._tokens.tokenizer import Tokenizer
 
 
+class _NoValidationError(InputError):
+    """The model has no validation text, as opposed to a damaged one."""
+
+
 class Generating(TypedDict, total=False):
     max_tokens: int
     temperature: float
@@ -177,7 +181,7 @@ class Model:
             raise InputError(f"A percentile must be a number from 0 to 100, not {percentile!r}.")
         try:
             validation = self._validation(CALIBRATION_TOKENS)
-        except InputError as error:
+        except _NoValidationError as error:
             raise InputError(
                 f"{error} To calibrate, give the run folder; or give a number of bits per byte."
             ) from error
@@ -202,7 +206,7 @@ class Model:
         **reading: Unpack[Reading],
     ) -> Memory:
         """Read files and folders, or `text`, after what is in `memory`, for `generate` to go on."""
-        documents = Sources(paths, text, reading).documents()
+        documents = Sources(paths, text, reading).documents(self._network.conventions)
         first = list(itertools.islice(documents, 1))
         if not first and text is None:
             raise InputError(
@@ -260,7 +264,7 @@ class Model:
     ) -> Iterator[ShadedLine | FileScore]:
         tokenizer, scorer = self._scoring_tokenizer, self._line_scorer(adapt, is_log)
         if is_log:
-            documents, progress = sources.documents(), self._progress
+            documents, progress = sources.documents(self._network.conventions), self._progress
             return score_logs(
                 documents, tokenizer, scorer, progress, sources.live, self._all_normal
             )
@@ -274,7 +278,8 @@ class Model:
 
     def _scored(self, sources: Sources, scorer: Scorer) -> Iterator[Scored]:
         tokenizer, corpus = self._scoring_tokenizer, scorer.corpus
-        batches = encode_documents(sources.documents(), tokenizer, sources.live, corpus)
+        documents = sources.documents(self._network.conventions)
+        batches = encode_documents(documents, tokenizer, sources.live, corpus)
         return noting_near_copies(watched(score_spans(batches, scorer), self._progress))
 
     def _line_scorer(self, adapt: bool | float, is_log: bool = False) -> Scorer:
@@ -297,7 +302,7 @@ class Model:
     def _chosen_rate(self) -> float:
         try:
             validation = self._validation(TRIAL_TOKENS)
-        except InputError as error:
+        except _NoValidationError as error:
             log.info("%s Adapting at the rate %g; --adapt-rate sets another.", error, DEFAULT_RATE)
             return DEFAULT_RATE
         rate = choose_rate(self._network, self._stored.corpus, validation, self._progress)
@@ -306,11 +311,11 @@ class Model:
 
     def _validation(self, limit: int) -> list[Span]:
         if self._run is None or not self._run.data.is_dir():
-            raise InputError("This model has no run folder with validation text.")
+            raise _NoValidationError("This model has no run folder with validation text.")
         cache = TokenCache.open(self._run.data)
         spans = cached_spans(cache.val, cache.tokenizer.start_token, limit)
         if not spans or cache.tokenizer.digest != self._tokenizer.digest:
-            raise InputError(f"{self._run.data} has no validation text for this model.")
+            raise _NoValidationError(f"{self._run.data} has no validation text for this model.")
         return spans
 
 

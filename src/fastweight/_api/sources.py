@@ -1,5 +1,6 @@
 """The text that a model is asked to read: paths, or strings."""
 
+import dataclasses
 import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import TypedDict
 
 from fastweight._errors import InputError
 from fastweight._files import expand_home
+from fastweight._model.network import Conventions
 from fastweight._progress import log
 from fastweight._storage.model_paths import StrPath
 from fastweight._text.documents import Document, ReadOptions, Skipped, read_documents
@@ -57,13 +59,18 @@ class Sources:
         self._output = output
         lists = {name: as_tuple(reading.get(name) or ()) for name in _REPEATABLE}  # type: ignore[arg-type]
         self._options = ReadOptions(**{**reading, **lists})  # type: ignore[arg-type]
+        self._is_raw_given = "raw" in reading
         self.skipped: list[Skipped] = []
         self.live = any(not (os.path.isfile(each) or os.path.isdir(each)) for each in self._paths)
         """Whether some of it comes through a pipe, whose writer may be waiting for an answer."""
 
-    def documents(self) -> Iterator[Document]:
+    def documents(self, conventions: Conventions) -> Iterator[Document]:
+        """As a network with these conventions reads them, unless the options say otherwise."""
+        options = self._options
+        if not self._is_raw_given:
+            options = dataclasses.replace(options, raw=conventions.keeps_line_ends)
         if self._texts is None:
-            for document in read_documents(self._paths, self._options, self.skipped):
+            for document in read_documents(self._paths, options, self.skipped):
                 if self._is_output(document.name):
                     log.info("Left out %s, which this command writes.", document.name)
                 else:

@@ -32,8 +32,8 @@ def train(
     """Train on files and folders, or go on with the run in `out`, as `fastweight train` does.
 
     The settings are the command's flags with underscores, such as `time="90s"` or `d_model=128`,
-    and they beat those in the TOML file `config`. On SIGINT or SIGTERM the run is saved, and then
-    the signal takes its usual course.
+    and they beat those in the TOML file `config`. On SIGINT, SIGTERM or SIGHUP the run is
+    saved, and then the signal takes its usual course.
 
     Each of `callbacks` is called on rank 0 with every line of metrics.jsonl, as a dict. Steps that
     are taken again after a kill come again.
@@ -43,7 +43,7 @@ def train(
         raise InputError("Name the run's folder, as in train('notes/', out='run').")
     parsed = Settings.parse(settings, config)
     result = train_with(corpus, out, parsed, SILENT, started, _listed(callbacks))
-    if result.stop_reason in ("SIGINT", "SIGTERM"):
+    if result.stop_reason in ("SIGINT", "SIGTERM", "SIGHUP"):
         signal.raise_signal(STOP_SIGNALS[result.stop_reason])
     return result
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from fastweight._allocator import keep_freed_memory
 from fastweight._axiom_trainer import axiom_recipe as recipe
 from fastweight._axiom_trainer.axiom_corpus import AxiomCorpus, load_corpus, load_tokenizer
 from fastweight._axiom_trainer.best_files import BestFiles
@@ -27,7 +28,7 @@ from fastweight._storage.axiom.axiom_files import optimizer_path, read_axiom, re
 from fastweight._storage.axiom.axiom_sidecar import named_tokenizers, read_sidecar
 from fastweight._storage.checkpoint_folder import Checkpoint
 from fastweight._train.loop import MOST_SKIPS_IN_A_ROW, Job, Trainer
-from fastweight._train.process_settings import keep_freed_memory, private_randomness
+from fastweight._train.process_settings import private_randomness
 from fastweight._train.train_step import finite_or_none
 from fastweight._train.training_state import read_counters
 
@@ -156,7 +157,8 @@ def _find_interrupted(
 
 def _with_a_last_evaluation(plan: Plan, interrupted: Checkpoint) -> Plan:
     """If the length was lowered to less than is done, one more step leads to an evaluation."""
-    if read_counters(interrupted).stop_reason in _ENDINGS:
+    counters = read_counters(interrupted)
+    if counters.stop_reason in _ENDINGS or counters.evaluation is not None:
         return plan
     return dataclasses.replace(plan, steps=max(plan.steps or 0, interrupted.step + 1))
 
@@ -177,7 +179,7 @@ def _begin(
         else:
             log.warning("There is no %s, so the optimizer starts anew.", optimizer_path(weights))
         # The sidecar's figure may be from other text, or a placeholder.
-        measured, _ = corpus.validation.measure(stored.to(device), ProcessGroup())
+        measured = corpus.validation.measure(stored.to(device), ProcessGroup()).loss
         loss = finite_or_none(measured)
         is_known = record.corpus == corpus.digest
         next_window = record.next_window if is_known else updates % len(corpus.windows)

@@ -14,13 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from fastweight._errors import FastweightError, InputError
-from fastweight._files import (
-    explain_write_errors,
-    file_sha256,
-    read_versioned,
-    sync_folder,
-    write_versioned,
-)
+from fastweight._files import explain_write_errors, file_sha256, rename, sync_folder
 from fastweight._plan.run_file import claim
 from fastweight._progress import log
 from fastweight._storage.axiom.axiom_files import optimizer_path
@@ -29,8 +23,9 @@ from fastweight._storage.checkpoint_folder import Checkpoint
 from fastweight._storage.checkpoint_store import CheckpointStore
 from fastweight._storage.run_folder import RunFolder
 from fastweight._storage.tensor_files import LazyTensors
+from fastweight._versioned_files import read_versioned, write_versioned
 
-FORMAT, VERSION = "fastweight-train-semantic", 1
+FORMAT, VERSION = "fastweight-train-semantic", 2
 
 Checksums = dict[str, str | None]
 """Of each of the three files. None stands for a file that is absent."""
@@ -163,7 +158,7 @@ class Workspace:
         with explain_write_errors(self.weights):
             for role in ("optim", *last):
                 if sources[role].exists():
-                    os.replace(sources[role], targets[role])
+                    rename(sources[role], targets[role])
             sync_folder(self.weights.parent)
         self.update(replacing=None)
 

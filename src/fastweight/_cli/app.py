@@ -10,7 +10,7 @@ from cyclopts import App, CycloptsError, Parameter, UnusedCliTokensError
 
 from fastweight._cli.reading import UnknownFlagError
 from fastweight._cli.startup import mark_start
-from fastweight._cli.terminal import abandon, show_error, show_notices
+from fastweight._cli.terminal import abandon, is_closed_terminal, show_error, show_notices
 from fastweight._errors import FastweightError, InputError
 
 # The module and function of each command, imported only when it runs, and its line in the help.
@@ -81,6 +81,9 @@ def run(arguments: list[str]) -> int:
         abandon(sys.stdout)  # The reader has left, as `head` does.
         return _BROKEN_PIPE_STATUS
     except OSError as error:
+        if is_closed_terminal(error):
+            abandon(sys.stdout)
+            return 128 + signal.SIGHUP
         # Writes to our own files explain themselves, so this one was to stdout.
         if error.errno not in (errno.ENOSPC, errno.EDQUOT) or error.filename:
             raise

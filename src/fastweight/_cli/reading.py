@@ -48,12 +48,15 @@ class ReadingFlags:
     encoding: str | None = None
     """The files' encoding, if it should not be detected."""
     raw: bool = False
-    """Keep CRLF and CR line ends."""
+    """Keep CRLF and CR line ends, as an Axiom model does anyway."""
     strict: bool = False
     """Stop at a file or record that cannot be read, rather than list it and go on."""
 
     def keywords(self) -> Any:
-        return dataclasses.asdict(self)
+        """Those that were given, for the model may have defaults of its own."""
+        return {
+            name: value for name, value in dataclasses.asdict(self).items() if value is not False
+        }
 
 
 @Parameter(name="*", group="Model")

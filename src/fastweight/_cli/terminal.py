@@ -1,14 +1,16 @@
 """What every command writes: notices and progress on stderr, results on stdout."""
 
 import contextlib
+import errno
 import json
 import logging
 import math
 import os
+import stat
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, TextIO
+from typing import Annotated, Any, TextIO, cast
 
 from cyclopts import Parameter
 
@@ -31,6 +33,12 @@ def abandon(stream: TextIO) -> None:
         os.dup2(nowhere.fileno(), stream.fileno())
 
 
+def is_closed_terminal(error: OSError) -> bool:
+    """Whether a write to stdout failed for that reason, rather than for a bad disk."""
+    is_hang_up = error.errno == errno.EIO and not error.filename
+    return is_hang_up and stat.S_ISCHR(os.fstat(sys.stdout.fileno()).st_mode)
+
+
 def say(text: str) -> None:
     try:
         print(harmless(text), file=sys.stderr, flush=True)
@@ -50,6 +58,18 @@ def show_result(text: str) -> None:
 
 def show_json(result: Mapping[str, Any]) -> None:
     print(json.dumps(result, allow_nan=False))
+
+
+@contextlib.contextmanager
+def even_without_a_terminal() -> Iterator[None]:
+    """For the last words of a command whose work is on the disk, and has succeeded."""
+    try:
+        yield
+        sys.stdout.flush()
+    except OSError as error:
+        if not is_closed_terminal(error):
+            raise
+        abandon(sys.stdout)
 
 
 class _Notices(logging.Handler):
@@ -88,6 +108,24 @@ class _Lines(Progress):
         yield update
 
 
+class _Stderr:
+    """Takes what is written even after the terminal has closed, as `say` does."""
+
+    def __init__(self) -> None:
+        self._stream = sys.stderr  # rich replaces `sys.stderr` while a bar is shown.
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError:
+            abandon(self._stream)
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
 class _Bars(Progress):
     @contextlib.contextmanager
     def task(self, title: str, total: float | None) -> Iterator[Update]:
@@ -101,7 +139,7 @@ class _Bars(Progress):
         )
         with progress.Progress(
             *columns,
-            console=Console(stderr=True),
+            console=Console(file=cast(TextIO, _Stderr())),
             transient=True,
             expand=True,
             refresh_per_second=4,

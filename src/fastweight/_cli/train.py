@@ -8,7 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from fastweight._cli.flags import Config, Corpus, Out, with_settings
 from fastweight._cli.startup import command_started, quick_imports
-from fastweight._cli.terminal import JsonFlag, is_rank_zero, say, show_json, terminal_progress
+from fastweight._cli.terminal import (
+    JsonFlag,
+    even_without_a_terminal,
+    is_rank_zero,
+    say,
+    show_json,
+    terminal_progress,
+)
 from fastweight._config import Settings
 
 if TYPE_CHECKING:
@@ -31,7 +38,8 @@ def train(
     if is_rank_zero():
         _summarise(result)
         if json:
-            show_json(dataclasses.asdict(result) | {"run": str(result.run)})
+            with even_without_a_terminal():
+                show_json(dataclasses.asdict(result) | {"run": str(result.run)})
     is_signal = result.stop_reason.startswith("SIG")
     return 128 + signal.Signals[result.stop_reason] if is_signal else 0
 

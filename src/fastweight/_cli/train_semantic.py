@@ -5,7 +5,7 @@ import signal
 
 from fastweight._axiom_trainer.environment import read_environment
 from fastweight._cli.startup import command_started, quick_imports
-from fastweight._cli.terminal import say, show_result, terminal_progress
+from fastweight._cli.terminal import even_without_a_terminal, say, show_result, terminal_progress
 
 
 def train_semantic() -> int:
@@ -31,5 +31,6 @@ def train_semantic() -> int:
     if reason.startswith("SIG"):
         say(f"Saved on {reason}. Run the same command again to go on.")
         return 128 + signal.Signals[reason]
-    show_result(f"{best_loss:.4f}")
+    with even_without_a_terminal():
+        show_result(f"{best_loss:.4f}")
     return 0

@@ -2,9 +2,11 @@
 
 import contextlib
 import datetime
-import itertools
 import os
+import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import torch
@@ -15,27 +17,35 @@ from fastweight._ops.device import choose_device
 
 Result = TypeVar("Result")
 
-# Preparing a large corpus takes hours. A process that dies is noticed by its closed connection.
-_LONG_WAIT = datetime.timedelta(days=7)
-_GROUPS_JOINED = itertools.count()
+RANK_TIMEOUT = 300.0
+_LONGEST_TIMEOUT = 365 * 86400.0  # gloo's clock overflows on much more.
+_PULSE_SECONDS = 0.5
+
+
+class LostRankError(FastweightError):
+    """Another process has died or is stuck. This one ends, so that torchrun can restart all."""
 
 
 class ProcessGroup:
     """Decisions travel over a gloo group of their own, so they never wait for a GPU."""
 
-    def __init__(self, gloo: dist.ProcessGroup | None = None) -> None:
-        self._gloo = gloo
+    def __init__(
+        self,
+        gloo: dist.ProcessGroup | None = None,
+        timeout: float = RANK_TIMEOUT,
+        store: Any = None,
+    ) -> None:
+        self._gloo, self._timeout, self._store = gloo, timeout, store
         self.rank = 0 if gloo is None else dist.get_rank()
         self.world_size = 1 if gloo is None else dist.get_world_size()
         self.is_rank_zero = self.rank == 0
 
     def device(self, name: str) -> torch.device:
-        device = choose_device(name)
+        is_own_choice = self.world_size == 1 and ":" in name
+        device = choose_device(name, None if is_own_choice else int(os.getenv("LOCAL_RANK", 0)))
         if self.world_size > 1 and device.type == "mps":
             raise InputError("Several processes cannot share an Apple GPU. Give --device cpu.")
         if device.type == "cuda":
-            if self.world_size > 1 or device.index is None:
-                device = choose_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}")
             torch.cuda.set_device(device)
         return device
 
@@ -52,52 +62,111 @@ class ProcessGroup:
     def all_max(self, *values: float) -> list[float]:
         return self._reduce(values, dist.ReduceOp.MAX)
 
-    def on_all_ranks(self, work: Callable[[], Result]) -> Result:
-        """Do `work` on every process. If it fails on one, it fails on all."""
+    def on_all_ranks(self, work: Callable[[], Result], *, is_slow: bool = False) -> Result:
+        """Do `work` on every process. If it fails on one, it fails on all.
+
+        Work that `is_slow` may take any time while all are alive, and must not use the group.
+        """
         if self._gloo is None:
             return work()
         failure = None
-        try:
-            result = work()
-        except FastweightError as error:
-            failure = error
-        failures: list[FastweightError | None] = [None] * self.world_size
+        with self._pulsing() if is_slow else contextlib.nullcontext():
+            try:
+                result = work()
+            except FastweightError as error:
+                failure = error
+        if not self.all_max(failure is not None)[0]:
+            return result
+        failures: list[Any] = [None] * self.world_size
         dist.all_gather_object(failures, failure, self._gloo)
-        if failure := failure or next(filter(None, failures), None):
-            raise failure
-        return result
+        raise failure or next(filter(None, failures))
 
-    def on_rank_zero(self, work: Callable[[], Result]) -> Result:
+    def on_rank_zero(self, work: Callable[[], Result], *, is_slow: bool = False) -> Result:
         """Do `work` on the first process while the others wait, and give all its result."""
-        box: list[Any] = [self.on_all_ranks(work if self.is_rank_zero else lambda: None)]
+        own: Callable[[], Any] = work if self.is_rank_zero else lambda: None
+        box = [self.on_all_ranks(own, is_slow=is_slow)]
         if self._gloo is not None:
             dist.broadcast_object_list(box, 0, self._gloo)
         return box[0]
 
+    @contextlib.contextmanager
+    def _pulsing(self) -> Iterator[None]:
+        """A thread tells the others that this process is busy, until none of them is."""
+        is_done, is_abandoned = threading.Event(), threading.Event()
+
+        def pulse() -> None:
+            while self.all_max(not is_done.wait(_PULSE_SECONDS))[0] and not is_abandoned.is_set():
+                pass
+
+        with ThreadPoolExecutor(1) as pool:
+            pulses = pool.submit(pulse)
+            try:
+                yield
+                is_done.set()
+                pulses.result()
+            finally:
+                is_abandoned.set()
+
+    @contextlib.contextmanager
+    def working_on(self, what: str) -> Iterator[None]:
+        """Turns a wait for another process that fails within this into one message."""
+        try:
+            yield
+        except RuntimeError as error:
+            if self._gloo is None or not _is_lost_contact(error):
+                raise
+            from fastweight._distributed.meeting import silent_ranks, spell_ranks
+
+            silent = self._store and silent_ranks(self._store, self.rank, self.world_size)
+            whom = spell_ranks(silent) if silent else "another process"
+            has_timed_out = "timed out" in str(error).lower()
+            raise _lost(self.rank, whom, what, self._timeout if has_timed_out else None) from error
+
+
+def _is_lost_contact(error: RuntimeError) -> bool:
+    return isinstance(error, dist.DistError) or "gloo/transport" in str(error)
+
+
+def _lost(rank: int, whom: str, what: str, waited: float | None) -> LostRankError:
+    how = "lost contact with" if waited is None else f"waited {waited:g} s for"
+    cure = "" if waited is None else " If that was only slow, raise --rank-timeout."
+    return LostRankError(
+        f"Rank {rank} {how} {whom} during {what}. The same command goes on from the last "
+        f"checkpoint, and torchrun's --max-restarts does that by itself.{cure}"
+    )
+
 
 @contextlib.contextmanager
-def join_process_group() -> Iterator[ProcessGroup]:
+def join_process_group(timeout: float | None = None) -> Iterator[ProcessGroup]:
     """Join the processes that torchrun started, or the caller's own process group."""
     is_ours = not (dist.is_available() and dist.is_initialized())
     if is_ours and int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield ProcessGroup()
         return
-    if is_ours:
-        from torch.distributed.rendezvous import rendezvous
-
-        store, rank, size = next(rendezvous("env://"))
-        # torchrun's store outlives its workers, and still has the addresses of the dead ones, and
-        # those of this program's earlier groups.
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        prefix = f"fastweight/{attempt}/{next(_GROUPS_JOINED)}"
-        dist.init_process_group(
-            "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo",
-            store=dist.PrefixStore(prefix, store),  # type: ignore[attr-defined]
-            rank=rank,
-            world_size=size,
-        )
-    gloo = dist.new_group(backend="gloo", timeout=_LONG_WAIT)
+    timeout = min(timeout or RANK_TIMEOUT, _LONGEST_TIMEOUT)
+    limit, started = datetime.timedelta(seconds=timeout), time.monotonic()
     try:
-        yield ProcessGroup(gloo)
+        store = _start_default_group(limit) if is_ours else None
+        gloo = dist.new_group(backend="gloo", timeout=limit)
+    except (RuntimeError, TimeoutError) as error:
+        if isinstance(error, RuntimeError) and not _is_lost_contact(error):
+            raise
+        whom = str(error) if isinstance(error, TimeoutError) else "another process"
+        waited = timeout if time.monotonic() - started >= timeout else None
+        raise _lost(int(os.environ.get("RANK", 0)), whom, "the start", waited) from error
+    try:
+        yield ProcessGroup(gloo, timeout, store)
     finally:
         dist.destroy_process_group(None if is_ours else gloo)
+
+
+def _start_default_group(timeout: datetime.timedelta) -> Any:
+    from torch.distributed.rendezvous import rendezvous
+
+    from fastweight._distributed.meeting import fresh_store
+
+    store, rank, size = next(rendezvous("env://", timeout=timeout))
+    store = fresh_store(store, rank, size, timeout.total_seconds())
+    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    return store

@@ -11,11 +11,12 @@ import tokenizers
 import torch
 from tokenizers.processors import TemplateProcessing
 
-from fastweight._files import encode_json, require_empty, staged_folder
+from fastweight._files import require_empty, staged_folder
 from fastweight._model.architectures import architecture_of
-from fastweight._storage.hugging_face_folder import MODEL_TYPE, VERSION
+from fastweight._storage.hugging_face_folder import MODEL_TYPE, VERSION, write_checksum
 from fastweight._storage.model_folder import StoredModel
 from fastweight._storage.tensor_files import write_tensors
+from fastweight._versioned_files import encode_json
 
 _OUR_IMPORT = re.compile(r"(?<=from )fastweight\S*(?= import)")
 
@@ -31,6 +32,7 @@ def export_hugging_face(model: StoredModel, folder: Path) -> None:
     files = _code_files(wrapper) | _config_files(model, wrapper) | _tokenizer_files(model)
     with staged_folder(folder.resolve()) as staged:
         write_tensors(staged / "model.safetensors", weights)
+        write_checksum(staged, dataclasses.asdict(shape), weights, model.tokenizer)
         for name, content in files.items():
             (staged / name).write_bytes(content)
 

@@ -17,7 +17,11 @@ MIN_KEEP = 0.001
 GATE_OFFSET = 4.0
 # The engine has no start token, whatever training used, and goes on from a prompt's own tokens.
 ENGINE_CONVENTIONS = Conventions(
-    start_token=None, block_limit=512, heals_prompts=False, reads_special_tokens=True
+    start_token=None,
+    block_limit=512,
+    heals_prompts=False,
+    reads_special_tokens=True,
+    keeps_line_ends=True,
 )
 
 

@@ -9,9 +9,8 @@ import operator
 from typing import Any, ClassVar
 
 import torch
+import transformers
 from torch import Tensor
-from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
-from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from fastweight._model.block_stack import BlockStack
 from fastweight._model.mixers.built_in import BUILT_IN
@@ -22,6 +21,14 @@ from fastweight._ops.recall_gate import log_probs
 from fastweight._ops.recall_lookup import Evidence
 from fastweight._tokens.ngram_index import NgramIndex, build_index
 
+if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 17):
+    raise ImportError(
+        f"This model needs transformers 5.17 or later, and this is {transformers.__version__}. "
+        "Run: pip install --upgrade transformers"
+    )
+
+# `generate` passes a state on only under a name that it knows, and 5.17 does not know "cache".
+_KNOWS_CACHE = hasattr(transformers.modeling_outputs.CausalLMOutputWithPast, "cache")
 IGNORED_LABEL = -100
 # Ignoring one of these would give wrong results without an error.
 UNSUPPORTED = {
@@ -30,9 +37,9 @@ UNSUPPORTED = {
 }
 
 
-class FastweightConfig(PreTrainedConfig):  # type: ignore[misc]
+class FastweightConfig(transformers.PreTrainedConfig):  # type: ignore[misc]
     model_type = "fastweight"
-    keys_to_ignore_at_inference: ClassVar[list[str]] = ["cache"]
+    keys_to_ignore_at_inference: ClassVar[list[str]] = ["cache", "cache_params"]
 
     shape: dict[str, Any] | None = None
     corpus_tokens: int = 0
@@ -59,6 +66,19 @@ class FastweightCache:
             self.recalled = [self.recalled[beam] for beam in beams.tolist()]
 
 
+@dataclasses.dataclass
+class FastweightOutput(transformers.utils.ModelOutput):  # type: ignore[misc]
+    """For the releases of transformers whose own outputs have no `cache`."""
+
+    loss: Tensor | None = None
+    logits: Tensor | None = None
+    cache_params: FastweightCache | None = None
+
+    @property
+    def cache(self) -> FastweightCache | None:
+        return self.cache_params
+
+
 class FastweightNetwork(BlockStack):
     def __init__(self, shape: TTTShape) -> None:
         super().__init__(shape, lambda layer: BUILT_IN[shape.mixer_of(layer)](shape))
@@ -80,7 +100,7 @@ class FastweightNetwork(BlockStack):
         return log_probs(hidden, head, self.recall.gate, self.shape.gate_floor, evidence)
 
 
-class FastweightForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
+class FastweightForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixin):  # type: ignore[misc]
     config_class = FastweightConfig
     base_model_prefix = "network"
     _no_split_modules: ClassVar[list[str]] = ["FastweightNetwork"]
@@ -104,7 +124,21 @@ class FastweightForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[m
     def generate(self, inputs: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:
         prompt = kwargs.get("input_ids") if inputs is None else inputs
         kwargs.setdefault("prompt_length", 1 if prompt is None else prompt.shape[1])
+        if not _KNOWS_CACHE and "cache" in kwargs:
+            kwargs["cache_params"] = kwargs.pop("cache")
         return super().generate(inputs, *args, **kwargs)
+
+    def prepare_inputs_for_generation(
+        self, input_ids: Tensor, next_sequence_length: int | None = None, **kwargs: Any
+    ) -> Any:
+        """Under that other name, `generate` would read again what a given cache has read."""
+        cache, mask = kwargs.get("cache_params"), kwargs.get("attention_mask")
+        is_whole_text = mask is None or mask.shape[1] == input_ids.shape[1]
+        if cache and is_whole_text and next_sequence_length is None:
+            next_sequence_length = input_ids.shape[1] - cache.length
+        return super().prepare_inputs_for_generation(
+            input_ids, next_sequence_length=next_sequence_length, **kwargs
+        )
 
     @classmethod
     def _supports_default_dynamic_cache(cls) -> bool:
@@ -120,6 +154,7 @@ class FastweightForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[m
         logits_to_keep: int = 0,
         return_dict: bool | None = None,
         prompt_length: int | None = None,
+        cache_params: FastweightCache | None = None,
         **kwargs: Any,
     ) -> Any:
         """Padding has no effect wherever it is, and repeats the logits of the token before it.
@@ -129,7 +164,7 @@ class FastweightForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[m
         for name, cure in UNSUPPORTED.items():
             if kwargs.get(name) is not None:
                 raise ValueError(f"This model does not take `{name}`. {cure}")
-        length = input_ids.shape[1]
+        cache, length = cache or cache_params, input_ids.shape[1]
         total = length + (cache.length if cache else 0)
         mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
         real = mask[:, -length:].bool()
@@ -165,11 +200,12 @@ class FastweightForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[m
             labels = labels.to(real.device).masked_fill(~real | first, IGNORED_LABEL)
             loss = self.loss_function(logits, labels, logits.shape[-1], **kwargs)
         use_cache = self.config.use_cache if use_cache is None else use_cache
-        output = CausalLMOutputWithPast(
-            loss=loss,
-            logits=logits,
-            cache=FastweightCache(state, total, recalled) if use_cache else None,
+        kind = (
+            transformers.modeling_outputs.CausalLMOutputWithPast
+            if _KNOWS_CACHE
+            else FastweightOutput
         )
+        output = kind(loss, logits, FastweightCache(state, total, recalled) if use_cache else None)
         return output.to_tuple() if return_dict is False else output
 
     def _read_padding_first(

@@ -49,6 +49,8 @@ class Conventions:
     """Whether the last tokens of a prompt may be chosen again."""
     reads_special_tokens: bool = False
     """Whether the spelling of a special token in scored text stands for that token."""
+    keeps_line_ends: bool = False
+    """Whether files are read with their CR and CRLF, as if by --raw."""
 
 
 class Network(nn.Module, abc.ABC):

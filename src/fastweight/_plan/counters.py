@@ -28,8 +28,14 @@ class Counters:
     pause_without_corpus: float | None = None
     """The same two losses when only the document is recalled."""
     metrics_bytes: int = 0
+    metrics_crc32: int | None = None
+    """Of those bytes of metrics.jsonl. Early checkpoints have none."""
     last_record: dict[str, Any] | None = None
     """The line that follows `metrics_bytes`, as it would be had there been no pause."""
+    is_logged: bool = True
+    """False in a checkpoint from between a step's update and its line of metrics."""
+    evaluation: list[float] | None = None
+    """The `ValidationSums` so far, while the step's scheduled evaluation is unfinished."""
     stop_reason: str | None = None
 
     def best(self) -> tuple[int | None, float | None]:

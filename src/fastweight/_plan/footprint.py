@@ -1,9 +1,7 @@
 """How much memory there is, and how much a run will need at its peak."""
 
-import contextlib
 import dataclasses
 import os
-from pathlib import Path
 
 import psutil
 import torch
@@ -15,6 +13,7 @@ from fastweight._ops.head import logit_rows
 from fastweight._ops.triton_support import has_triton
 from fastweight._optim.muon import BUCKET_ELEMENTS
 from fastweight._optim.precision import Precision
+from fastweight._plan.control_groups import container_headroom
 from fastweight._plan.hardware import Hardware
 from fastweight._plan.plan import Plan
 from fastweight._tokens.corpus_index import BYTES_PER_TOKEN
@@ -30,29 +29,6 @@ _PORTABLE_GATE_BYTES = 36  # For each logit: nine float32 copies at its peak.
 
 def format_bytes(count: float) -> str:
     return f"{count / MIB:.0f}MiB" if count < 10_000 * MIB else f"{count / (1024 * MIB):.1f}GiB"
-
-
-def container_headroom(
-    root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
-) -> float:
-    """The least room under the limit of this process's control group or any above it."""
-    room = float("inf")
-    for line in membership.read_text().splitlines() if membership.exists() else []:
-        _, controllers, group = line.split(":", 2)
-        if not controllers:
-            top, names = root, ("memory.max", "memory.current", "inactive_file")
-        elif "memory" in controllers.split(","):
-            top = root / "memory"
-            names = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
-        else:
-            continue
-        own = Path(group.lstrip("/"))
-        for folder in (top / each for each in (own, *own.parents)):
-            with contextlib.suppress(OSError, ValueError):  # No such group here, or no limit.
-                limit, used = (int((folder / name).read_text()) for name in names[:2])
-                stat = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                room = min(room, limit - used + int(stat.get(names[2], 0)))
-    return room
 
 
 def _resident() -> int:

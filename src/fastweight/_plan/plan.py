@@ -1,6 +1,7 @@
 """Every decision about a run. It is stored, so that a later release's rules cannot move it."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -70,6 +71,8 @@ class Plan:
     eval_every: int
     validation_windows: int | None = None
     """How many windows of the validation text are scored, or None for all of it."""
+    validation_tokens: int | None = None
+    """How many of its tokens are scored, if `time` has no room for all."""
     checkpoint_every: int | None = None
     keep_checkpoints: int = 3
     patience: int = 0
@@ -86,6 +89,11 @@ class Plan:
     @property
     def recall(self) -> str:
         return self.shape.get("recall", "off")
+
+    @property
+    def guessing_loss(self) -> float:
+        """That of a model to which every token is as likely as any other."""
+        return math.log(self.shape["vocab_size"])
 
     @property
     def network_label(self) -> str:

@@ -24,7 +24,13 @@ def revise(plan: Plan, settings: Settings) -> Plan:
     """The stored plan with the changes that are allowed. Any other difference is refused."""
     given = settings.given()
     stored = plan.to_json() | dataclasses.asdict(plan.network_shape)
-    fixed = given.keys() - {*CHANGEABLE, *LENGTHS, "stop_after", *settings.given("Data")}
+    fixed = given.keys() - {
+        *CHANGEABLE,
+        *LENGTHS,
+        "stop_after",
+        "rank_timeout",
+        *settings.given("Data"),
+    }
     if conflicts := [
         f"{flag(name)} {given[name]}, but {_spell(stored.get(name))}"
         for name in sorted(fixed)

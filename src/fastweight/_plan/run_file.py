@@ -6,69 +6,76 @@ import os
 from collections.abc import Iterator
 from typing import Any, Self
 
-import filelock
-
-from fastweight._errors import InputError
-from fastweight._files import RUN_FILE, hash_json, read_versioned, staging_path, write_versioned
+from fastweight._errors import DamagedFileError, InputError
+from fastweight._files import RUN_FILE, staging_path
 from fastweight._plan.plan import Plan
 from fastweight._storage.run_folder import RunFolder
+from fastweight._storage.run_lock import locked
+from fastweight._versioned_files import RESTORE, hash_json, read_versioned, write_versioned
 
-FORMAT, VERSION = "fastweight-run", 6
+FORMAT, VERSION = "fastweight-run", 7
+_FIRST_WITH_A_FULL_CHECKSUM = 7
 
 
 @dataclasses.dataclass(frozen=True)
 class RunFile:
     data: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """The settings with which the corpus was read. `corpus` is where it was, and
-    `reading` is the cache's version of the rules, in case the cache is lost."""
+    """The settings with which the corpus was read. `corpus` is where it was. Three more serve
+    to rebuild a lost cache: `reading` is the version of the rules, `tokenizer` is the digest of a
+    given tokenizer, and `tokenizer_sample` is the limit under which one was trained."""
     plan: Plan | None = None
     """None until training begins."""
 
     @classmethod
     def read(cls, run: RunFolder) -> Self:
-        if not run.run_file.is_file():
+        if not run.is_run:
             raise InputError(
                 f"{run.path} is not a run folder: it has no {RUN_FILE}. "
                 "Give the folder that was passed to `fastweight train` as --out."
             )
-        content = read_versioned(run.run_file, FORMAT, VERSION)
-        data, plan = content.get("data", {}), content.get("plan")
-        # One changed digit would still parse, and the run would go on to other weights.
-        if content.get("sha256") != hash_json([data, plan]):
-            raise InputError(
-                f"{run.run_file} is damaged or was edited: it does not match its checksum. "
-                "Restore it, and change settings with the flags of `fastweight train`."
+        cure = RESTORE
+        if run.spare_run_file.is_file():
+            cure = f"Copy {run.spare_run_file} to that name."
+        cure += " Only flags can change the settings of a run."
+        content = read_versioned(run.run_file, FORMAT, VERSION, cure)
+        data, plan = content.get("data"), content.get("plan")
+        is_early = content["version"] < _FIRST_WITH_A_FULL_CHECKSUM
+        if is_early and content.get("sha256") != hash_json([data, plan]):
+            raise DamagedFileError(
+                f"{run.run_file} is damaged or was edited: it does not match its checksum. {cure}"
             )
-        return cls(data, plan and Plan.from_json(plan))
+        return cls(data or {}, plan and Plan.from_json(plan))
 
     def write(self, run: RunFolder) -> None:
-        plan = self.plan and self.plan.to_json()
-        content = {"data": self.data, "plan": plan, "sha256": hash_json([self.data, plan])}
-        write_versioned(run.run_file, FORMAT, VERSION, content)
+        content = {"data": self.data, "plan": self.plan and self.plan.to_json()}
+        # The spare goes first, so that it is never the older one. An empty run needs none.
+        for path in [run.spare_run_file] * bool(self.data or self.plan) + [run.run_file]:
+            write_versioned(path, FORMAT, VERSION, content)
+
+
+def has_spare(run: RunFolder) -> bool:
+    spare = run.spare_run_file
+    return spare.is_file() and spare.read_bytes() == run.run_file.read_bytes()
 
 
 @contextlib.contextmanager
 def claim(run: RunFolder) -> Iterator[None]:
-    """Have a run, new or old, to oneself. The system frees the lock however the process ends."""
+    """Have a run, new or old, to oneself."""
     created = [path for path in (run.path, *run.path.parents) if not os.path.exists(path)]
-    lock = filelock.FileLock(run.lock, timeout=0)
+    stack = contextlib.ExitStack()
     try:
-        ours = {run.lock, staging_path(run.run_file), run.path / "lost+found"}
-        if not (created or run.run_file.exists() or set(run.path.iterdir()) <= ours):
+        ours = {run.lock, run.lease, staging_path(run.run_file), run.path / "lost+found"}
+        if not (created or run.is_run or set(run.path.iterdir()) <= ours):
             raise InputError(
                 f"{run.path} holds other things and is not a run. Give a new or empty --out folder."
             )
         run.path.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except filelock.Timeout:
-        raise InputError(
-            f"Another fastweight process is working on {run.path}. Stop it, or give another --out."
-        ) from None
+        stack.enter_context(locked(run))
     except OSError as error:
         raise InputError(
             f"Cannot use {run.path} as a run folder: {error.strerror}. Give another --out."
         ) from error
-    is_new = not run.run_file.exists()
+    is_new = not run.is_run
     try:
         if is_new:
             RunFile().write(run)
@@ -78,7 +85,7 @@ def claim(run: RunFolder) -> Iterator[None]:
         is_unused = is_new and not run.data.exists()
         if is_unused:
             run.run_file.unlink(missing_ok=True)
-        lock.release()
+        stack.close()
         if is_unused:
             run.lock.unlink(missing_ok=True)
             with contextlib.suppress(OSError):

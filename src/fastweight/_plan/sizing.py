@@ -19,6 +19,7 @@ from fastweight._tokens.token_cache import TokenCache
 # Larger passes fall out of a CPU's cache and get slower, however much memory there is.
 _MOST_CPU_TOKENS_AT_ONCE = 2048
 _STEPS_PER_STEP_OF_EVALUATION = 30
+_SHARE_FOR_AN_EVALUATION, _FEWEST_VALIDATION_TOKENS = 0.1, 4096
 
 
 def adopt_shape(settings: Settings, shape: Shape) -> Settings:
@@ -102,6 +103,8 @@ def make_plan(recipe: Recipe, cache: TokenCache, hardware: Hardware) -> Plan:
         if micro_batch:
             plan = dataclasses.replace(plan, micro_batch=micro_batch)
             _explain(plan, cache, hardware, reason, needed)
+            if plan.time is not None:
+                _explain_time(plan, recipe, cache, size)
             return plan
         reason = "a larger one would not fit in memory"
     raise refuse_memory(plan, hardware, needed)
@@ -137,7 +140,10 @@ def _plan_for(recipe: Recipe, cache: TokenCache, size: Size) -> Plan:
     sampled = recipe.validation_windows(steps, batch_size)
     scored = min(len(cache.val), math.inf if sampled is None else sampled * window)
     passes = 2 if recipe.recall == "corpus" else 1  # With the corpus, and without.
-    cost = recipe.architecture.scoring_cost * passes * scored / (batch_size * window)
+    token_cost = recipe.architecture.scoring_cost * passes
+    fitting = max(_FEWEST_VALIDATION_TOKENS, int(_SHARE_FOR_AN_EVALUATION * tokens / token_cost))
+    is_cut = settings.time is not None and sampled is None and fitting < scored
+    cost = token_cost * (fitting if is_cut else scored) / (batch_size * window)
     affordable_every = math.ceil(_STEPS_PER_STEP_OF_EVALUATION * cost)
     chosen = Plan(
         arch=recipe.architecture.name,
@@ -163,9 +169,28 @@ def _plan_for(recipe: Recipe, cache: TokenCache, size: Size) -> Plan:
         warmup=min(steps // 4, max(10, min(500, steps // 50))),
         eval_every=max(10, affordable_every, min(1000, steps // 12)),
         validation_windows=sampled,
+        validation_tokens=fitting if is_cut else None,
     )
     fields = {field.name for field in dataclasses.fields(Plan)}
     return dataclasses.replace(chosen, **{k: v for k, v in settings.given().items() if k in fields})
+
+
+def _explain_time(plan: Plan, recipe: Recipe, cache: TokenCache, size: Size) -> None:
+    if plan.validation_tokens is not None:
+        log.info(
+            f"Validating on {plan.validation_tokens:,} of the {len(cache.val):,} tokens, which is "
+            "what --time has room for."
+        )
+    step_tokens = plan.batch_size * plan.window
+    scored = plan.validation_tokens or len(cache.val)
+    if plan.validation_windows is not None:
+        scored = min(scored, plan.validation_windows * plan.window)
+    least = step_tokens + 2 * recipe.architecture.scoring_cost * scored
+    if recipe.tokens(size, cache.tokenizer.vocab_size, len(cache.train)) < least:
+        log.warning(
+            f"What is left of the {plan.time:g} s is too little for a step and an evaluation of "
+            "this model, so --time will not be kept. Allow more time, or choose a smaller model."
+        )
 
 
 def _explain(plan: Plan, cache: TokenCache, hardware: Hardware, reason: str, memory: float) -> None:

@@ -25,6 +25,7 @@ _COLUMNS = (
     "val_bits_per_byte",
     "val_loss_without_corpus",
 )
+_LARGEST = 3.5e38  # A float32. Sums and axes of anything larger could overflow.
 
 
 @dataclasses.dataclass
@@ -65,7 +66,8 @@ class History:
 
 def _number(record: Mapping[str, Any], name: str) -> float:
     value = record.get(name)
-    return float(value) if isinstance(value, int | float) and math.isfinite(value) else math.nan
+    is_usable = isinstance(value, int | float) and abs(value) <= _LARGEST
+    return float(value) if is_usable else math.nan  # type: ignore[arg-type]
 
 
 def read_history(run: RunFolder) -> History:

@@ -19,6 +19,7 @@ from fastweight._report.plot import Chart, draw, short_number
 from fastweight._train.status_line import format_duration
 
 _MOST_LISTED = 20
+_YEAR_3000 = 32_503_680_000  # Windows has no later dates.
 _ENDINGS = {
     "steps": "Finished its steps",
     "epochs": "Finished its epochs",
@@ -55,6 +56,12 @@ def _text(value: object) -> str:
 
 def _shown(value: float, style: str = ",.0f") -> str:
     return "–" if math.isnan(value) else format(value, style)
+
+
+def _date(seconds: float) -> str:
+    if not 0 <= seconds < _YEAR_3000:
+        return "–"
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(seconds))
 
 
 def _grid(cards: Iterable[str]) -> str:
@@ -109,7 +116,10 @@ def _notices(runs: Sequence[RunFacts]) -> Iterator[str]:
 def _headlines(run: RunFacts) -> dict[str, tuple[str, str]]:
     """Each figure by name, with a remark."""
     history, plan = run.history, run.plan
-    seconds, speeds = history.speed["seconds"], history.speed["tokens_per_second"]
+    seconds, speeds = (
+        values[~np.isnan(values)]
+        for values in (history.speed["seconds"], history.speed["tokens_per_second"])
+    )
     return {
         "Best bits per byte": (
             _shown(history.best("val_bits_per_byte"), ".3f"),
@@ -121,11 +131,11 @@ def _headlines(run: RunFacts) -> dict[str, tuple[str, str]]:
         ),
         "Tokens": (short_number(history.last("tokens")), "trained on"),
         "Time": (
-            format_duration(np.nanmax(seconds)) if len(seconds) else "–",
+            format_duration(seconds.max()) if len(seconds) else "–",
             f"{len(history.resumed_steps()):,} × resumed",
         ),
         "Tokens per second": (
-            _shown(float(np.nanmedian(speeds)) if len(speeds) else math.nan),
+            _shown(float(np.median(speeds)) if len(speeds) else math.nan),
             "median",
         ),
         "Parameters": (short_number(plan.parameters) if plan else "–", "trainable"),
@@ -184,7 +194,7 @@ def _flat_settings(run: RunFacts) -> dict[str, str]:
     return {
         _text(name): _text(f"{value:.6g}" if isinstance(value, float) else value)
         for name, value in (run.reading | settings).items()
-        if value not in (None, [], ()) and name != "corpus"
+        if value not in (None, [], ()) and name not in ("corpus", "tokenizer", "tokenizer_sample")
     }
 
 
@@ -211,7 +221,7 @@ def _history(run: RunFacts, single: bool) -> Iterator[str]:
     yield "<h2>History</h2>" if single else f"<h2>History of {_text(run.name)}</h2>"
     rows = (
         [
-            time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(np.nan_to_num(attempt.started))),
+            _date(attempt.started),
             _shown(attempt.first_step),
             _shown(attempt.last_step),
             _text(attempt.hardware),

@@ -9,8 +9,9 @@ from typing import Any
 from torch import Tensor
 
 from fastweight._errors import InputError
-from fastweight._files import encode_json, file_sha256, read_versioned, write_atomic
+from fastweight._files import file_sha256, write_atomic
 from fastweight._storage.tensor_files import LazyTensors
+from fastweight._versioned_files import encode_json, read_versioned
 
 FORMAT = "fastweight-checkpoint"
 VERSION = 1

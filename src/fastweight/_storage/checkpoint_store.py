@@ -18,7 +18,13 @@ from typing import Any
 from torch import Tensor
 
 from fastweight._errors import InputError
-from fastweight._files import STAGING_SUFFIX, explain_write_errors, staging_path, sync_folder
+from fastweight._files import (
+    STAGING_SUFFIX,
+    explain_write_errors,
+    rename,
+    staging_path,
+    sync_folder,
+)
 from fastweight._progress import log
 from fastweight._storage.checkpoint_folder import (
     FILE_NAME,
@@ -120,7 +126,7 @@ class CheckpointStore:
             seal(staged, step, state)
             if path.exists():
                 self._step_aside(step, path)
-            os.rename(staged, path)
+            rename(staged, path)
             # The new checkpoint must be on the disk before any old one leaves it.
             sync_folder(self._folder)
         self._known_whole.add(path)
@@ -166,7 +172,7 @@ class CheckpointStore:
             return
         if replaced.exists():
             self._discard(replaced)
-        os.rename(path, replaced)
+        rename(path, replaced)
         self._known_whole.discard(path)
 
     def _prune(self) -> None:
@@ -187,7 +193,7 @@ class CheckpointStore:
 
     def _discard(self, path: Path) -> None:
         doomed = path.with_name(f".{path.name}{_DISCARDED}")
-        os.rename(path, doomed)
+        rename(path, doomed)
         self._known_whole.discard(path)
         sync_folder(self._folder)
         shutil.rmtree(doomed, ignore_errors=True)

@@ -1,12 +1,14 @@
 """Reading back what `export --format hf` wrote. None of the folder's code is run."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from fastweight._errors import InputError
-from fastweight._files import refuse_newer_version
 from fastweight._model.architectures import find_architecture
 from fastweight._model.building import build_network
 from fastweight._model.digest import weights_digest
@@ -14,10 +16,21 @@ from fastweight._storage.model_folder import CONFIG, TOKENIZER, WEIGHTS, StoredM
 from fastweight._storage.tensor_files import read_noted_tensors
 from fastweight._tokens.corpus_index import IndexInMemory
 from fastweight._tokens.ngram_index import build_index
+from fastweight._tokens.token_cache import load_if_whole
 from fastweight._tokens.tokenizer import Tokenizer
+from fastweight._versioned_files import (
+    hash_json,
+    read_versioned,
+    refuse_newer_version,
+    write_versioned,
+)
 
 MODEL_TYPE, VERSION = "fastweight", 3
+CHECKSUM_FILE = "fastweight-checksum.json"
+"""A file of its own, which transformers leaves behind when it saves a changed copy."""
+_CHECKSUM_FORMAT, _CHECKSUM_VERSION = "fastweight export checksum", 1
 _UNRECORDED_WINDOW = 64
+_CURE = f"Export it again or, if you changed it on purpose, delete its {CHECKSUM_FILE}."
 
 
 def hugging_face_type(folder: Path) -> str | None:
@@ -28,24 +41,46 @@ def hugging_face_type(folder: Path) -> str | None:
         return None
 
 
+def write_checksum(
+    folder: Path, shape: Mapping[str, Any], tensors: Mapping[str, Tensor], tokenizer: Tokenizer
+) -> None:
+    content = {"model": _digest(shape, tensors, tokenizer)}
+    write_versioned(folder / CHECKSUM_FILE, _CHECKSUM_FORMAT, _CHECKSUM_VERSION, content)
+
+
+def _digest(shape: object, tensors: Mapping[str, Tensor], tokenizer: Tokenizer) -> str:
+    return hash_json([shape, weights_digest(tensors), tokenizer.digest])
+
+
+def _check(
+    folder: Path, shape: object, tensors: Mapping[str, Tensor], tokenizer: Tokenizer
+) -> None:
+    if (path := folder / CHECKSUM_FILE).exists():
+        stored = read_versioned(path, _CHECKSUM_FORMAT, _CHECKSUM_VERSION, _CURE)
+        if stored.get("model") != _digest(shape, tensors, tokenizer):
+            raise InputError(f"The model in {folder} is damaged: it fails its checksum. {_CURE}")
+
+
 def load_export(folder: Path) -> StoredModel:
     config = json.loads((folder / CONFIG).read_bytes())
-    if config["model_type"] != MODEL_TYPE:
+    if config["model_type"] != MODEL_TYPE and not (folder / CHECKSUM_FILE).exists():
         raise InputError(
             f"{folder} is a Hugging Face model, but not one of fastweight. To use it, train on it "
             f"with `fastweight train CORPUS --base {folder}`."
         )
-    refuse_newer_version(folder, config.get("format_version"), VERSION)
-    tensors, _ = read_noted_tensors(folder / WEIGHTS)
-    corpus = tensors.pop("corpus", None)
-    weights = {name.removeprefix("network."): each for name, each in tensors.items()}
-    tokenizer = Tokenizer.load(folder / TOKENIZER, add_start_token=False)
+    refuse_newer_version(folder, config.get("format_version"), VERSION, "Export it again.")
+    tensors, _ = read_noted_tensors(folder / WEIGHTS, "Export it again.")
+    if (tokenizer := load_if_whole(folder / TOKENIZER, None)) is None:
+        raise InputError(f"{folder / TOKENIZER} is missing or damaged. Export it again.")
     try:
         network = build_network(find_architecture(None).shape_type(**config["shape"]))
         if tokenizer.vocab_size != network.shape.vocab_size:
             raise ValueError(f"{TOKENIZER} is not the one that it was trained with")
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"The model in {folder} is damaged: {error}. Export it again.") from error
+    _check(folder, config["shape"], tensors, tokenizer)
+    corpus = tensors.pop("corpus", None)
+    weights = {name.removeprefix("network."): each for name, each in tensors.items()}
     network.check_fit(weights, None, folder)
     network.load_stored(weights)
     index = None

@@ -1,15 +1,16 @@
 """Finding the corpus that a model recalls: in its run, or where `export --with-corpus` put it."""
 
 import dataclasses
+import shlex
 from pathlib import Path
 
-from fastweight._errors import InputError
+from fastweight._errors import DamagedFileError, InputError
 from fastweight._progress import log
 from fastweight._storage.model_folder import StoredModel
 from fastweight._storage.model_paths import StrPath
 from fastweight._storage.run_folder import find_run
 from fastweight._tokens.corpus_index import INDEX_FOLDER, CorpusIndex
-from fastweight._tokens.token_cache import MANIFEST, Manifest
+from fastweight._tokens.token_cache import Manifest
 
 CORPUS = "corpus"
 """The index's folder in an exported model."""
@@ -45,22 +46,27 @@ def with_recall(model: StoredModel, path: StrPath, recall: str | None) -> Stored
 def open_corpus_of(model: StoredModel, path: StrPath, way_without: str) -> CorpusIndex:
     """`way_without` is how the command could do without the corpus, for the messages."""
     run, folder = find_run(path), Path(path, CORPUS)
-    if not (folder if run is None else run.data / MANIFEST).exists():
+    if not (folder if run is None else run.data).exists():
         cure = "Give its run folder"
         if run is not None:
-            cure = f"`fastweight prepare CORPUS --out {run.path}` brings it back"
+            cure = f"`fastweight prepare CORPUS --out {shlex.quote(str(run.path))}` brings it back"
         raise _NoCorpusError(
             f"{path} does not hold its training corpus. {cure}; {way_without} does without it."
         )
-    try:
-        if run is not None:
+    if run is not None:
+        try:
             folder = run.data / Manifest.read(run.data).folder / INDEX_FOLDER
+        except DamagedFileError as error:
+            raise DamagedFileError(
+                f"The model's corpus cannot be used, and {way_without} does without it. {error}"
+            ) from error
+    try:
         return CorpusIndex(folder, model.corpus_digest or "")
     except InputError as error:
         cure = "Get another copy of the folder"
         if run is not None:
-            cure = f"`fastweight prepare --out {run.path}` mends it"
-        raise InputError(
+            cure = f"`fastweight prepare --out {shlex.quote(str(run.path))}` mends it"
+        raise DamagedFileError(
             f"The model's corpus index cannot be used. {error} {cure}; {way_without} does "
             "without it."
         ) from error

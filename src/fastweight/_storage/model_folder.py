@@ -6,23 +6,27 @@ updates the folder at a stroke, even while another process reads it.
 
 import dataclasses
 import json
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from fastweight._errors import InputError
-from fastweight._files import read_versioned, staged_folder, write_versioned
+from fastweight._errors import DamagedFileError, InputError
+from fastweight._files import staged_folder
 from fastweight._model.architectures import architecture_of, read_shape
 from fastweight._model.building import build_network
 from fastweight._model.digest import weights_digest
 from fastweight._model.network import Network
+from fastweight._storage.run_folder import find_run
 from fastweight._storage.tensor_files import read_noted_tensors, write_tensors
 from fastweight._tokens.corpus_index import CorpusIndex
+from fastweight._tokens.token_cache import load_if_whole
 from fastweight._tokens.tokenizer import Tokenizer
+from fastweight._versioned_files import hash_json, read_versioned, write_versioned
 
-FORMAT, VERSION = "fastweight-model", 5
+FORMAT, VERSION = "fastweight-model", 6
 WEIGHTS, CONFIG, TOKENIZER = "model.safetensors", "config.json", "tokenizer.json"
 
 
@@ -74,6 +78,7 @@ def save_model(
     note = {"step": step, "val_loss": loss, "sha256": weights_digest(weights)}
     if loss_without_corpus is not None:
         note["val_loss_without_corpus"] = loss_without_corpus
+    note["checksum"] = hash_json(note)
 
     def write(target: Path) -> None:
         tokenizer.save(target / TOKENIZER)
@@ -87,26 +92,34 @@ def save_model(
             write(staged)
 
 
+def _cure_of_damage(folder: Path) -> str:
+    if (run := find_run(folder)) is None:
+        return "Get another copy of the folder, or export it from its run again."
+    command = f"fastweight train --out {shlex.quote(str(run.path))} --stop-after 1"
+    return f"This rebuilds it from the run's checkpoint, without training: {command}"
+
+
 def load_model(folder: Path) -> StoredModel:
     """Load a model onto the CPU, ready to evaluate."""
-    config = read_versioned(folder / CONFIG, FORMAT, VERSION)
-    weights, note = read_noted_tensors(folder / WEIGHTS)
-    tokenizer = Tokenizer.load(folder / TOKENIZER, add_start_token=False)
+    cure = _cure_of_damage(folder)
+    config = read_versioned(folder / CONFIG, FORMAT, VERSION, cure)
+    weights, text = read_noted_tensors(folder / WEIGHTS, cure)
     digest = weights_digest(weights)
     try:
-        if json.loads(note)["sha256"] != digest:
+        note = json.loads(text)
+        is_noted = "checksum" not in note or note.pop("checksum") == hash_json(note)
+        if note["sha256"] != digest or not is_noted:
             raise ValueError(f"{WEIGHTS} does not match its checksum")
-        if config["tokenizer"] != tokenizer.digest:
+        if (tokenizer := load_if_whole(folder / TOKENIZER, str(config["tokenizer"]))) is None:
             raise ValueError(f"{TOKENIZER} is not the one that it was trained with")
         shape = read_shape(config["arch"], config["shape"])
-        window, loss = int(config["settings"]["window"]), json.loads(note).get("val_loss")
+        window, loss = int(config["settings"]["window"]), note.get("val_loss")
         network = build_network(shape, config.get("seed", 0))
     except InputError:
         raise
     except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
-        raise InputError(
-            f"The model in {folder} is damaged: {' '.join(str(error).split())}. Restore it from "
-            "a copy or, if it belongs to a run, run `fastweight train` on that again."
+        raise DamagedFileError(
+            f"The model in {folder} is damaged: {' '.join(str(error).split())}. {cure}"
         ) from error
     network.check_fit(weights, config.get("frozen"), folder)
     network.load_stored(weights)

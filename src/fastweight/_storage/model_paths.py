@@ -8,6 +8,7 @@ from fastweight._model.digest import weights_digest
 from fastweight._storage.hugging_face_folder import hugging_face_type, load_export
 from fastweight._storage.model_folder import (
     CONFIG,
+    TOKENIZER,
     WEIGHTS,
     StoredModel,
     load_model,
@@ -49,9 +50,10 @@ def find_model_folder(path: Path) -> Path:
         raise InputError(f"There is no model at {path}: it does not exist. {_KINDS}")
     run = RunFolder(path)
     for folder in (run.best, path):
-        if (folder / WEIGHTS).is_file() and (folder / CONFIG).is_file():
+        # With one of them lost it is still a model, though a damaged one.
+        if sum((folder / name).is_file() for name in (WEIGHTS, CONFIG, TOKENIZER)) >= 2:
             return folder
-    if run.run_file.is_file() or (run.data / MANIFEST).is_file():
+    if run.is_run or (run.data / MANIFEST).is_file():
         raise InputError(
             f"The run {path} has no model yet. Wait for its first evaluation, or train it with "
             f"`fastweight train --out {path}`."

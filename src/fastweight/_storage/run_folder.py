@@ -17,8 +17,22 @@ class RunFolder:
         return self.path / RUN_FILE
 
     @property
+    def spare_run_file(self) -> Path:
+        """A copy, since nothing else could make up for the loss of the run file."""
+        return self.run_file.with_suffix(".spare.json")
+
+    @property
+    def is_run(self) -> bool:
+        return self.run_file.is_file() or self.spare_run_file.is_file()
+
+    @property
     def lock(self) -> Path:
         return self.path / ".lock"
+
+    @property
+    def lease(self) -> Path:
+        """Takes the lock's place where the file system has none."""
+        return self.path / ".lease"
 
     @property
     def data(self) -> Path:
@@ -47,4 +61,4 @@ def find_run(model: str | os.PathLike[str]) -> RunFolder | None:
     """The run that MODEL is, or is the best model of."""
     path = Path(model).resolve()
     run = RunFolder(path.parent if RunFolder(path.parent).best == path else path)
-    return run if run.run_file.is_file() else None
+    return run if run.is_run else None

@@ -1,7 +1,6 @@
 """safetensors files, written durably and read without staying mapped."""
 
 import contextlib
-import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -12,8 +11,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from fastweight._errors import InputError
-from fastweight._files import explain_write_errors, staging_path, sync_file, sync_folder
+from fastweight._errors import DamagedFileError, InputError
+from fastweight._files import explain_write_errors, rename, staging_path, sync_file, sync_folder
+
+_CHECK_OR_RESTORE = "Check the path, or restore it from a copy."
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], note: str = "") -> None:
@@ -35,7 +36,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], note: str = "") -> 
             with contextlib.suppress(PermissionError):  # FAT and some network mounts have no modes.
                 staged.chmod(mode)
             sync_file(staged)
-            os.replace(staged, path)
+            rename(staged, path)
         except SafetensorError as error:
             raise OSError(str(error)) from error
         finally:
@@ -66,9 +67,9 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     return read_noted_tensors(path)[0]
 
 
-def read_noted_tensors(path: Path) -> tuple[dict[str, Tensor], str]:
-    """The tensors and the note that was written with them."""
-    with _opened(path) as file:
+def read_noted_tensors(path: Path, cure: str = _CHECK_OR_RESTORE) -> tuple[dict[str, Tensor], str]:
+    """The tensors and the note that was written with them. `cure` is the advice on damage."""
+    with _opened(path, cure) as file:
         tensors = {name: _read(file, name) for name in file.offset_keys()}
         return tensors, (file.metadata() or {}).get("note", "")
 
@@ -103,16 +104,13 @@ class LazyTensors(Mapping[str, Tensor]):
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _opened(path: Path, cure: str = _CHECK_OR_RESTORE) -> Iterator[Any]:
     try:
         # A mapped file cannot be deleted on Windows, and crashes its reader if it shrinks.
         with safe_open(path, framework="pt", backend="pread") as file:
             yield file
     except (OSError, SafetensorError) as error:
-        raise InputError(
-            f"Cannot read the tensors in {path} ({error}). Check the path, or restore it from a "
-            "copy."
-        ) from error
+        raise DamagedFileError(f"Cannot read the tensors in {path} ({error}). {cure}") from error
 
 
 def _read(file: Any, name: str) -> Tensor:

@@ -112,7 +112,7 @@ def _scan_tar(archive: SourceFile) -> Iterator[tuple[tarfile.TarInfo, tarfile.Ta
                 raise tarfile.ReadError("it does not end as a tar archive does")
     except InputError:
         raise
-    except (tarfile.TarError, ValueError, RecursionError) as error:
+    except (tarfile.TarError, ValueError, OverflowError, RecursionError) as error:
         raise UnreadableError(f"damaged tar archive ({error})") from error
 
 

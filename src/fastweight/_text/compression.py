@@ -27,6 +27,10 @@ _MAGIC = re.compile(
 )
 
 
+def has_magic(head: bytes) -> bool:
+    return _MAGIC.match(head) is not None
+
+
 def decompressed(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
     """The content of a file. From a pipe, what has arrived comes without waiting for more."""
     head = b""

@@ -1,5 +1,6 @@
 """Reads files, folders, archives and standard input as a stream of documents."""
 
+import contextlib
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,7 +10,7 @@ from pathlib import Path
 from fastweight._errors import InputError
 from fastweight._text import fields, records
 from fastweight._text.archives import ARCHIVE_SUFFIXES, members
-from fastweight._text.compression import CHUNK_BYTES
+from fastweight._text.compression import CHUNK_BYTES, SUFFIXES
 from fastweight._text.data_files import DataFile, open_data_file
 from fastweight._text.formats.document_formats import DOCUMENT_FORMATS, find_document_format
 from fastweight._text.generated import GENERATED, has_generated_name, has_generated_start
@@ -60,10 +61,22 @@ def read_documents(
     If most of the input was lost, InputError is raised after the last document.
     """
     skip_log = SkipLog(skipped, options.strict)
-    for source in find_sources(paths, options, skip_log):
+    sources = find_sources(paths, options, skip_log)
+    for source in sources:
+        _refuse_if_it_expands_too_much(source, skip_log)
+    for source in sources:
         yield from read_source(source, options, skip_log)
     skip_log.close()
     skip_log.tell_left_out()
+
+
+def _refuse_if_it_expands_too_much(source: Source, skip_log: SkipLog) -> None:
+    """A model would take hours to read as far as the limit. Unpacking takes a second."""
+    file = SourceFile(source, ReadOptions(), skip_log)
+    with contextlib.suppress(*_READ_ERRORS):  # The real reading lists those.
+        if not file.is_pipe and file.is_compressed():
+            for _ in file.chunks():
+                pass
 
 
 def read_source(source: Source, options: ReadOptions, skip_log: SkipLog) -> Iterator[Document]:
@@ -116,6 +129,8 @@ class _SourceReader:
             next(self._file.chunks(), None)  # A Git LFS pointer stops the command here too.
             raise BinaryError("an archive, which is read only if you name it on the command line")
         for member in members(self._file):
+            if member.path.lower().endswith(SUFFIXES):
+                _refuse_if_it_expands_too_much(member, self._skip_log)
             yield from read_source(member, self._file.options, self._skip_log)
             self._kept += member.size
 

@@ -65,6 +65,9 @@ class SourceFile:
                 raise expands_too_much(source.path)
             yield chunk
 
+    def is_compressed(self) -> bool:
+        return compression.has_magic(next(self._stored_chunks(), b""))
+
     def text(self) -> Generator[str, None, None]:
         findings = Findings()
         for piece in decode(self.chunks(), self.options, findings):

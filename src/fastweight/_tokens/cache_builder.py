@@ -4,14 +4,14 @@ import functools
 import hashlib
 import re
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from fastweight._errors import InputError
-from fastweight._files import file_sha256, hash_json, write_atomic
+from fastweight._files import file_sha256, write_atomic
 from fastweight._progress import Progress, log
 from fastweight._text.documents import Skipped
 from fastweight._text.wording import counted
@@ -19,12 +19,18 @@ from fastweight._tokens.overlap import validation_overlap
 from fastweight._tokens.shards import cut_into_segments, write_shards
 from fastweight._tokens.split import split
 from fastweight._tokens.spool import Spans, Spool, Texts, total_bytes
-from fastweight._tokens.token_cache import SHARD_VERSION, SOURCES, TOKENIZER, Manifest
-from fastweight._tokens.tokenizer import Tokenizer, train_tokenizer
+from fastweight._tokens.token_cache import (
+    SHARD_VERSION,
+    SOURCES,
+    TOKENIZER,
+    Manifest,
+    find_tokenizer,
+)
+from fastweight._tokens.tokenizer import Tokenizer
+from fastweight._tokens.tokenizer_training import SampleLimit, tokenizer_sample, trained_tokenizer
+from fastweight._versioned_files import hash_json
 
 MIN_CORPUS_BYTES = 100
-SAMPLE_BYTES_PER_TOKEN = 1 << 10
-SAMPLE_BYTES_RANGE = (2 << 20, 16 << 20)
 PROBE_BYTES = 128 << 10
 BUILD_FOLDER = re.compile(r"tokens-[0-9a-f]{16}")
 
@@ -38,6 +44,9 @@ class TokenSettings:
     """None accepts whatever tokenizer a cache of the same text has."""
     special_tokens: list[str]
     max_tokens: int | None
+    sample_limit: SampleLimit | None = None
+    spare_tokenizers: Sequence[Path] = ()
+    """Where a run that has begun may have its tokenizer, which it then must not train anew."""
 
     def __post_init__(self) -> None:
         if (limit := self.max_tokens) is not None and limit < 2:
@@ -91,22 +100,25 @@ def build(
     """Write a new cache's files beside the old one's. `kept` has a tokenizer that still serves."""
     spool, limit = corpus.spool, request.max_tokens
     train, val = corpus.train_and_val
+    order = hashlib.sha256(corpus.texts.keys.data)
+    order.update(corpus.val.keys.data if corpus.val else b"")
     tokenizer, vocab_size = request.tokenizer, None
-    if tokenizer is None and kept is not None:
-        vocab_size = kept.trained_vocab_size
-        tokenizer = _load_if_whole(folder / kept.folder / TOKENIZER, kept.tokenizer_digest)
     if tokenizer is None:
-        vocab_size = vocab_size or request.vocab_size or default_vocab_size
+        vocab_size = kept.trained_vocab_size if kept else request.vocab_size or default_vocab_size
+        paths = [folder / kept.folder / TOKENIZER] if kept else []
+        digest = kept.tokenizer_digest if kept else None
+        tokenizer = find_tokenizer([*paths, *request.spare_tokenizers], digest)
+    if tokenizer is None:
+        vocab_size, most = vocab_size or default_vocab_size, request.sample_limit
+        key = hash_json([order.hexdigest(), len(corpus.texts.keys), corpus.reading, most])
         with progress.task("Training the tokenizer", None):
-            sample = _tokenizer_sample(spool, train, vocab_size)
-            tokenizer = train_tokenizer(sample, vocab_size, request.special_tokens)
+            sample = tokenizer_sample(spool, train, vocab_size, most)
+            tokenizer = trained_tokenizer(folder, key, sample, vocab_size, request.special_tokens)
 
     if tokenizer.round_trips:  # If it is to be refused, then before anything is written.
         tokenizer.encode_segments(_segments(tokenizer, spool.sample(train, PROBE_BYTES)))
 
     # The name stands for all that decides the shards, so any found under it can be trusted.
-    order = hashlib.sha256(corpus.texts.keys.data)
-    order.update(corpus.val.keys.data if corpus.val else b"")
     name = hash_json(
         [SHARD_VERSION, order.hexdigest(), len(corpus.texts.keys), tokenizer.digest, limit]
         + [corpus.reading] * (corpus.reading > 1)
@@ -162,19 +174,6 @@ def build(
 
 def _segments(tokenizer: Tokenizer, texts: Iterable[str]) -> list[str]:
     return [segment for text in texts for segment in tokenizer.split(text)]
-
-
-def _load_if_whole(path: Path, digest: str) -> Tokenizer | None:
-    try:
-        tokenizer = Tokenizer.load(path, add_start_token=False)
-    except InputError:
-        return None
-    return tokenizer if tokenizer.digest == digest else None
-
-
-def _tokenizer_sample(spool: Spool, train: Spans, vocab_size: int) -> Iterator[str]:
-    least, most = SAMPLE_BYTES_RANGE
-    return spool.sample(train, min(max(vocab_size * SAMPLE_BYTES_PER_TOKEN, least), most))
 
 
 def _training_spans(

@@ -15,7 +15,7 @@ import numpy as np
 import numpy.typing as npt
 
 from fastweight._errors import InputError
-from fastweight._files import file_sha256, read_versioned, staged_folder, write_versioned
+from fastweight._files import file_sha256, staged_folder
 from fastweight._progress import SILENT, Progress, log
 from fastweight._tokens.ngram_index import (
     MOST_POSITIONS,
@@ -30,8 +30,9 @@ from fastweight._tokens.ngram_index import (
     unmarked,
 )
 from fastweight._tokens.token_cache import TokenCache
+from fastweight._versioned_files import read_versioned, write_versioned
 
-FORMAT, VERSION, MANIFEST = "fastweight corpus index", 1, "index.json"
+FORMAT, VERSION, MANIFEST = "fastweight corpus index", 2, "index.json"
 INDEX_FOLDER = "recall"
 """In the folder of a token cache's shards."""
 MOST_TOKENS = MOST_POSITIONS
@@ -48,9 +49,7 @@ _SOURCE = np.dtype([("key", "<u8"), ("span", "<i8", 2)])
 class CorpusIndex:
     def __init__(self, folder: Path, corpus: str) -> None:
         """Open and check the index of the token cache whose digest is `corpus`."""
-        if not (folder / MANIFEST).is_file():
-            raise InputError(f"{folder / MANIFEST} is missing.")
-        manifest = read_versioned(folder / MANIFEST, FORMAT, VERSION)
+        manifest = read_versioned(folder / MANIFEST, FORMAT, VERSION, "Build it again.")
         if manifest.get("corpus") != corpus:
             raise InputError(f"{folder} is the index of another corpus.")
         paths = [folder / f"{name}.npy" for name in _ARRAYS]

@@ -17,7 +17,14 @@ from fastweight._tokens.cache_builder import BUILD_FOLDER, SpooledCorpus, TokenS
 from fastweight._tokens.corpus_input import CorpusInput
 from fastweight._tokens.spool import Spool, total_bytes
 from fastweight._tokens.stamp import is_stamped, take_stamp, write_stamp
-from fastweight._tokens.token_cache import MANIFEST, READING_VERSION, Manifest, TokenCache
+from fastweight._tokens.token_cache import (
+    MANIFEST,
+    READING_VERSION,
+    Manifest,
+    TokenCache,
+    manifest_if_whole,
+)
+from fastweight._tokens.tokenizer_training import TRAINED_FILE
 
 
 class ChangedTextError(InputError):
@@ -45,14 +52,23 @@ class Preparation(contextlib.ExitStack):
         self._input = CorpusInput(paths, val, options, avoid=folder)
         sources = [part.sources for part in self._input.parts]
         self._stamp = take_stamp(sources, options, self._input.skipped)
-        self._old = Manifest.read(folder) if (folder / MANIFEST).exists() else None
+        self._old = manifest_if_whole(folder)
+        if self._old is None and (folder / MANIFEST).exists():
+            log.warning("%s is damaged, and the token cache has to be rebuilt.", folder / MANIFEST)
 
-    def reuse(self, *, frozen: bool = False, is_same_request: bool = True) -> TokenCache | None:
-        """The cache in the folder, if up to date. With `frozen`, one that differs is refused."""
+    def reuse(
+        self, *, frozen: bool = False, is_same_request: bool = True, check: bool = False
+    ) -> TokenCache | None:
+        """The cache in the folder, if up to date. With `frozen`, one that differs is refused.
+
+        Every shard is checked now with `check`, or if the corpus has to be read anyway.
+        """
         if (old := self._old) is None:
             return None
-        cache, changes = _open_if_whole(self._folder, old), _changed_settings(old, self._request)
-        if cache and is_stamped(self._folder, old, self._stamp):
+        is_unchanged = is_stamped(self._folder, old, self._stamp)
+        cache = _open_if_whole(self._folder, old, check or not is_unchanged)
+        changes = _changed_settings(old, self._request)
+        if cache and is_unchanged:
             if not changes:
                 tell(self._input.updated(old.summary))
                 return cache
@@ -95,17 +111,38 @@ class Preparation(contextlib.ExitStack):
     def training_bytes(self) -> int:
         return total_bytes(self._corpus.train_and_val[0])
 
-    def build(self, default_vocab_size: int) -> TokenCache:
-        """The default serves if neither the request nor a cache of the same text has a size."""
+    @property
+    def stored_bytes(self) -> tuple[int, int]:
+        """The sizes of the training files and the validation files, known without reading them."""
+        sizes = [0, 0]
+        for part in self._input.parts:
+            for source in part.sources:
+                sizes[part.is_validation or source.is_validation] += source.size
+        return sizes[0], sizes[1]
+
+    def build(self, default_vocab_size: int, digest: str | None = None) -> TokenCache:
+        """The default serves if neither the request nor a cache of the same text has a size.
+
+        `digest` is that of the tokens which a run has begun with. No others replace them.
+        """
         old, corpus, request = self._old, self._corpus, self._request
         kept = (
             None
             if old and (_changed_text(old, corpus) or _changed_tokenizer(old, request))
             else old
         )
-        return self._commit(
-            build(self._folder, corpus, request, kept, default_vocab_size, self._progress)
-        )
+        before = set(self._folder.glob("*"))
+        built = build(self._folder, corpus, request, kept, default_vocab_size, self._progress)
+        if digest not in (None, built.digest):
+            if (files := self._folder / built.folder) not in before:
+                shutil.rmtree(files, ignore_errors=True)
+            (self._folder / TRAINED_FILE).unlink(missing_ok=True)
+            raise ChangedTextError(
+                "This corpus does not give the tokens that the run began with, so they were not "
+                "replaced. Give the same files under the same names, and any --tokenizer that the "
+                "run had."
+            )
+        return self._commit(built)
 
     @functools.cached_property
     def _corpus(self) -> SpooledCorpus:
@@ -119,15 +156,20 @@ class Preparation(contextlib.ExitStack):
         if manifest != self._old:
             manifest.write(self._folder)
         write_stamp(self._folder, manifest, self._stamp)
+        with contextlib.suppress(OSError):
+            (self._folder / TRAINED_FILE).unlink()
         for other in self._folder.iterdir():
             if BUILD_FOLDER.fullmatch(other.name) and other.name != manifest.folder:
                 shutil.rmtree(other, ignore_errors=True)
         return TokenCache(self._folder, manifest)
 
 
-def _open_if_whole(folder: Path, manifest: Manifest) -> TokenCache | None:
+def _open_if_whole(folder: Path, manifest: Manifest, check: bool) -> TokenCache | None:
     try:
-        return TokenCache(folder, manifest)
+        cache = TokenCache(folder, manifest)
+        if check:
+            cache.check()
+        return cache
     except InputError:
         log.warning("The token cache in %s is damaged, and has to be rebuilt.", folder)
         return None

@@ -13,17 +13,20 @@ import numpy as np
 import numpy.typing as npt
 
 from fastweight._errors import InputError
-from fastweight._files import file_sha256, read_versioned, write_atomic, write_versioned
+from fastweight._files import file_sha256
 from fastweight._progress import log
+from fastweight._save_schedule import SaveSchedule
 from fastweight._tokens.segments import SEGMENT_CHARS
+from fastweight._tokens.shard_files import Shard, write_shard_file
 from fastweight._tokens.spool import Spool
-from fastweight._tokens.token_cache import SHARD_VERSION, Shard, id_dtype
+from fastweight._tokens.token_cache import id_dtype
 from fastweight._tokens.tokenizer import Tokenizer
+from fastweight._versioned_files import read_versioned, write_versioned
 
 SHARD_TOKENS = 1 << 23
 BATCH_CHARS = 1 << 18
 BATCH_SEGMENTS = 4096
-RECEIPT_FORMAT = "fastweight shard receipt"
+RECEIPT_FORMAT, RECEIPT_VERSION = "fastweight shard receipt", 2
 
 Segment = tuple[bool, str]
 """Whether it opens a document, and its text."""
@@ -66,16 +69,26 @@ def write_shards(
     shards = list(_finished_shards(folder, stream))
     room = None if max_tokens is None else max_tokens - sum(shard.tokens for shard in shards)
     if shards:
-        log.info("Going on from %d finished shards of %s tokens.", len(shards), stream)
+        log.info(f"Going on from {sum(shard.tokens for shard in shards):,} {stream} tokens.")
         advance(sum(shard.bytes for shard in shards))
     for _ in itertools.islice(segments, sum(shard.segments for shard in shards)):
         pass
+    # A shard that was saved before it was full grows on, so that no kill shows in the result.
     pending: list[_Encoded] = []
+    if shards and shards[-1].tokens < SHARD_TOKENS:
+        last = shards.pop()
+        ids = np.fromfile(folder / last.name, id_dtype(tokenizer))
+        pending.append(_Encoded(ids, last.bytes, last.documents, last.segments))
+    schedule = SaveSchedule()
     for batch in _encode(_batches(segments), tokenizer, room):
         pending.append(batch)
-        if sum(len(part.ids) for part in pending) >= SHARD_TOKENS:
-            shards.append(_write_shard(folder, _shard_name(stream, len(shards)), pending))
-            pending = []
+        is_full = sum(len(part.ids) for part in pending) >= SHARD_TOKENS
+        if is_full or schedule.is_due():
+            with schedule.saving():
+                shard = _write_shard(folder, _shard_name(stream, len(shards)), pending)
+            if is_full:
+                shards.append(shard)
+                pending = []
         advance(batch.bytes)
     if pending:
         shards.append(_write_shard(folder, _shard_name(stream, len(shards)), pending))
@@ -90,17 +103,19 @@ def _finished_shards(folder: Path, stream: str) -> Iterator[Shard]:
     for number in itertools.count():
         path = folder / _shard_name(stream, number)
         try:
-            receipt = read_versioned(path.with_suffix(".json"), RECEIPT_FORMAT, SHARD_VERSION)
+            receipt = read_versioned(path.with_suffix(".json"), RECEIPT_FORMAT, RECEIPT_VERSION)
             shard = Shard(**receipt["shard"])
             if file_sha256(path) != shard.sha256:
                 return
         except (InputError, OSError, KeyError, TypeError):
             return
         yield shard
+        if shard.tokens < SHARD_TOKENS:
+            return
 
 
 def _write_shard(folder: Path, name: str, parts: list[_Encoded]) -> Shard:
-    data = b"".join(part.ids.tobytes() for part in parts)
+    data = b"".join(part.ids.data for part in parts)
     shard = Shard(
         name,
         tokens=sum(len(part.ids) for part in parts),
@@ -109,10 +124,12 @@ def _write_shard(folder: Path, name: str, parts: list[_Encoded]) -> Shard:
         segments=sum(part.segments for part in parts),
         sha256=hashlib.sha256(data).hexdigest(),
     )
-    path = folder / name
-    write_atomic(path, data)
+    write_shard_file(folder, shard, data)
     write_versioned(
-        path.with_suffix(".json"), RECEIPT_FORMAT, SHARD_VERSION, {"shard": asdict(shard)}
+        (folder / name).with_suffix(".json"),
+        RECEIPT_FORMAT,
+        RECEIPT_VERSION,
+        {"shard": asdict(shard)},
     )
     return shard
 

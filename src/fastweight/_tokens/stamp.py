@@ -7,11 +7,11 @@ from dataclasses import asdict
 from pathlib import Path
 
 from fastweight._errors import FastweightError
-from fastweight._files import hash_json, read_versioned, write_versioned
 from fastweight._text.read_options import ReadOptions
 from fastweight._text.skip_log import Skipped
 from fastweight._text.source import Source
 from fastweight._tokens.token_cache import READING_VERSION, VERSION, Manifest
+from fastweight._versioned_files import hash_json, read_versioned, write_versioned
 
 FILE = "sources.json"
 FORMAT = "fastweight source stamp"

@@ -1,9 +1,10 @@
-"""The token cache: a manifest, and a folder with a tokenizer and memory-mapped shards of ids."""
+"""The token cache: a manifest, and a folder with a tokenizer and shards of ids."""
 
 import bisect
 import functools
 import itertools
-import mmap
+import shlex
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -11,33 +12,28 @@ from typing import Any, Self
 import numpy as np
 import numpy.typing as npt
 
-from fastweight._errors import InputError
-from fastweight._files import file_sha256, hash_json, read_versioned, write_versioned
+from fastweight._errors import DamagedFileError, InputError
+from fastweight._files import file_sha256
 from fastweight._progress import log
 from fastweight._text.skip_log import Skipped
+from fastweight._tokens.shard_files import OpenFile, Shard, ShardReader
 from fastweight._tokens.tokenizer import Tokenizer
+from fastweight._versioned_files import hash_json, read_versioned, write_versioned
 
 MANIFEST = "cache.json"
 TOKENIZER = "tokenizer.json"
 SOURCES = "train-sources.bin"
 FORMAT = "fastweight token cache"
-VERSION, SHARD_VERSION = 3, 1
+VERSION, SHARD_VERSION = 4, 1
 READING_VERSION = 2
 """Of the rules that turn files into documents, and hold some out. Raise it when they change."""
 NOTABLE_OVERLAP = 0.1
-MAX_MAPPED_SHARDS = 64  # Each map holds a file descriptor, and macOS allows 256.
+_CHECKED_AT_ONCE = 1 << 18
+MAX_OPEN_SHARDS = 64  # macOS allows 256 open files.
 
 
-@dataclass(frozen=True)
-class Shard:
-    """A file of little-endian ids with no header."""
-
-    name: str
-    tokens: int
-    bytes: int
-    documents: int
-    segments: int
-    sha256: str
+class DamagedCacheError(DamagedFileError):
+    """The corpus could mend it."""
 
 
 @dataclass(frozen=True)
@@ -68,25 +64,38 @@ class Manifest:
     val_overlap: float | None = None
     """The share of the validation text that the training text has too."""
 
+    @property
+    def digest(self) -> str:
+        """Identifies the exact streams of ids."""
+        streams = [[shard.sha256 for shard in shards] for shards in (self.train, self.val)]
+        return hash_json([self.tokenizer_digest, streams])
+
     def write(self, folder: Path) -> None:
         write_versioned(folder / MANIFEST, FORMAT, VERSION, asdict(self))
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        content = read_versioned(folder / MANIFEST, FORMAT, VERSION)
+        path = folder / MANIFEST
+        cure = f"Delete it, and give the corpus again: {_way_to_rebuild(folder)}"
+        content = read_versioned(path, FORMAT, VERSION, cure)
         del content["format"], content["version"]
         try:
             for key, kind in (("skipped", Skipped), ("train", Shard), ("val", Shard)):
                 content[key] = [kind(**entry) for entry in content[key]]
             return cls(**content)
         except (KeyError, TypeError) as error:
-            raise InputError(
-                f"{folder / MANIFEST} is damaged. Delete it, and give the corpus again."
-            ) from error
+            raise DamagedFileError(f"{path} is damaged. {cure}") from error
 
 
 def id_dtype(tokenizer: Tokenizer) -> np.dtype[Any]:
     return np.dtype("<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4")
+
+
+def manifest_if_whole(folder: Path) -> Manifest | None:
+    try:
+        return Manifest.read(folder)
+    except DamagedFileError:
+        return None
 
 
 class TokenStream:
@@ -96,13 +105,14 @@ class TokenStream:
         self.bytes = sum(shard.bytes for shard in shards)
         self.documents = sum(shard.documents for shard in shards)
         self._starts = [0, *itertools.accumulate(shard.tokens for shard in shards)]
-        paths = [folder.absolute() / shard.name for shard in shards]
-        for path, shard in zip(paths, shards, strict=True):
-            if not path.is_file():
+        self._dtype = dtype
+        self._shards = readers = [ShardReader(folder.absolute(), shard) for shard in shards]
+        for reader, shard in zip(readers, shards, strict=True):
+            if not (path := reader.path).is_file():
                 raise _damaged(path, "is missing")
             if (size := path.stat().st_size) != (expected := shard.tokens * dtype.itemsize):
                 raise _damaged(path, f"has {size:,} bytes instead of {expected:,}")
-        self._shard = functools.lru_cache(MAX_MAPPED_SHARDS)(lambda i: _map(paths[i], dtype))
+        self._open = functools.lru_cache(MAX_OPEN_SHARDS)(OpenFile)
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -116,12 +126,27 @@ class TokenStream:
         index = bisect.bisect_right(self._starts, start) - 1
         done = 0
         while done < len(ids):
-            offset = self._starts[index]
-            part = self._shard(index)[start + done - offset : stop - offset]
+            offset, end = self._starts[index : index + 2]
+            part = self._read_shard(index, start + done - offset, min(stop, end) - offset)
             ids[done : done + len(part)] = part
             done += len(part)
             index += 1
         return ids
+
+    def check(self) -> None:
+        """Read it all, which raises DamagedCacheError if any of it is damaged."""
+        for start in range(0, len(self), _CHECKED_AT_ONCE):
+            self.read(start, start + _CHECKED_AT_ONCE)
+
+    def _read_shard(self, index: int, start: int, stop: int) -> npt.NDArray[Any]:
+        reader, size = self._shards[index], self._dtype.itemsize
+        try:
+            data = reader.read(self._open(reader.path), start * size, stop * size)
+        except OSError as error:
+            raise _damaged(reader.path, f"cannot be read ({error.strerror})") from error
+        if data is None:
+            raise _damaged(reader.path, "does not match its checksum")
+        return np.frombuffer(data, self._dtype)
 
 
 class TokenCache:
@@ -145,9 +170,11 @@ class TokenCache:
         self.reading, self.val_overlap = manifest.reading, manifest.val_overlap
         self.fingerprint = hash_json([manifest.text_fingerprint, manifest.val_fingerprint])
         """Identifies the decoded documents, whatever their names, order or storage."""
-        streams = [[shard.sha256 for shard in shards] for shards in (manifest.train, manifest.val)]
-        self.digest = hash_json([manifest.tokenizer_digest, streams])
-        """Identifies the exact streams of ids."""
+        self.digest = manifest.digest
+
+    def check(self) -> None:
+        self.train.check()
+        self.val.check()
 
     def warn_of_overlap(self) -> None:
         if self.val_overlap is not None and self.val_overlap >= NOTABLE_OVERLAP:
@@ -167,34 +194,39 @@ class TokenCache:
     def open(cls, folder: str | Path) -> Self:
         folder = Path(folder)
         if not (folder / MANIFEST).exists():
-            raise InputError(f"{folder} holds no finished token cache. Give the corpus to make it.")
+            raise DamagedCacheError(
+                f"{folder} holds no finished token cache. "
+                f"Give the corpus to make it: {_way_to_rebuild(folder)}"
+            )
         return cls(folder, Manifest.read(folder))
-
-
-def stored_given_tokenizer(folder: Path) -> Tokenizer | None:
-    """The tokenizer of the cache in `folder`, if it was given rather than trained."""
-    manifest = Manifest.read(folder)
-    return _read_tokenizer(folder, manifest) if manifest.trained_vocab_size is None else None
 
 
 def _read_tokenizer(folder: Path, manifest: Manifest) -> Tokenizer:
     path = folder / manifest.folder / TOKENIZER
-    needs = "the corpus" if manifest.trained_vocab_size else "the corpus and --tokenizer"
-    try:
-        tokenizer = Tokenizer.load(path, add_start_token=False)
-    except InputError as error:
-        raise _damaged(path, "cannot be read", needs) from error
-    if tokenizer.digest != manifest.tokenizer_digest:
-        raise _damaged(path, "was changed", needs)
+    if (tokenizer := load_if_whole(path, manifest.tokenizer_digest)) is None:
+        raise _damaged(path, "is missing or was changed")
     return tokenizer
 
 
-def _map(path: Path, dtype: np.dtype[Any]) -> npt.NDArray[Any]:
-    with path.open("rb") as file:
-        return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), dtype)
+def load_if_whole(path: Path, digest: str | None) -> Tokenizer | None:
+    """With no `digest`, any tokenizer that loads will do."""
+    try:
+        tokenizer = Tokenizer.load(path, add_start_token=False)
+    except InputError:
+        return None
+    return tokenizer if digest in (None, tokenizer.digest) else None
 
 
-def _damaged(path: Path, problem: str, needs: str = "the corpus") -> InputError:
-    return InputError(
-        f"The token cache is damaged: {path} {problem}. Give {needs} again to rebuild it."
+def find_tokenizer(paths: Iterable[Path], digest: str | None) -> Tokenizer | None:
+    return next(filter(None, (load_if_whole(path, digest) for path in paths)), None)
+
+
+def _way_to_rebuild(folder: Path) -> str:
+    return f"fastweight prepare CORPUS --out {shlex.quote(str(folder.parent))}"
+
+
+def _damaged(path: Path, problem: str) -> DamagedCacheError:
+    return DamagedCacheError(
+        f"The token cache is damaged: {path} {problem}. Give the corpus again to rebuild it: "
+        + _way_to_rebuild(path.parents[1])
     )

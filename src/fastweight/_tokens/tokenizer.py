@@ -14,11 +14,12 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from fastweight._config import HUB_NAME
 from fastweight._errors import InputError
-from fastweight._files import hash_json, write_atomic
+from fastweight._files import write_atomic
 from fastweight._progress import log
 from fastweight._tokens.ngram_index import Spelling, spelling_of
 from fastweight._tokens.round_trip import RoundTrips
 from fastweight._tokens.segments import GPT2_BOUNDARY, SEGMENT_CHARS, WORD_BOUNDARY, by_line, cut_at
+from fastweight._versioned_files import hash_json
 
 END_OF_TEXT = "<|endoftext|>"
 DEFAULT_SPECIAL_TOKENS = (END_OF_TEXT,)

@@ -12,15 +12,12 @@ from fastweight._plan.plan import Plan
 _EXIT_SECONDS = 0.3
 _STARTING_STEPS = 10
 _RECENT_STEPS = 15
-_LEAST_SECONDS_BETWEEN_SAVES = 30.0
-_SHARE_SPENT_SAVING = 0.01
 
 
 class Clock:
     def __init__(self, started: float, earlier_seconds: float) -> None:
         """`started` is when this command began, by `time.monotonic`."""
         self._origin = started - earlier_seconds
-        self._last_save = time.monotonic()
         self.durations = {"step": 0.0, "evaluation": 0.0, "save": 0.0}
         """How long each took last time."""
         self._recent_steps = collections.deque[float](maxlen=_RECENT_STEPS)
@@ -35,19 +32,16 @@ class Clock:
         self.durations[what] = time.monotonic() - start
         if what == "step":
             self._recent_steps.append(self.durations[what])
-        if what == "save":
-            self._last_save = time.monotonic()
 
-    def is_save_due(self) -> bool:
-        interval = max(_LEAST_SECONDS_BETWEEN_SAVES, self.durations["save"] / _SHARE_SPENT_SAVING)
-        return time.monotonic() - self._last_save >= interval
-
-    def closing_seconds(self, evaluation_in_steps: float) -> float:
-        """What to keep back for the last evaluation, the best model and the last checkpoint."""
+    def evaluation_seconds(self, evaluation_in_steps: float) -> float:
         # One stalled step, multiplied up to an evaluation, would end the run there and then.
         step = statistics.median_low(self._recent_steps) if len(self._recent_steps) > 1 else 0
-        evaluation = self.durations["evaluation"] or evaluation_in_steps * step
-        return evaluation + 2 * self.durations["save"] + _EXIT_SECONDS
+        return self.durations["evaluation"] or evaluation_in_steps * step
+
+    def closing_seconds(self, evaluation_in_steps: float) -> float:
+        """What to keep back for the last evaluation, a checkpoint on each side and the model."""
+        saves = 3 * self.durations["save"]
+        return self.evaluation_seconds(evaluation_in_steps) + saves + _EXIT_SECONDS
 
 
 def advance_by_time(plan: Plan, position: float, spent: float, left: float) -> float:

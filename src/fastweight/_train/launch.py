@@ -7,36 +7,39 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from fastweight._allocator import keep_freed_memory
 from fastweight._config import Settings
 from fastweight._distributed.process_group import ProcessGroup, join_process_group
-from fastweight._errors import FastweightError, InputError
+from fastweight._errors import InputError
 from fastweight._model.architectures import architecture_of, find_architecture, shape_on_base
 from fastweight._model.building import build_network
 from fastweight._model.network import Network
-from fastweight._optim.precision import Precision, choose_precision
+from fastweight._optim.precision import choose_precision
 from fastweight._order.windows import Windows
 from fastweight._plan import resuming, sizing
 from fastweight._plan.counters import Counters
 from fastweight._plan.hardware import Hardware
 from fastweight._plan.plan import Plan
+from fastweight._plan.preparation_limits import warning_if_late
 from fastweight._plan.recipe import Recipe
-from fastweight._plan.run_file import RunFile, claim
+from fastweight._plan.run_file import RunFile, claim, has_spare
 from fastweight._progress import Progress, log
 from fastweight._storage.checkpoint_folder import Checkpoint
 from fastweight._storage.model_folder import StoredModel
 from fastweight._storage.model_paths import is_axiom_file, open_model
 from fastweight._storage.run_folder import RunFolder
+from fastweight._text.source import STDIN
 from fastweight._tokens.corpus_index import CorpusIndex, ensure_index
-from fastweight._tokens.token_cache import TokenCache
+from fastweight._tokens.token_cache import DamagedCacheError, TokenCache
 from fastweight._train.best_model import BestFolder
+from fastweight._train.conclusion import conclude
 from fastweight._train.data_flags import with_data_flags_of
-from fastweight._train.loop import MOST_SKIPS_IN_A_ROW, Callback, Job, Trainer, final_reason
+from fastweight._train.loop import Callback, Job, Trainer
 from fastweight._train.metrics import require_tensorboard
-from fastweight._train.process_settings import keep_freed_memory
 from fastweight._train.run_summary import TrainResult, latest_checkpoint
 from fastweight._train.run_tokens import given_tokenizer, open_corpus
 from fastweight._train.training_state import read_counters
-from fastweight._train.validation import Validation, document_spans, spread_windows
+from fastweight._train.validation import Validation, document_spans, sample_spans, spread_windows
 from fastweight._train.window_recall import WindowRecall
 
 
@@ -52,64 +55,63 @@ class Request:
 
 
 def launch(request: Request) -> TrainResult:
+    with (
+        join_process_group(request.settings.rank_timeout) as group,
+        group.working_on("the preparation"),
+        contextlib.ExitStack() as stack,
+    ):
+        group.on_rank_zero(lambda: stack.enter_context(claim(request.run)), is_slow=True)
+        try:
+            return _train(request, group, check_tokens=False)
+        except DamagedCacheError:
+            if not request.corpus or STDIN in (*request.corpus, *(request.settings.val or ())):
+                raise
+        # Shards are checked as they are read, so their damage can come to light at any step.
+        # The time until now is in the checkpoint, or is lost as it would be to a kill.
+        again = dataclasses.replace(request, started=time.monotonic())
+        return _train(again, group, check_tokens=True)
+
+
+def _train(request: Request, group: ProcessGroup, check_tokens: bool) -> TrainResult:
     run, settings = request.run, request.settings
-    with join_process_group() as group, contextlib.ExitStack() as stack:
-        group.on_rank_zero(lambda: stack.enter_context(claim(run)))
-        stored = group.on_rank_zero(lambda: RunFile.read(run))
-        checkpoint = group.on_rank_zero(lambda: latest_checkpoint(run))
+    on_rank_zero = functools.partial(group.on_rank_zero, is_slow=True)
+    on_all_ranks = functools.partial(group.on_all_ranks, is_slow=True)
+    stored = on_rank_zero(lambda: RunFile.read(run))
+    seconds = settings.time if stored.plan is None and group.is_rank_zero else None
+    with warning_if_late(seconds, request.started):
+        checkpoint = on_rank_zero(lambda: latest_checkpoint(run))
         requested = settings if stored.plan is None else resuming.revise(stored.plan, settings)
         init_from = requested.init_from if checkpoint is None else None
-        origin = group.on_all_ranks(
-            lambda: _open_origin(init_from, settings) if init_from else None
-        )
-        hardware = group.on_all_ranks(lambda: _find_hardware(requested, origin, group))
-        planned = group.on_rank_zero(
+        origin = on_all_ranks(lambda: _open_origin(init_from, settings) if init_from else None)
+        hardware = on_all_ranks(lambda: _find_hardware(requested, origin, group))
+        _require_one_kind_of_device(hardware, group)
+        planned = on_rank_zero(
             lambda: (
-                _plan_new_run(request, stored, origin, hardware)
+                _plan_new_run(request, stored, origin, hardware, check_tokens)
                 if stored.plan is None
-                else _plan_resume(request, stored, checkpoint, hardware)
+                else _plan_resume(request, stored, checkpoint, hardware, check_tokens)
             )
         )
         plan = planned.plan
         assert plan is not None
         index = None if plan.recall == "off" else _open_index(request, group)
-        job, network = group.on_all_ranks(lambda: _build(request, plan, origin, index, group))
+        job, network = on_all_ranks(lambda: _build(request, plan, origin, index, group))
         origin = None  # Its weights have been copied, and would only take up memory.
-        keep_freed_memory()
-        trainer = Trainer(job, network, group, hardware.device, hardware.precision)
-        if checkpoint is not None:
-            trainer.resume(checkpoint)
-        if plan != stored.plan:
-            group.on_rank_zero(lambda: planned.write(run))
-        reason = trainer.run(request.started, request.progress, settings.stop_after)
-    counters = trainer.state.counters
-    if reason == "non_finite":
-        raise FastweightError(
-            f"The loss or gradient was not finite in {MOST_SKIPS_IN_A_ROW} steps in a row, up to "
-            f"step {counters.step}. None of them was applied, and the run is saved. "
-            + _cure(hardware)
-        )
-    if counters.best_step is None and final_reason(plan, counters, trainer.state.stopping.stale):
-        raise FastweightError(
-            f"The run ended at step {counters.step} with no model to keep: its validation loss was "
-            "never finite. Start a new run with a lower --lr."
-        )
-    return TrainResult(
-        run.path,
-        counters.step,
-        plan.parameters,
-        *counters.best(),
-        reason,
-        counters.tokens_per_second(),
-        plan.recall,
-        plan.shape.get("base"),
-    )
+    keep_freed_memory()
+    trainer = Trainer(job, network, group, hardware.device, hardware.precision)
+    if checkpoint is not None:
+        trainer.resume(checkpoint)
+    on_rank_zero(lambda: None if plan == stored.plan and has_spare(run) else planned.write(run))
+    reason = trainer.run(request.started, request.progress, settings.stop_after)
+    return conclude(run, plan, trainer.state, hardware, reason, group)
 
 
-def _cure(hardware: Hardware) -> str:
-    if hardware.precision is Precision.FP32:
-        return "Start a new run with a lower --lr."
-    return "Go on with --precision fp32, or start a new run with a lower --lr."
+def _require_one_kind_of_device(hardware: Hardware, group: ProcessGroup) -> None:
+    if all(group.all_max(hardware.device.type == "cpu", hardware.device.type != "cpu")):
+        raise InputError(
+            "Some of the processes have a GPU that works, and some have none. Mend or leave out "
+            "those machines, or give --device cpu."
+        )
 
 
 def _find_hardware(
@@ -131,7 +133,11 @@ def _open_origin(path: str, settings: Settings) -> StoredModel:
 
 
 def _plan_new_run(
-    request: Request, stored: RunFile, model: StoredModel | None, hardware: Hardware
+    request: Request,
+    stored: RunFile,
+    model: StoredModel | None,
+    hardware: Hardware,
+    check_tokens: bool,
 ) -> RunFile:
     settings, tokenizer = request.settings, given_tokenizer(request.settings)
     fixed, init_seed = {}, None
@@ -154,13 +160,14 @@ def _plan_new_run(
         tokenizer = architecture.own_tokenizer(shape)
     recipe = Recipe(settings, hardware.device.type, None, fixed)
     recipe.check()  # Before the slow part.
+    left = _time_left(request)
     if settings.time is not None:
-        left = settings.time - (time.monotonic() - request.started)
-        work = hardware.work_within(max(left, settings.time / 4))
-        recipe = dataclasses.replace(recipe, work=work)
+        recipe = dataclasses.replace(recipe, work=hardware.work_within(left))
     cache, stored = open_corpus(
-        request.run, stored, request.corpus, recipe, tokenizer, request.progress
+        request.run, stored, request.corpus, recipe, tokenizer, request.progress, check=check_tokens
     )
+    if recipe.work is not None:
+        recipe = dataclasses.replace(recipe, work=recipe.work * _time_left(request) / left)
     documents = "1 document" if cache.documents == 1 else f"{cache.documents:,} documents"
     log.info(
         f"Text:   {documents}, {cache.bytes:,} bytes; "
@@ -172,8 +179,18 @@ def _plan_new_run(
     return dataclasses.replace(stored, plan=plan)
 
 
+def _time_left(request: Request) -> float:
+    """To plan for. A run that starts late still gets a model, since it may be extended."""
+    seconds = request.settings.time or 0
+    return max(seconds - (time.monotonic() - request.started), seconds / 4)
+
+
 def _plan_resume(
-    request: Request, stored: RunFile, checkpoint: Checkpoint | None, hardware: Hardware
+    request: Request,
+    stored: RunFile,
+    checkpoint: Checkpoint | None,
+    hardware: Hardware,
+    check_tokens: bool,
 ) -> RunFile:
     settings, before = request.settings, stored.plan
     assert before is not None
@@ -181,7 +198,7 @@ def _plan_resume(
     shape = before.network_shape
     tokenizer = given_tokenizer(settings) or architecture_of(shape).own_tokenizer(shape)
     cache, stored = open_corpus(
-        request.run, stored, request.corpus, recipe, tokenizer, request.progress
+        request.run, stored, request.corpus, recipe, tokenizer, request.progress, check=check_tokens
     )
     if cache.digest != before.data:
         raise InputError(
@@ -211,6 +228,8 @@ def _build(
         spans = document_spans(cache.val, network)
     else:
         spans = spread_windows(len(cache.val), plan.window, plan.validation_windows)
+    if plan.validation_tokens is not None:
+        spans = sample_spans(spans, plan.validation_tokens)
     windows = Windows(cache.train, plan.window, plan.seed)
     recall = None
     if index is not None:
@@ -228,5 +247,5 @@ def _open_index(request: Request, group: ProcessGroup) -> CorpusIndex:
     open_once = functools.cache(
         lambda: ensure_index(TokenCache.open(request.run.data), request.progress)
     )
-    group.on_all_ranks(open_once if group.is_rank_zero else lambda: None)
-    return group.on_all_ranks(open_once)
+    group.on_all_ranks(open_once if group.is_rank_zero else lambda: None, is_slow=True)
+    return group.on_all_ranks(open_once, is_slow=True)

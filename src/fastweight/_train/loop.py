@@ -2,10 +2,10 @@
 
 import contextlib
 import dataclasses
-import math
 import signal
+import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,22 +19,25 @@ from fastweight._plan.counters import Counters
 from fastweight._plan.lr_schedule import rate_share
 from fastweight._plan.plan import Plan
 from fastweight._progress import Progress, log
+from fastweight._save_schedule import SaveSchedule
 from fastweight._storage.checkpoint_folder import Checkpoint
 from fastweight._storage.checkpoint_store import CheckpointStore
 from fastweight._storage.run_folder import RunFolder
 from fastweight._tokens.tokenizer import Tokenizer
 from fastweight._train.best_model import BestModel
 from fastweight._train.clock import Clock, advance_by_time
-from fastweight._train.metrics import MetricsLog
+from fastweight._train.metrics import MetricsLog, check_finished_metrics
 from fastweight._train.process_settings import Interruption, deferred_signals, private_randomness
 from fastweight._train.status_line import Status
-from fastweight._train.train_step import TrainStep, finite_or_none
+from fastweight._train.train_step import TrainStep
 from fastweight._train.training_state import TrainingState
-from fastweight._train.validation import Validation
+from fastweight._train.validation import Validation, ValidationSums
 from fastweight._train.window_recall import WindowRecall
 
 # Enough for a dynamic loss scale to fall from its highest to its lowest.
 MOST_SKIPS_IN_A_ROW = 25
+SECONDS_TO_EVALUATE = 5.0
+"""After a signal. An evaluation that takes longer is left for the next start."""
 
 Callback = Callable[[dict[str, Any]], object]
 """Takes a line of metrics.jsonl."""
@@ -50,6 +53,15 @@ class Job:
     best: BestModel
     callbacks: Sequence[Callback] = ()
     recall: WindowRecall | None = None
+
+
+class _Requests(NamedTuple):
+    """What signals and the clock ask of a process. What they ask of one, all do."""
+
+    signal: float
+    leave: float
+    """Whether the signal was so long ago that no more time can go to evaluating."""
+    save: float
 
 
 def final_reason(plan: Plan, counters: Counters, stale_evaluations: int) -> str | None:
@@ -90,30 +102,38 @@ class Trainer:
         self._evaluation_tokens = scoring_cost * job.validation.tokens_read
         self._is_resumed = False
         self._metrics_log: MetricsLog | None = None
-        self._clock = Clock(0, 0)
+        self._clock, self._saves = Clock(0, 0), SaveSchedule()
+        self._interruption = Interruption()
+        self._has_unsaved_work = False
 
     def resume(self, checkpoint: Checkpoint) -> None:
-        self._group.on_all_ranks(lambda: self.state.load(checkpoint, self._group, self._identity))
+        self._group.on_all_ranks(
+            lambda: self.state.load(checkpoint, self._group, self._identity), is_slow=True
+        )
         self._is_resumed = True
 
     def run(self, started: float, progress: Progress, stop_after: int | None = None) -> str:
         """Train until there is a reason to stop, and return it. `started` is by time.monotonic."""
         counters = self.state.counters
         self._clock = Clock(started, counters.seconds)
-        if reason := self._reason_to_stop(stop_after):
+        if counters.is_logged and (reason := self._reason_to_stop(stop_after)):
             log.info(
                 "Nothing to train: the run is at step %d, and stopped by %s.", counters.step, reason
             )
+            self._group.on_rank_zero(lambda: check_finished_metrics(self._job.run, counters))
             self._job.best.repair(self.state)
             return reason
         with contextlib.ExitStack() as stack:
-            interruption = stack.enter_context(deferred_signals())
+            self._interruption = stack.enter_context(deferred_signals())
             stack.enter_context(private_randomness(self._device))
             self._begin(stack)
             update = stack.enter_context(progress.task("Training", 1.0))
             status = Status(self._plan, counters, self._metrics_log, update)
             while counters.stop_reason is None:
-                self._iterate(status, interruption, stop_after)
+                with self._group.working_on(f"step {counters.step + counters.is_logged}"):
+                    # A checkpoint may be from the middle of a step, after its update.
+                    requests = self._update() if counters.is_logged else self._agree_on_requests()
+                    self._finish_step(status, requests, stop_after)
             status.close()
         return counters.stop_reason
 
@@ -129,9 +149,10 @@ class Trainer:
             self._save()
 
         def open_metrics_log() -> None:
-            self._metrics_log = MetricsLog(self._job.run, counters.step, plan.tensorboard)
+            first_to_log = counters.step + counters.is_logged
+            self._metrics_log = MetricsLog(self._job.run, first_to_log, plan.tensorboard)
             stack.callback(self._metrics_log.close)
-            self._metrics_log.rewind(counters.metrics_bytes, counters.last_record)
+            self._metrics_log.rewind(counters)
             self._metrics_log.event(
                 "start",
                 counters.step,
@@ -143,97 +164,124 @@ class Trainer:
 
         self._group.on_rank_zero(open_metrics_log)
         counters.seconds = self._group.all_max(self._clock.seconds())[0]
-        if (
-            plan.time
-            and not counters.step
-            and counters.seconds > 0.75 * plan.time
-            and self._metrics_log
-        ):
-            log.warning(
-                "Starting and reading the text took %.0f s of the %g s, which leaves little for "
-                "training. Run this again with a longer --time to go on.",
-                counters.seconds,
-                plan.time,
-            )
+        self._saves = SaveSchedule()
 
-    def _iterate(self, status: Status, interruption: Interruption, stop_after: int | None) -> None:
+    def _update(self) -> _Requests:
+        """Take a step, and settle what each process sees differently so that all choose alike."""
         plan, counters, clock = self._plan, self.state.counters, self._clock
         with clock.timing("step"):
-            record = self._take_step(self._rate_share(counters.position))
+            counters.last_record = self._take_step(self._rate_share(counters.position))
         counters.training_seconds += clock.durations["step"]
-        signal_number, is_save_due = self._agree(interruption)
-
-        if counters.step % plan.eval_every == 0 or self._reason_to_stop(None):
-            record |= self._evaluate(is_pause=False)
-        counters.last_record = record
-        counters.stop_reason = self._reason_to_stop(stop_after) or self._pause(
-            record, signal_number
-        )
-        if counters.stop_reason and "val_loss" not in record and self._job.best.wants_pauses:
-            record = record | self._evaluate(is_pause=True)
+        counters.is_logged, self._has_unsaved_work = False, True
         if self._metrics_log is not None:
-            counters.metrics_bytes = self._metrics_log.record(record)
-            # Before the save, so that a kill can make a line come twice but never not at all.
-            for callback in self._job.callbacks:
-                callback(dict(record))
-        status.show(record)
+            self._metrics_log.mark(counters)
 
-        if plan.checkpoint_every is not None:
-            is_save_due = counters.step % plan.checkpoint_every == 0
-        if is_save_due or counters.stop_reason:
-            self._save()
-
-    def _agree(self, interruption: Interruption) -> tuple[int, bool]:
-        """Settle what each process sees differently, so that all of them make the same choices."""
-        plan, counters, clock = self._plan, self.state.counters, self._clock
         evaluation_in_steps = self._evaluation_tokens / (counters.tokens / counters.step)
-        signal_number, is_save_due, seconds, closing, micro_batch = self._group.all_max(
-            interruption.number,
-            clock.is_save_due(),
+        seconds, closing, evaluation, micro_batch, *requests = self._group.all_max(
             clock.seconds(),
             clock.closing_seconds(evaluation_in_steps),
+            clock.evaluation_seconds(evaluation_in_steps),
             -counters.micro_batch,
+            *self._own_requests(),
         )
+        is_evaluation_due = counters.step % plan.eval_every == 0
         if plan.time is None:
             counters.position += 1
         else:
             spent, left = seconds - counters.seconds, plan.time - seconds - closing
             counters.position = advance_by_time(plan, counters.position, spent, left)
+            is_evaluation_due &= left > evaluation  # Or the last one would not fit after it.
         counters.seconds, counters.micro_batch = seconds, int(-micro_batch)
-        return int(signal_number), bool(is_save_due)
+        if is_evaluation_due or self._reason_to_stop(None):
+            counters.evaluation = list(ValidationSums())
+        return _Requests(*requests)
+
+    def _finish_step(self, status: Status, requests: _Requests, stop_after: int | None) -> None:
+        """Evaluate, log and save as need be. Any stop saves first, for it may not get long."""
+        plan, counters = self._plan, self.state.counters
+        record = counters.last_record
+        assert record is not None
+        stop = self._reason_to_stop(stop_after) or self._pause(record, requests)
+        if stop and (counters.evaluation is not None or self._job.best.wants_pauses):
+            self._save_work()
+        if counters.evaluation is not None:
+            measured, requests = self._evaluate(requests, is_pause=False)
+            if measured is None:
+                counters.stop_reason = signal.Signals(int(requests.signal)).name
+                self._save()
+                return
+            counters.last_record = record = record | measured
+        reason = self._reason_to_stop(stop_after) or self._pause(record, requests)
+        if reason and "val_loss" not in record and self._job.best.wants_pauses:
+            record = record | (self._evaluate(requests, is_pause=True)[0] or {})
+
+        if self._metrics_log is not None:
+            self._metrics_log.record(record)
+            # Before the save, so that a kill can make a line come twice but never not at all.
+            for callback in self._job.callbacks:
+                callback(dict(record))
+        counters.is_logged, counters.stop_reason = True, reason
+        status.show(record)
+        every = plan.checkpoint_every
+        if reason or requests.save or (every is not None and counters.step % every == 0):
+            self._save()
+
+    def _own_requests(self) -> _Requests:
+        number = self._interruption.poll()
+        is_overdue = number and time.monotonic() > self._interruption.at + SECONDS_TO_EVALUATE
+        is_save_due = self._plan.checkpoint_every is None and self._saves.is_due()
+        return _Requests(number, is_overdue, is_save_due)
+
+    def _agree_on_requests(self) -> _Requests:
+        return _Requests(*self._group.all_max(*self._own_requests()))
 
     def _reason_to_stop(self, stop_after: int | None) -> str | None:
         counters = self.state.counters
         pause = "stop_after" if stop_after is not None and counters.step >= stop_after else None
         return final_reason(self._plan, counters, self.state.stopping.stale) or pause
 
-    def _pause(self, record: dict[str, Any], signal_number: int) -> str | None:
+    def _pause(self, record: dict[str, Any], requests: _Requests) -> str | None:
         if record["skipped"] and self.state.scaler.overflowed_in_a_row % MOST_SKIPS_IN_A_ROW == 0:
             return "non_finite"
-        return signal.Signals(signal_number).name if signal_number else None
+        return signal.Signals(int(requests.signal)).name if requests.signal else None
 
-    def _evaluate(self, *, is_pause: bool) -> dict[str, float | None]:
+    def _evaluate(
+        self, requests: _Requests, *, is_pause: bool
+    ) -> tuple[dict[str, Any] | None, _Requests]:
+        """Its fields of the metrics, or None if a signal cut it short; and the latest requests."""
+        counters, validation = self.state.counters, self._job.validation
+        sums = ValidationSums(*counters.evaluation or ())
         # Without gradients, several times a training pass's tokens fit in the same memory.
-        at_once = 4 * self.state.counters.micro_batch * self._plan.window
+        at_once = 4 * counters.micro_batch * self._plan.window
+        is_saved_for_signal = False
         with self._clock.timing("evaluation"):
-            with self._replica.whole(), self._precision.autocast(self._device):
-                measured = self._job.validation.measure_both(
-                    self.state.network, self._group, at_once
-                )
+            while (measured := validation.result(sums)) is None:
+                if not is_pause:
+                    counters.evaluation = list(sums)
+                    self._has_unsaved_work |= sums.spans > 0
+                if requests.save or (requests.signal and not is_saved_for_signal):
+                    self._save_work()
+                    is_saved_for_signal = bool(requests.signal)
+                if requests.leave:
+                    log.info("The run is saved, and does not wait for its evaluation to end.")
+                    return None, requests
+                with self._replica.whole(), self._precision.autocast(self._device):
+                    sums = validation.score_round(sums, self.state.network, self._group, at_once)
+                requests = self._agree_on_requests()
             self._job.best.offer(self.state, measured, is_pause=is_pause)
-        record = {
-            "val_loss": finite_or_none(measured.loss),
-            "val_bits_per_byte": finite_or_none(measured.per_byte / math.log(2)),
-        }
-        if measured.without_corpus is not None:
-            record["val_loss_without_corpus"] = finite_or_none(measured.without_corpus)
-        return record
+        counters.evaluation = None
+        return measured.as_metrics(), requests
+
+    def _save_work(self) -> None:
+        if self._has_unsaved_work:
+            self._save()
 
     def _save(self) -> None:
-        with self._clock.timing("save"):
+        with self._clock.timing("save"), self._saves.saving():
             if self._metrics_log is not None:
                 self._metrics_log.sync()
             self.state.save(self._store, self._group, self._identity)
+        self._has_unsaved_work = False
         if self._metrics_log is not None:
             self._metrics_log.event(
                 "save", self.state.counters.step, took=self._clock.durations["save"]

@@ -1,9 +1,8 @@
-"""What the trainer changes about its process: signals, the allocator and the random generators."""
+"""What the trainer changes about its process: signals and the random generators."""
 
 import contextlib
-import ctypes
 import dataclasses
-import platform
+import os
 import signal
 import threading
 import time
@@ -11,20 +10,31 @@ from collections.abc import Iterator
 
 import torch
 
-_NAMES = ("SIGINT", "SIGTERM", "SIGUSR1")
+_NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")
 STOP_SIGNALS = {name: getattr(signal, name) for name in _NAMES if hasattr(signal, name)}
+# Noted early, for it may die while the text is prepared. By process, for a fork has another parent.
+_AGENTS = {os.getpid(): os.getppid()} if "TORCHELASTIC_RUN_ID" in os.environ else {}
 
 
 @dataclasses.dataclass
 class Interruption:
     number: int = 0
     at: float = 0.0
+    agent: int | None = None
+    """The process id of torchrun's agent, if that started this process."""
+
+    def poll(self) -> int:
+        """The number of the signal that asks this process to stop, or 0."""
+        # A killed agent passes nothing on, and its orphans would train on and hold the lock.
+        if not self.number and self.agent not in (None, os.getppid()):
+            self.number, self.at = STOP_SIGNALS["SIGHUP"], time.monotonic()
+        return self.number
 
 
 @contextlib.contextmanager
 def deferred_signals() -> Iterator[Interruption]:
     """Note a request to stop instead of obeying it, so that the step can be finished and saved."""
-    interruption = Interruption()
+    interruption = Interruption(agent=_AGENTS.get(os.getpid()))
 
     def note(number: int, frame: object) -> None:
         if not interruption.number:
@@ -34,21 +44,17 @@ def deferred_signals() -> Iterator[Interruption]:
             raise KeyboardInterrupt
 
     can_handle = threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, note) for number in STOP_SIGNALS.values() if can_handle}
+    wanted = (
+        number
+        for name, number in STOP_SIGNALS.items()
+        if name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN  # As under nohup.
+    )
+    before = {number: signal.signal(number, note) for number in wanted if can_handle}
     try:
         yield interruption
     finally:
         for number, handler in before.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
-
-
-def keep_freed_memory() -> None:
-    """glibc gives large blocks back at once, so each step would fault its pages in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(mmap_threshold, 32 << 20)
-        mallopt(trim_threshold, 1 << 30)
 
 
 def private_randomness(device: torch.device) -> contextlib.AbstractContextManager[None]:

@@ -31,6 +31,7 @@ class Status:
         self._speed: float | None = None
         self._loss: float | None = None
         self._validation = "–"
+        self._has_warned = False
 
     def show(self, record: Mapping[str, Any]) -> None:
         if self._metrics_log is None:
@@ -42,6 +43,7 @@ class Status:
             self._loss = loss if self._loss is None else self._loss + (loss - self._loss) / 10
         if record.get("val_bits_per_byte") is not None:
             self._validation = f"{record['val_bits_per_byte']:.3f}"
+            self._warn_if_diverged(record)
         # The interval grows with the run, so that a long one logs a few thousand of these.
         if counters.training_seconds - self._marked_seconds >= max(
             1.0, counters.training_seconds / 500
@@ -49,7 +51,9 @@ class Status:
             self._mark_speed(self._metrics_log)
 
         if plan.steps is not None:
-            each = (counters.seconds - self._first_seconds) / (counters.step - self._first_step)
+            each = (counters.seconds - self._first_seconds) / max(
+                1, counters.step - self._first_step
+            )
             done, left = counters.step / plan.steps, (plan.steps - counters.step) * each
         else:
             assert plan.time is not None
@@ -64,6 +68,17 @@ class Status:
             f"val {self._validation} bits/byte  {rate} tok/s  "
             f"{format_duration(left)} left",
         )
+
+    def _warn_if_diverged(self, record: Mapping[str, Any]) -> None:
+        """Once, and while there is still time to be saved. `conclude` judges the end."""
+        plan, counters = self._plan, self._counters
+        is_midway = counters.position > plan.warmup and counters.stop_reason is None
+        if is_midway and not self._has_warned and record["val_loss"] >= plan.guessing_loss:
+            self._has_warned = True
+            log.warning(
+                f"At step {counters.step:,} the model is no better than guessing. If it stays so, "
+                "it has diverged, and needs a lower learning rate."
+            )
 
     def _mark_speed(self, metrics_log: MetricsLog) -> None:
         counters = self._counters

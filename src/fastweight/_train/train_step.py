@@ -57,8 +57,9 @@ class TrainStep:
         tokens = sum(self.windows.target_count(index) for _, index in samples)
         # The processes' gradients are averaged, so each divides by its part of the global count.
         divisor = (len(samples) if plan.last_token_only else tokens) / group.world_size
+        own_samples = samples[group.rank :: group.world_size]
         with self.replica.whole():
-            own_loss = self._gather_gradient(samples[group.rank :: group.world_size], divisor)
+            own_loss = group.on_all_ranks(lambda: self._gather_gradient(own_samples, divisor))
             self.replica.average_gradients()
         self.replica.share_buffers()
         loss = group.all_sum(own_loss.item())[0] / group.world_size

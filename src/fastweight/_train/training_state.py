@@ -23,7 +23,7 @@ from fastweight._storage.checkpoint_folder import Checkpoint
 from fastweight._storage.checkpoint_store import CheckpointStore
 from fastweight._storage.tensor_files import write_tensors
 
-VERSION = 2
+VERSION = 3
 
 
 def read_counters(checkpoint: Checkpoint) -> Counters:

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+import operator
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from fastweight._inference.scoring.scorer import NotFiniteError, Scorer
 from fastweight._model.network import Network
 from fastweight._order.windows import Ids, Stream
 from fastweight._tokens.corpus_index import CorpusIndex
+from fastweight._train.train_step import finite_or_none
 
 Span = tuple[int, int]
 """Tokens that are read from a fresh state. All but the first are targets."""
@@ -21,6 +23,7 @@ Span = tuple[int, int]
 # Short documents are joined up to the first length. One past the second is cut, so that a single
 # huge document is still shared out. Neither depends on the number of processes.
 _SHORTEST_SPAN, _LONGEST_SPAN = 1 << 12, 1 << 17
+_ROUND_TOKENS = 1 << 15  # For each process.
 
 
 def blocks(start: int, stop: int, size: int) -> Iterator[Span]:
@@ -52,9 +55,29 @@ def document_spans(stream: Stream, network: Network) -> list[Span]:
 
 def spread_windows(length: int, window: int, count: int) -> list[Span]:
     """At most `count` windows from across a stream."""
-    spans = list(blocks(0, length, max(2, window)))
+    return _evenly(list(blocks(0, length, max(2, window))), count)
+
+
+def sample_spans(spans: list[Span], tokens: int) -> list[Span]:
+    """The starts of spans from across the text, which make up about this many tokens."""
+    usual = min(_SHORTEST_SPAN, sum(stop - start for start, stop in spans) / max(1, len(spans)))
+    chosen = _evenly(spans, math.ceil(tokens / max(1, usual)))
+    return [(start, min(stop, start + max(2, tokens // len(chosen)))) for start, stop in chosen]
+
+
+def _evenly(spans: list[Span], count: int) -> list[Span]:
     count = min(count, len(spans))
     return [spans[(2 * number + 1) * len(spans) // (2 * count)] for number in range(count)]
+
+
+class ValidationSums(NamedTuple):
+    """How far an evaluation has come. It can be saved, and taken up by any number of processes."""
+
+    spans: float = 0
+    tokens: float = 0
+    bytes: float = 0
+    nats: float = 0
+    nats_without_corpus: float = 0
 
 
 class ValidationLoss(NamedTuple):
@@ -63,6 +86,12 @@ class ValidationLoss(NamedTuple):
     per_byte: float
     without_corpus: float | None = None
     """What `loss` becomes when the model is shared, if it recalls its corpus here."""
+
+    def as_metrics(self) -> dict[str, float | None]:
+        fields = {"val_loss": self.loss, "val_bits_per_byte": self.per_byte / math.log(2)}
+        if self.without_corpus is not None:
+            fields["val_loss_without_corpus"] = self.without_corpus
+        return {name: finite_or_none(value) for name, value in fields.items()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,41 +109,60 @@ class Validation:
     def tokens_read(self) -> int:
         return sum(stop - start for start, stop in self.spans) * (1 if self.corpus is None else 2)
 
-    def measure_both(self, network: Network, group: ProcessGroup, at_once: int) -> ValidationLoss:
-        loss = ValidationLoss(*self.measure(network, group, at_once))
-        if self.corpus is None:
-            return loss
-        alone = dataclasses.replace(self, corpus=None)
-        return loss._replace(without_corpus=alone.measure(network, group, at_once)[0])
+    def measure(self, network: Network, group: ProcessGroup) -> ValidationLoss:
+        sums = ValidationSums()
+        while (loss := self.result(sums)) is None:
+            sums = self.score_round(sums, network, group)
+        return loss
 
-    def measure(
-        self, network: Network, group: ProcessGroup, at_once: int | None = None
-    ) -> tuple[float, float]:
-        """Nats per token and nats per byte."""
-        scorer = Scorer(network.eval(), at_once=at_once, corpus=self.corpus)
-        nats, tokens, size = 0.0, 0, 0
-        for row in self._rows(self.spans[group.rank :: group.world_size], network):
-            is_target = row >= 0
-            tokens += int(is_target.sum())
-            size += int(self.byte_lengths[row[is_target]].sum())
-            try:
-                nats += float(scorer.read(row).losses[is_target].sum(dtype=np.float64))
-            except NotFiniteError:
-                nats = math.nan
+    def result(self, sums: ValidationSums) -> ValidationLoss | None:
+        """None until all the spans are scored, or one has shown that the loss is not finite."""
+        if sums.spans < len(self.spans) and all(map(math.isfinite, sums)):
+            return None
+        tokens = max(1, sums.tokens)
+        alone = None if self.corpus is None else sums.nats_without_corpus / tokens
+        return ValidationLoss(sums.nats / tokens, sums.nats / max(1, sums.bytes), alone)
+
+    def score_round(
+        self,
+        sums: ValidationSums,
+        network: Network,
+        group: ProcessGroup,
+        at_once: int | None = None,
+    ) -> ValidationSums:
+        """Score the next few spans. Between two rounds, a run can save or stop."""
+        spans, length = [], 0
+        for number in range(int(sums.spans), len(self.spans)):
+            spans.append(span := self.spans[number])
+            length += span[1] - span[0]
+            if length >= _ROUND_TOKENS * group.world_size and len(spans) >= group.world_size:
                 break
-        network.train()
-        total, all_tokens, all_bytes = group.all_sum(nats, tokens, size)
-        return total / max(1, all_tokens), total / max(1, all_bytes)
+        own = spans[group.rank :: group.world_size]
+        added = group.all_sum(*group.on_all_ranks(lambda: self._score(own, network, at_once)))
+        return ValidationSums(*map(operator.add, sums, added))
 
-    def _rows(self, spans: list[Span], network: Network) -> Iterator[Ids]:
-        """The spans with their openers marked, joined so that short ones share a pass."""
-        parts, length = [], 0
-        for span in spans:
-            ids = self.stream.read(*span)
-            is_opener = ids == network.shape.start_token
-            is_opener[0] = True
-            parts.append(np.where(is_opener, ~ids, ids))
-            length += len(ids)
-            if length >= _LONGEST_SPAN or span == spans[-1]:
-                yield np.concatenate(parts)
-                parts, length = [], 0
+    def _score(self, spans: list[Span], network: Network, at_once: int | None) -> ValidationSums:
+        if not spans:
+            return ValidationSums()
+        row = np.concatenate([self._marked(span, network) for span in spans])
+        is_target = row >= 0
+
+        def nats(corpus: CorpusIndex | None) -> float:
+            try:
+                losses = Scorer(network.eval(), at_once=at_once, corpus=corpus).read(row).losses
+            except NotFiniteError:
+                return math.nan
+            finally:
+                network.train()
+            return float(losses[is_target].sum(dtype=np.float64))
+
+        size = int(self.byte_lengths[row[is_target]].sum())
+        both = nats(self.corpus), 0.0 if self.corpus is None else nats(None)
+        return ValidationSums(len(spans), int(is_target.sum()), size, *both)
+
+    def _marked(self, span: Span, network: Network) -> Ids:
+        """With its openers marked, so that spans can be joined and short ones share a pass."""
+        ids = self.stream.read(*span)
+        is_opener = ids == network.shape.start_token
+        is_opener[0] = True
+        return np.where(is_opener, ~ids, ids)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fastweight._errors import InputError
-from fastweight._files import expand_home, hash_json, may_replace, refuse_newer_version
+from fastweight._files import expand_home, may_replace
 from fastweight._inference.scoring.scorer import Scorer
 from fastweight._model.digest import weights_digest
 from fastweight._optim.optimizer_state import optimizer_tensors, restore_optimizer
@@ -20,8 +20,10 @@ from fastweight._progress import Progress
 from fastweight._storage.model_folder import StoredModel
 from fastweight._storage.tensor_files import read_noted_tensors, write_tensors
 from fastweight._text.documents import Document
+from fastweight._versioned_files import hash_json, refuse_newer_version
 
 FORMAT, VERSION = "fastweight-memory", 2
+_REMAKE = "Delete it, and read the text again with --save-memory."
 
 
 class Memory:
@@ -89,13 +91,16 @@ def _holds_memory(path: Path) -> bool:
 
 
 def _read_file(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    tensors, text = read_noted_tensors(path)
+    tensors, text = read_noted_tensors(path, f"If it was a memory, it is damaged. {_REMAKE}")
     try:
         note = json.loads(text)
     except ValueError:
         note = None
     if not isinstance(note, dict) or note.get("format") != FORMAT:
-        raise InputError(f"{path} is not a memory. Make one with `generate --save-memory`.")
+        raise InputError(
+            f"{path} is not a memory, or is a damaged one. Make one under another name with "
+            "`generate --save-memory`."
+        )
     return tensors, note
 
 
@@ -106,9 +111,10 @@ def load_memory(path: Path, stored: StoredModel) -> Memory:
             f"There is no memory file at {path}. Check the path, or make one with --save-memory."
         )
     tensors, note = _read_file(path)
-    refuse_newer_version(path, note.get("version"), VERSION)
-    if note.pop("sha256", None) != _checksum(note, tensors):
-        raise InputError(f"{path} does not match its checksum. Read the text again to remake it.")
+    is_whole = note.pop("sha256", None) == _checksum(note, tensors)
+    refuse_newer_version(path, note.get("version"), VERSION, None if is_whole else _REMAKE)
+    if not is_whole:
+        raise InputError(f"{path} does not match its checksum. {_REMAKE}")
     if note["model"] != identity(stored):
         raise InputError(
             f"{path} is the memory of another model, or of this one before it trained further. "

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fastweight._errors import InputError
-from fastweight._files import file_sha256, hash_json
+from fastweight._files import file_sha256
 from fastweight._model.shape import PretrainedShape
 from fastweight._tokens.tokenizer import Tokenizer
+from fastweight._versioned_files import hash_json
 
 _CONFIG, _TOKENIZER = "config.json", "tokenizer.json"
 _WEIGHTS, _WEIGHT_SHARDS = "model.safetensors", "model*-of-*.safetensors"

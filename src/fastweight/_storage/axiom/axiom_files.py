@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fastweight._errors import InputError
-from fastweight._files import encode_json, explain_write_errors, staged_folder, write_atomic
+from fastweight._files import explain_write_errors, staged_folder, write_atomic
 from fastweight._model.axiom import AxiomNetwork
 from fastweight._model.axiom_architecture import AxiomShape
 from fastweight._model.network import Network
@@ -29,6 +29,7 @@ from fastweight._storage.axiom.axiom_tokenizer import (
     parse_tokenizer,
 )
 from fastweight._storage.tensor_files import read_tensors, write_tensors
+from fastweight._versioned_files import encode_json
 
 # Zero is neutral for all of these: b and τ are added, s, u and c enter as 2σ(0) = 1, and with
 # α = 0 the rate does not depend on the size of the error.

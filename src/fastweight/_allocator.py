@@ -1,0 +1,22 @@
+"""Telling glibc when to keep freed memory and when to give it back. Elsewhere these do nothing."""
+
+import ctypes
+import platform
+
+
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
+def keep_freed_memory() -> None:
+    """It gives large blocks back at once, so each training step would fault its pages in again."""
+    if glibc := _glibc():
+        trim_threshold, mmap_threshold = -1, -3
+        glibc.mallopt(mmap_threshold, 32 << 20)
+        glibc.mallopt(trim_threshold, 1 << 30)
+
+
+def release_freed_memory() -> None:
+    """It keeps small blocks, such as a tokenizer's, and they would count against a budget."""
+    if glibc := _glibc():
+        glibc.malloc_trim(0)

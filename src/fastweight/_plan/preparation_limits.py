@@ -1,0 +1,81 @@
+"""Keeping `--time` and `--memory-budget` while the text is prepared, or saying that they won't be.
+
+The costs were measured on prose, code, Chinese and random words. The times are for a fast core.
+"""
+
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Iterator
+
+import psutil
+
+from fastweight._config import Settings
+from fastweight._progress import log
+from fastweight._tokens.tokenizer_training import SampleLimit
+
+_MIB = 1 << 20
+_MEMORY_PER_WORD_BYTE, _TRAINER_MEMORY = 160, 24 * _MIB
+# The process's size varies a little from one start to the next, and the tokenizer should not.
+_MEMORY_ROUNDING = 32 * _MIB
+_SECONDS_PER_WORD_BYTE, _SECONDS_PER_SAMPLE_BYTE = 2e-6, 0.2e-6
+_SHARE_FOR_THE_TOKENIZER = 0.1
+_LEAST_SAMPLE = SampleLimit(text_bytes=2 * _MIB, word_bytes=1 << 17)
+_READ_BYTES_PER_SECOND, _ENCODED_BYTES_PER_CORE_SECOND = 150e6, 4e6
+_MOST_SHARE_FOR_STARTING = 0.75
+_PREPARE_FIRST = "Allow more time, or run `fastweight prepare` first."
+
+
+def sample_limit(settings: Settings, device_type: str) -> SampleLimit | None:
+    text_bytes = word_bytes = math.inf
+    if settings.time is not None:
+        seconds = _SHARE_FOR_THE_TOKENIZER * settings.time
+        text_bytes = seconds / _SECONDS_PER_SAMPLE_BYTE
+        word_bytes = seconds / _SECONDS_PER_WORD_BYTE
+    if settings.memory_budget is not None and device_type == "cpu":
+        held = psutil.Process().memory_info().rss
+        room = settings.memory_budget - math.ceil(held / _MEMORY_ROUNDING) * _MEMORY_ROUNDING
+        fitting = (room - _TRAINER_MEMORY) / _MEMORY_PER_WORD_BYTE
+        if fitting >= _LEAST_SAMPLE.word_bytes:
+            word_bytes = min(word_bytes, fitting)
+        else:  # Nor will training fit, and the plan is then refused with the least that would.
+            log.warning(
+                f"--memory-budget cannot be kept while the text is prepared: the process holds "
+                f"{held / _MIB:.0f}MiB already."
+            )
+    if math.isinf(word_bytes):
+        return None
+    wanted = (round(min(limit, 1 << 40)) for limit in (text_bytes, word_bytes))
+    return SampleLimit(*map(max, wanted, _LEAST_SAMPLE))
+
+
+def warn_if_too_much_text(seconds: float | None, training_bytes: int, val_bytes: int) -> None:
+    """All of the text is read, and all of --val is tokenized, however short the run."""
+    encoding_rate = _ENCODED_BYTES_PER_CORE_SECOND * (psutil.cpu_count() or 1)
+    needed = (training_bytes + val_bytes) / _READ_BYTES_PER_SECOND + val_bytes / encoding_rate
+    if seconds is not None and needed > _MOST_SHARE_FOR_STARTING * seconds:
+        log.warning(
+            f"Preparing {(training_bytes + val_bytes) / 1e6:,.0f} MB of text takes {needed:.1f} s "
+            f"or more, so a --time of {seconds:g} s is unlikely to be kept. {_PREPARE_FIRST}"
+        )
+
+
+@contextlib.contextmanager
+def warning_if_late(seconds: float | None, started: float) -> Iterator[None]:
+    """For what no estimate foresaw. It speaks before the time is up, and not afterwards."""
+    if seconds is None:
+        yield
+        return
+    message = (
+        f"Starting and preparing the text have taken {_MOST_SHARE_FOR_STARTING:.0%} or more of the "
+        f"{seconds:g} s, which leaves little for training and may not be kept. {_PREPARE_FIRST}"
+    )
+    delay = started + _MOST_SHARE_FOR_STARTING * seconds - time.monotonic()
+    timer = threading.Timer(min(delay, threading.TIMEOUT_MAX), log.warning, ["%s", message])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()

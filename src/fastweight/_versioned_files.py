@@ -1,0 +1,65 @@
+"""JSON files that name their format and version, and carry a checksum of all that they say."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fastweight._errors import DamagedFileError, InputError
+from fastweight._files import write_atomic
+
+RESTORE = "Restore it from a copy."
+
+
+def hash_json(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def encode_json(content: Mapping[str, Any]) -> bytes:
+    return (json.dumps(content, indent=2, allow_nan=False) + "\n").encode()
+
+
+def write_versioned(path: Path, kind: str, version: int, content: Mapping[str, Any]) -> None:
+    content = {"format": kind, "version": version, **content}
+    write_atomic(path, encode_json({**content, "checksum": hash_json(content)}))
+
+
+def read_versioned(
+    path: Path, kind: str, newest_version: int, cure: str = RESTORE
+) -> dict[str, Any]:
+    """Read what `write_versioned` wrote. `cure` is the advice if it is damaged or missing."""
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError as error:
+        raise DamagedFileError(f"{path} is missing. {cure}") from error
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check it.") from error
+    except (ValueError, RecursionError) as error:
+        raise DamagedFileError(f"{path} is not valid JSON ({error}). {cure}") from error
+    if (
+        not isinstance(content, dict)
+        or content.get("format") != kind
+        or type(content.get("version")) is not int
+    ):
+        raise DamagedFileError(f"{path} is damaged, or is not a {kind} file. {cure}")
+    # Files of early versions have none.
+    is_whole = "checksum" not in content or content.pop("checksum") == hash_json(content)
+    refuse_newer_version(path, content["version"], newest_version, None if is_whole else cure)
+    if not is_whole:
+        raise DamagedFileError(
+            f"{path} is damaged or was edited: it does not match its checksum. {cure}"
+        )
+    return content
+
+
+def refuse_newer_version(
+    path: Path, version: object, newest_version: int, cure_of_damage: str | None = None
+) -> None:
+    """`cure_of_damage` is for a file that fails its checksum, perhaps in the version itself."""
+    if isinstance(version, int) and version > newest_version:
+        doubt = f" If no later release wrote it, it is damaged. {cure_of_damage}"
+        raise InputError(
+            f"{path} has format version {version}, but this release reads up to {newest_version}. "
+            f"Upgrade fastweight.{'' if cure_of_damage is None else doubt}"
+        )
