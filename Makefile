@@ -23,7 +23,7 @@ lint: setup
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/python tools/check_layout.py src/fastweight
 
-setup: .venv/installed-dev
+setup: .venv/installed-dev .venv/oldest-transformers
 
 $(BIN)/python:
 	$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and 'Python 3.11 or later is needed. Try: make PYTHON=python3.12')"
@@ -38,3 +38,8 @@ $(BIN)/python:
 	@echo "Installing fastweight and its checks into .venv. The first time takes a few minutes."
 	$(INSTALL) '.[dev]' --quiet
 	touch $@ .venv/installed
+
+# The Hugging Face export is also tested under the oldest release that it supports.
+.venv/oldest-transformers: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target $@ transformers==5.17.0 \
+		huggingface-hub==1.33.0 httpx==0.29.0 httpcore==1.0.9 certifi

@@ -61,6 +61,8 @@ def list_parts(runs: dict[str, tuple[Path, Path, Path]], out: Path, seeds: int) 
         "memory": ("footprint.measure_memory", code),
         "default_run": ("footprint.measure_default_run", train, val),
         "soak": ("soak.measure",),
+        "rank_soak": ("rank_soak.measure",),
+        "limits": ("limits.measure", train, code),
         "sampler": ("sampler.measure",),
         "prepare": ("prepare.measure",),
         "reading": ("reading.measure",),

@@ -18,7 +18,7 @@ from support.commands import COMMAND
 from support.corpora import prose, write_files
 from support.semantic import Project, one_thread  # noqa: F401
 
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "train-semantic-v1"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 class Killed(BaseException):
@@ -193,8 +193,9 @@ def test_two_invocations_cannot_share_a_checkpoint(project):
         assert "another AXIOM_BPE_CKPT" in project.refusal()
 
 
-def test_state_of_version_1_is_read(project):
-    shutil.copytree(FIXTURE, project.weights.parent)
+@pytest.mark.parametrize("version", [1, 2])
+def test_state_of_each_version_is_read(project, version):
+    shutil.copytree(FIXTURES / f"train-semantic-v{version}", project.weights.parent)
     record = project.run / "data" / "invocation.json"
-    assert json.loads(record.read_bytes())["version"] == 1
+    assert json.loads(record.read_bytes())["version"] == version
     assert "after 10 updates, at window 13" in project.train(dmodel=2).stderr

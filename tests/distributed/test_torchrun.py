@@ -1,22 +1,16 @@
 """Real processes under torchrun, on the loopback interface."""
 
 import json
-import os
 import shutil
-import socket
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
-import support.runs
 from support.bases import make_base
 from support.commands import fastweight_json
 from support.runs import assert_same_run, checkpoints, metrics
 from support.tolerances import MEAN_LOSS_ROUNDING
+from support.torchrun import WORKER, finish, free_port, start_torchrun
 
-WORKER = Path(support.runs.__file__).with_name("rank_worker.py")
 SHAPE = ("--d-model", 32, "--layers", 1, "--window", 16, "--vocab-size", 280, "--precision", "fp32")
 # Processes sum in another order than one does. At the default rate, 30 steps can amplify that
 # rounding a millionfold. At this one they do not, so whole runs can be compared.
@@ -24,31 +18,6 @@ SHAPE += ("--lr", 1e-4)
 # Seven windows divide by neither two nor three, and 30 steps cross an epoch.
 PLAIN = (*SHAPE, "--batch-size", 7, "--steps", 30, "--dropout", 0, "--eval-every", 10)
 STRATEGIES = ("ddp", "fsdp")
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-def start_torchrun(*arguments, port=None):
-    address = ("--master-addr", "127.0.0.1", "--master-port", port or free_port())
-    command = [sys.executable, "-m", "torch.distributed.run", *address, *arguments]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    paths = [str(WORKER.parents[1]), os.environ.get("PYTHONPATH")]
-    environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return subprocess.Popen(list(map(str, command)), env=environment, text=True, **pipes)
-
-
-def finish(process):
-    try:
-        stdout, stderr = process.communicate(timeout=300)
-    finally:
-        process.terminate()
-    assert process.returncode == 0, stderr
-    return stdout, stderr
 
 
 def on_ranks(size, jobs, *options):
@@ -133,6 +102,11 @@ def rank_runs(corpus, tmp_path_factory):
         add("idle", *SHAPE, "--batch-size", 2, "--steps", 5, "--dropout", 0)
         add("infinite", *PLAIN, "--stop-after", 5, fault="infinite_gradient")
         add("short", *PLAIN, fault="out_of_memory")
+        halved = (*dropping, "--precision", "fp16", "--loss-scale", 2**24)
+        add("fp16-straight", *halved)
+        add("fp16-paused", *halved, "--stop-after", 3)
+        add("fp16-paused")
+        add("rotten", *dropping, fault="rotten_shard_once")
         add("timed", *SHAPE, "--time", "1s")
         impatient = ("--patience", 1, "--min-improvement", 9, "--schedule", "constant")
         add("impatient", *PLAIN, *impatient)
@@ -155,6 +129,18 @@ class TestThreeProcesses:
     def test_a_hybrid_with_buffers_and_frozen_weights_resumes_exactly(self, rank_runs, parallel):
         runs = (rank_runs[0] / f"hybrid-{name}-{parallel}" for name in ("paused", "straight"))
         assert_same_run(*runs)
+
+    def test_the_loss_scale_of_float16_resumes_exactly(self, rank_runs, parallel):
+        paused, straight = (rank_runs[0] / f"fp16-{x}-{parallel}" for x in ("paused", "straight"))
+        assert_same_run(paused, straight)
+        lines = metrics(paused)
+        assert lines[3]["loss_scale"] < 2**24
+        assert 0 < lines[-1]["overflowed"] < len(lines)
+
+    def test_a_shard_that_rots_under_one_is_rebuilt_for_all(self, rank_runs, parallel):
+        folder, stderr = rank_runs
+        assert stderr.count("has to be rebuilt") == len(STRATEGIES)
+        assert_same_run(folder / f"rotten-{parallel}", folder / f"straight-{parallel}")
 
     def test_each_process_keeps_a_cache_of_its_own_size(self, rank_runs, parallel):
         assert fastweight_json("info", rank_runs[0] / f"cached-{parallel}")["step"] == 4

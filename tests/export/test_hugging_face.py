@@ -1,7 +1,9 @@
 import json
 import os
+import runpy
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from support import axiom, models
 from support.commands import fastweight_json, refusal
 from support.tolerances import MEAN_LOSS_ROUNDING, TOKEN_ROUNDING
 
+OLDEST_TRANSFORMERS = Path(sys.prefix, "oldest-transformers")
 TEXTS = ["the lamp was lit at dusk 漢字\n" * 9, "a ferry", ""]
 
 
@@ -191,6 +194,29 @@ def test_a_saved_copy_loads_without_fastweight(model, tokenizer, ours, tmp_path)
     )
     assert done.returncode == 0, done.stderr
     assert_close(torch.tensor(json.loads(done.stdout)), our_logits(ours, our_ids(text)))
+
+
+def under_the_oldest_transformers(*arguments):
+    environment = os.environ | {"PYTHONPATH": str(OLDEST_TRANSFORMERS)}
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+
+
+@pytest.mark.skipif(not OLDEST_TRANSFORMERS.is_dir(), reason="`make setup` installs it")
+def test_the_oldest_transformers_does_all_this_too():
+    version = under_the_oldest_transformers("-c", "import transformers as t; print(t.__version__)")
+    assert version.stdout.startswith("5.17.")
+    chosen = "recall and not (oldest or saved_copy or export_ or each_format)"
+    done = under_the_oldest_transformers(
+        "-m", "pytest", __file__, "-k", chosen, "-p", "no:cacheprovider"
+    )
+    assert done.returncode == 0, done.stdout
+
+
+def test_an_older_transformers_is_refused_by_name(monkeypatch):
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.16.2")
+    with pytest.raises(ImportError, match=r"transformers 5\.17 or later, and this is 5\.16\.2"):
+        runpy.run_module("fastweight._model.modeling_fastweight")
 
 
 def test_export_never_touches_what_is_there(folder, tmp_path):

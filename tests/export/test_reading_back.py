@@ -42,6 +42,16 @@ def test_each_version_opens(version, name):
     assert found == pytest.approx(expected["text_loss"], abs=MEAN_LOSS_ROUNDING)
 
 
+def test_the_checksum_file_holds_until_it_is_deleted(tmp_path):
+    folder = shutil.copytree(FIXTURES / "hugging-face" / "v3", tmp_path / "hf")
+    shutil.copy(FIXTURES / "hugging-face" / "checksum-v1.json", folder / "fastweight-checksum.json")
+    before, weights = loss(folder), (folder / "model.safetensors")
+    weights.write_bytes(weights.read_bytes()[:-8] + bytes(8))
+    assert "delete its fastweight-checksum.json" in refusal("generate", folder)
+    (folder / "fastweight-checksum.json").unlink()
+    assert loss(folder) == pytest.approx(before, rel=0.5)
+
+
 def test_what_is_not_ours_or_not_whole_is_refused(tmp_path):
     assert "--base" in refusal("generate", bases.make_base(tmp_path / "base"))
     folder = exported(tmp_path / "hf")

@@ -89,3 +89,11 @@ def test_the_tightest_container_limit_counts(tmp_path, membership, top, names, u
         (folder / "memory.stat").write_text(f"anon 300\n{reclaimable} 100\n")
     (tmp_path / "cgroup").write_text(membership)
     assert memory.container_headroom(tmp_path, tmp_path / "cgroup") == 700
+
+
+def test_all_file_cache_is_free_and_the_throttling_limit_counts(tmp_path):
+    files = {"memory.max": 9000, "memory.high": 8000, "memory.current": 7500, "cgroup": "0::/"}
+    files["memory.stat"] = "anon 400\nshmem 100\nactive_file 6000\ninactive_file 1000"
+    for name, content in files.items():
+        (tmp_path / name).write_text(f"{content}\n")
+    assert memory.container_headroom(tmp_path, tmp_path / "cgroup") == 7500

@@ -156,6 +156,20 @@ def test_killed_run_without_a_model(run):
     assert "not finite: 3." in page.text
 
 
+@pytest.mark.parametrize(
+    "number", [float("nan"), float("inf"), 10**400, 1e308, -3e38, 1e18], ids=range(6)
+)
+def test_no_number_in_the_logs_breaks_the_page(run, number):
+    shutil.rmtree(run.best)
+    metrics = dict.fromkeys(
+        ("step", "loss", "lr", "tokens", "val_loss", "val_bits_per_byte"), number
+    )
+    write_lines(run.metrics, [{"step": 1, "loss": 5.0}, metrics, metrics | {"step": 3}])
+    event = dict.fromkeys(("time", "seconds", "tokens_per_second"), number)
+    write_lines(run.events, [event | {"event": name, "step": 1} for name in ("start", "speed")])
+    assert "Loss" in report(run.path).charts
+
+
 def test_damaged_model_is_named_and_the_curves_are_still_drawn(run):
     (run.best / "model.safetensors").write_bytes(b"broken")
     outcome = fastweight("report", run.path)

@@ -2,7 +2,8 @@
 
 import pytest
 
-from support.axiom import each_mode
+import fastweight as api
+from support.axiom import GOLDEN, each_mode
 from support.axiom_engine import engine_loss, needs_engine
 from support.commands import fastweight, fastweight_json
 from support.corpora import prose, write_files
@@ -30,6 +31,18 @@ def export(model, folder):
     outcome = fastweight("export", model, "--format", "axiom", "--out", folder)
     assert outcome.status == 0, outcome.stderr
     return folder / "model.bin"
+
+
+@needs_engine
+def test_line_ends_are_scored_as_the_engine_scores_them(tmp_path):
+    weights, text = GOLDEN / "plain.bin", "one\r\ntwo\rthree\r\n" * 9
+    (path := tmp_path / "dos.txt").write_bytes(text.encode())
+    theirs = pytest.approx(
+        engine_loss(weights, GOLDEN / "tokenizer.json", text), abs=ENGINE_ROUNDING
+    )
+    assert fastweight_json("eval", weights, path)["loss"] == theirs
+    assert api.load(weights).evaluate(path).loss == theirs
+    assert api.load(weights).evaluate(path, raw=False).loss != theirs
 
 
 @needs_engine

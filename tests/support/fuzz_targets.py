@@ -46,9 +46,11 @@ class Target(NamedTuple):
     seeds: list[bytes]
 
     def __call__(self, data):
-        """The first byte is the variant."""
+        """Whether it was accepted. The first byte is the variant."""
         with contextlib.suppress(InputError):
             self.parse(data[0] % self.variants if data else 0, data[1:])
+            return True
+        return False
 
     def starting_inputs(self):
         return [bytes([n]) + seed for n in range(self.variants) for seed in self.seeds]

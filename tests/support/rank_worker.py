@@ -6,6 +6,8 @@ import json
 import os
 import signal
 import sys
+import time
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -36,6 +38,25 @@ def killed_once(hidden, call):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
+def killed_in_a_slow_step(hidden, call):
+    """On the first attempt, rank 1 dies, and rank 0's step lasts until its agent ends it."""
+    if call == 3 and (out_folder() / "events.jsonl").read_text().count('"start"') == 1:
+        if os.environ["RANK"] == "1":
+            os.kill(os.getpid(), signal.SIGKILL)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        time.sleep(600)
+
+
+def rotten_shard_once(hidden, call):
+    if call == 3:
+        with next(out_folder().glob("data/*/train-00000.bin")).open("rb+") as file:
+            file.write(b"\xff\xff")
+
+
+def out_folder():
+    return Path(arguments[arguments.index("--out") + 1])
+
+
 def with_fault(fault):
     calls = itertools.count(1)
 
@@ -46,8 +67,9 @@ def with_fault(fault):
     return mock.patch("fastweight._model.recall.recalling_network.gated_loss", faulty_loss)
 
 
+print("restart count", os.environ["TORCHELASTIC_RESTART_COUNT"], file=sys.stderr)
 with join_process_group() as group:
     for fault, expected_status, arguments in json.loads(sys.argv[1]):
-        is_faulty = fault and group.rank == 1
+        is_faulty = fault and (group.rank == 1 or fault == "killed_in_a_slow_step")
         with with_fault(globals()[fault]) if is_faulty else contextlib.nullcontext():
             assert run(arguments) == expected_status, arguments

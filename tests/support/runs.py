@@ -2,6 +2,7 @@
 
 import json
 import random
+import time
 
 from safetensors.torch import load_file
 
@@ -21,6 +22,14 @@ def write_corpus(folder, documents=30, seed=0):
 
 def metrics(run):
     return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def wait_for_steps(run, count, process):
+    while not (run / "metrics.jsonl").exists() or (
+        (run / "metrics.jsonl").read_text().count("\n") < count
+    ):
+        assert process.poll() is None
+        time.sleep(0.01)
 
 
 def checkpoints(run):

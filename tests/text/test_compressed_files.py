@@ -5,7 +5,9 @@ import gzip
 import pytest
 
 from fastweight._errors import InputError
-from support.corpora import prose
+from fastweight._text.documents import ReadOptions, read_documents
+from support.corpora import prose, write_files
+from support.formats import tarred
 from support.stored_text import COMPRESSORS, JSONL, TEXT, TEXTS
 
 
@@ -32,6 +34,18 @@ def test_a_damaged_later_stream_is_never_passed_over(read_file, suffix, damage):
     stream = COMPRESSORS[suffix](TEXT.encode())
     with pytest.raises(InputError, match=r"damaged \w+ data"):
         read_file("a" + suffix, stream + damage(stream), strict=True)
+
+
+@pytest.mark.parametrize("is_in_archive", [False, True])
+def test_a_model_reads_nothing_of_a_file_that_expands_too_much(
+    tmp_path, monkeypatch, is_in_archive
+):
+    monkeypatch.setattr("fastweight._text.compression.EXPANSION_ALLOWED_BYTES", 5 << 20)
+    files = {"b.txt.gz": gzip.compress(b"a" * (16 << 20))}
+    files = {"b.tar": tarred(files)} if is_in_archive else {"a.txt": TEXT, **files}
+    paths = sorted(write_files(tmp_path, files).iterdir())
+    with pytest.raises(InputError, match="expands more than"):
+        next(read_documents(paths, ReadOptions(), []))
 
 
 def test_damage_late_in_a_large_file_is_listed(read_file):

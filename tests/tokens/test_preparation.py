@@ -1,3 +1,4 @@
+import contextlib
 import gzip
 import json
 import os
@@ -12,7 +13,7 @@ import tokenizers
 
 from fastweight._errors import InputError
 from fastweight._tokens import preparation as prepare_module
-from fastweight._tokens import shards, split
+from fastweight._tokens import shards, split, tokenizer_training
 from fastweight._tokens.token_cache import TokenCache
 from fastweight._tokens.tokenizer import Tokenizer, train_tokenizer
 from support.caches import prepare
@@ -257,7 +258,7 @@ def test_a_killed_prepare_goes_on_from_its_shards(corpus, data, tmp_path, monkey
     with pytest.raises(InputError, match="no finished token cache"):
         TokenCache.open(data)
     finished = {path: state for path, state in snapshot(data).items() if "00001" in path.name}
-    assert len(finished) == 2
+    assert len(finished) == 3
 
     monkeypatch.setattr(shards, "SHARD_TOKENS", 2000)
     monkeypatch.setattr(shards, "BATCH_CHARS", 2000)
@@ -266,6 +267,34 @@ def test_a_killed_prepare_goes_on_from_its_shards(corpus, data, tmp_path, monkey
     assert cache.digest == prepare([corpus], tmp_path / "unbroken").digest
     for start in range(0, len(expected), 701):
         assert (cache.train.read(start, start + 4500) == expected[start : start + 4500]).all()
+
+
+class Killed(BaseException):
+    pass
+
+
+def test_lives_shorter_than_a_shard_still_finish_the_same(corpus, data, tmp_path, monkeypatch):
+    monkeypatch.setattr(shards, "SHARD_TOKENS", 6000)
+    monkeypatch.setattr(shards, "BATCH_CHARS", 4000)
+    expected = prepare([corpus], tmp_path / "unbroken").digest
+    write = shards._write_shard
+
+    def write_and_die(folder, name, parts):
+        shard = write(folder, name, parts)
+        if name.startswith("train") and len(parts) > 1:
+            raise Killed
+        return shard
+
+    monkeypatch.setattr(shards.SaveSchedule, "is_due", lambda self: True)
+    monkeypatch.setattr(shards, "_write_shard", write_and_die)
+    for lives in range(1, 99):  # noqa: B007
+        with contextlib.suppress(Killed):
+            cache = prepare([corpus], data)
+            break
+        monkeypatch.delattr(tokenizer_training, "train_tokenizer", raising=False)
+    assert len(list(data.glob("*/train-0*.bin"))) < lives < 98
+    assert cache.digest == expected
+    assert not (data / tokenizer_training.TRAINED_FILE).exists()
 
 
 def test_a_version_1_cache_opens_anywhere_and_a_later_one_is_refused(tmp_path):

@@ -13,7 +13,15 @@ import support.runs
 from fastweight._order.windows import Windows
 from fastweight._tokens.token_cache import TokenCache
 from support.commands import COMMAND, fastweight, fastweight_json, fastweight_process, refusal
-from support.runs import TINY, assert_same_run, checkpoints, metrics, snapshot, write_corpus
+from support.runs import (
+    TINY,
+    assert_same_run,
+    checkpoints,
+    metrics,
+    snapshot,
+    wait_for_steps,
+    write_corpus,
+)
 
 RECIPE = (*TINY, "--dropout", 0.2, "--eval-every", 10, "--checkpoint-every", 10)
 
@@ -80,14 +88,6 @@ def test_sigkill_at_every_file_operation(corpus, tmp_path, options):
     assert_same_run(tmp_path / "killed", tmp_path / "straight")
     last = metrics(tmp_path / "killed")[-1]
     assert 0 < last["overflowed"] < 14 if "fp16" in options else last["step"] < 400
-
-
-def wait_for_steps(run, count, process):
-    while not (run / "metrics.jsonl").exists() or (
-        (run / "metrics.jsonl").read_text().count("\n") < count
-    ):
-        assert process.poll() is None
-        time.sleep(0.01)
 
 
 def test_signals_save_and_a_second_trainer_is_refused(corpus, tmp_path):

@@ -1,0 +1,94 @@
+"""Ranks that die, freeze or lose their agent."""
+
+import contextlib
+import json
+import re
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+
+from support.commands import fastweight_json
+from support.runs import TINY, metrics, wait_for_steps
+from support.torchrun import WORKER, finish, free_port, start_python, start_torchrun
+
+MANUAL = Path(__file__).parents[2] / "docs" / "distributed.md"
+ENDLESS = (*TINY, "--steps", 10**6)
+
+
+@contextlib.contextmanager
+def ended_afterwards(*processes):
+    try:
+        yield processes
+    finally:
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                for child in psutil.Process(process.pid).children():
+                    child.kill()
+            process.kill()
+            process.wait()
+
+
+def test_agents_that_count_restarts_differently_still_meet(corpus, tmp_path):
+    """Rank 0 is in a slow step when rank 1 dies, so its agent restarts it with no failure."""
+    meeting = ("--nnodes", 2, "--rdzv-backend", "c10d", "--local-addr", "127.0.0.1")
+    meeting += ("--rdzv-endpoint", f"127.0.0.1:{free_port()}", "--max-restarts", 1)
+    flags = ["train", corpus, "--out", tmp_path, *TINY, "--steps", 8, "--checkpoint-every", 2]
+    jobs = json.dumps([("killed_in_a_slow_step", 0, list(map(str, flags)))])
+    with ended_afterwards(*(start_torchrun(*meeting, WORKER, jobs) for _ in range(2))) as agents:
+        told = "".join(finish(agent)[1] for agent in agents)
+    assert sorted(re.findall(r"restart count (\d)", told)) == ["0", "0", "0", "1"]
+    assert "Resuming from step 2" in told
+    assert metrics(tmp_path)[-1]["step"] == 8
+
+
+def test_a_slow_preparation_is_awaited_and_a_frozen_rank_is_named(corpus, tmp_path):
+    script = (
+        "import sys, time\n"
+        "from fastweight._cli.app import run\n"
+        "from fastweight._train import launch\n"
+        "import torch._dynamo\n"  # DDP does, and the ranks must not wait for each other's import.
+        "prepare = launch.open_corpus\n"
+        "launch.open_corpus = lambda *a, **k: time.sleep(6) or prepare(*a, **k)\n"
+        "print(flush=True), input()\n"
+        "sys.exit(run(sys.argv[1:]))\n"
+    )
+    command = ("-c", script, "train", corpus, "--out", tmp_path, *ENDLESS, "--rank-timeout", "5s")
+    world = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    with ended_afterwards(*(start_python(*command, RANK=n, **world) for n in (0, 1))) as ranks:
+        for rank in ranks:
+            rank.stdout.readline()
+        for rank in ranks:
+            print(file=rank.stdin, flush=True)
+        wait_for_steps(tmp_path, 2, ranks[0])
+        ranks[1].send_signal(signal.SIGSTOP)
+        told = ranks[0].communicate(timeout=120)[1]
+    assert ranks[0].returncode == 1
+    assert re.search(r"error: Rank 0 waited 5 s for rank 1 during step \d+\.", told)
+    assert "Traceback" not in told
+
+
+@pytest.mark.parametrize("is_recipe", [True, False], ids=["Slurm recipe", "agent dies"])
+def test_a_warning_signal_to_torchrun_saves_and_frees_the_run(corpus, tmp_path, is_recipe):
+    manual = MANUAL.read_text("utf-8")
+    warning = signal.Signals["SIG" + re.search(r"#SBATCH.* --signal=(\w+)@", manual)[1]]
+    options = re.search(r"--signals-to-handle \S+", manual)[0].split() if is_recipe else []
+    options += ["--nproc-per-node", 2, "--max-restarts", 3]
+    command = ("-m", "fastweight", "train", corpus, "--out", tmp_path, *ENDLESS)
+    with ended_afterwards(start_torchrun(*options, *command)) as (agent,):
+        wait_for_steps(tmp_path, 2, agent)
+        workers = psutil.Process(agent.pid).children()
+        try:
+            agent.send_signal(warning)
+            told = agent.communicate(timeout=120)[1]  # Until the workers have closed it too.
+        finally:
+            for worker in workers:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    worker.kill()
+    assert "Resuming" not in told
+    facts = fastweight_json("info", tmp_path)
+    assert facts["stop_reason"] == (warning.name if is_recipe else "SIGHUP")
+    step = facts["step"]
+    assert step == metrics(tmp_path)[-1]["step"]
+    assert fastweight_json("train", "--out", tmp_path, "--stop-after", step + 1)["step"] == step + 1

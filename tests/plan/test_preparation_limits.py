@@ -1,0 +1,84 @@
+import random
+import re
+import string
+import time
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fastweight._plan import preparation_limits
+from fastweight._plan.hardware import Hardware
+from fastweight._tokens.token_cache import TokenCache
+from fastweight._train.validation import blocks, sample_spans
+from support.commands import fastweight, fastweight_json
+from support.runs import TINY, write_corpus
+
+
+@pytest.fixture(scope="module")
+def random_words(tmp_path_factory):
+    rng, path = random.Random(0), tmp_path_factory.mktemp("words") / "words.txt"
+    path.write_text("".join(rng.choices(string.ascii_lowercase + " " * 4 + "\n", k=700_000)))
+    return path
+
+
+def test_a_budget_limits_the_tokenizers_sample_and_a_rebuild_repeats_that(
+    random_words, tmp_path, monkeypatch
+):
+    # So costly that the budget, which training is far within, has room for 200 kB of words.
+    monkeypatch.setattr(preparation_limits, "_MEMORY_PER_WORD_BYTE", (100 << 30) / 200_000)
+    command = ("train", random_words, "--out", tmp_path, *TINY, "--steps", 2, "--recall", "off")
+    told = fastweight(*command, "--memory-budget", "100GiB", "--stop-after", 1).stderr
+    assert 190_000 < int(re.search(r"only ([\d,]+) bytes", told)[1].replace(",", "")) < 260_000
+    digest = TokenCache.open(tmp_path / "data").digest
+    for path in list(tmp_path.rglob("tokenizer.json")):
+        path.unlink()
+    assert fastweight_json(*command)["step"] == 2
+    assert TokenCache.open(tmp_path / "data").digest == digest
+
+
+def test_a_budget_that_is_spent_already_is_named_before_the_text_is_read(corpus, tmp_path):
+    told = fastweight("train", corpus, "--out", tmp_path, "--memory-budget", "1MB").stderr
+    assert told.index("cannot be kept") < told.index("Text:") < told.index("Nothing fits")
+
+
+def test_a_timed_run_validates_on_what_it_has_room_for(corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr(Hardware, "work_within", lambda self, seconds: 1e10)
+    val, run = write_corpus(tmp_path / "val", 900, seed=1), tmp_path / "run"
+    flags = (*TINY, "--val", val, "--time", "1h", "--stop-after", 1)
+    told = fastweight("train", corpus, "--out", run, *flags).stderr
+    scored = fastweight_json("info", run)["settings"]["validation_tokens"]
+    assert f"Validating on {scored:,} of" in told
+    assert 4096 <= scored < len(TokenCache.open(run / "data").val) / 2
+    assert "warning: What is left" not in told
+
+
+def test_a_model_too_slow_for_the_time_is_named_before_it_trains(corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr(Hardware, "work_within", lambda self, seconds: 1e6)
+    told = fastweight("train", corpus, "--out", tmp_path, *TINY, "--time", "1h", "--stop-after", 1)
+    assert told.stderr.index("--time will not be kept") < told.stderr.index("Training")
+
+
+def test_too_much_text_for_the_time_is_named_before_it_is_read(corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr(preparation_limits, "_READ_BYTES_PER_SECOND", 1)
+    told = fastweight("train", corpus, "--out", tmp_path, *TINY, "--time", "1m", "--stop-after", 1)
+    assert told.stderr.index("unlikely to be kept") < told.stderr.index("Read")
+
+
+def test_a_slow_preparation_is_named_while_it_goes_on(caplog):
+    with preparation_limits.warning_if_late(3600, time.monotonic()):
+        pass
+    assert not caplog.records
+    with preparation_limits.warning_if_late(8, time.monotonic() - 6):
+        for _ in range(3000):
+            time.sleep(0 if caplog.records else 0.01)
+        assert "may not be kept" in caplog.text
+
+
+@given(st.integers(5000, 10**6), st.sampled_from([512, 4096, 1 << 17]), st.floats(0.01, 0.9))
+def test_a_sample_of_the_validation_text_is_about_the_size_asked_for(length, size, share):
+    spans, wanted = list(blocks(0, length, size)), max(4096, int(share * length))
+    sample = sample_spans(spans, wanted)
+    assert wanted / 2 <= sum(stop - start for start, stop in sample) <= wanted
+    assert all(start + 2 <= stop <= dict(spans)[start] for start, stop in sample)
+    assert len(set(sample)) == len(sample)
