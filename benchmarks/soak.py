@@ -86,7 +86,7 @@ def measure(kills: int = 1000, seed: int = 0) -> dict:
         folder, broken, references = Path(name), Path(name, "broken"), []
         copy_library(folder / "text", "[a-c]*.py")
         copy_library(folder / "val", "[f-g]*.py")
-        attempt(folder, ("--help",))
+        attempt(folder, ("--steps", 1, "--out", "warm-up"))
         for number, recipe in enumerate(RECIPES):
             started = time.monotonic()
             attempt(folder, (*recipe, "--out", number))
@@ -94,8 +94,11 @@ def measure(kills: int = 1000, seed: int = 0) -> dict:
         while phases.total() < kills:
             recipe, (expected, seconds) = RECIPES[runs % 2], references[runs % 2]
             # Mostly short lives, and now and then one long enough for any single task.
-            while attempt(folder, (*recipe, "--out", broken), rng.expovariate(8 / seconds)):
-                phases[phase_of(broken)] += 1
+            # They are shorter still in the preparation, which is brief and would get few kills.
+            rate = 32 / seconds
+            while attempt(folder, (*recipe, "--out", broken), rng.expovariate(rate)):
+                phases[phase := phase_of(broken)] += 1
+                rate = (32 if phase == "preparing" else 12) / seconds
             different += differences(expected, outcome(broken))
             runs += 1
             shutil.rmtree(broken)

@@ -106,7 +106,18 @@ def test_a_changed_start_token_is_not_believed(sweep, tmp_path):
 
 @pytest.mark.parametrize("recall", ["corpus", "off"])
 def test_a_run_that_diverged_says_so(corpus, tmp_path, recall):
-    command = ("train", corpus, *TINY, "--recall", recall, "--steps", 40, "--out")
+    command = (
+        "train",
+        corpus,
+        *TINY,
+        "--recall",
+        recall,
+        "--steps",
+        40,
+        "--eval-every",
+        20,
+        "--out",
+    )
     told = fastweight(*command, tmp_path / "diverged", "--lr", 1e3).stderr
     assert "At step 20 the model is no better than guessing" in told
     assert "warning: The model is no better than guessing" in told
