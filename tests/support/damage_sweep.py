@@ -138,7 +138,10 @@ class Sweep:
         if outcome.status:
             return outcome, None
         if arguments[0] == "train":
-            return outcome, (tensors(work), (work / "metrics.jsonl").read_bytes())
+            return outcome, (
+                tensors(work),
+                [log.read_bytes() for log in work.glob("metrics.jsonl")],
+            )
         if case.command == "export":
             return outcome, fastweight_json("eval", out, self.text)
         facts = json.loads(outcome.stdout)
