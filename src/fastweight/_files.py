@@ -17,7 +17,8 @@ RUN_FILE = "fastweight-run.json"
 """Marks a run folder, both to open it and to keep it out of a corpus."""
 _RENAME_PAUSES = (0.01, 0.04, 0.15, 0.8, 2.0, 4.0)
 _CURES = {
-    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "Free some space"),
+    None: "Free some space or fix the permissions",  # safetensors does not pass the number on.
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "Free some space"),
     **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "Fix the permissions"),
 }
 
@@ -80,7 +81,7 @@ def explain_write_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        cure = _CURES.get(error.errno or 0, "Check the disk, its free space and the permissions")
+        cure = _CURES.get(error.errno, "Check the disk or its mount")
         raise FastweightError(
             f"Could not write {path}: {error.strerror or error}. What was saved before is intact. "
             f"{cure}, then run the same command again."

@@ -43,14 +43,19 @@ def test_agents_that_count_restarts_differently_still_meet(corpus, tmp_path):
     assert metrics(tmp_path)[-1]["step"] == 8
 
 
-def test_a_slow_preparation_is_awaited_and_a_frozen_rank_is_named(corpus, tmp_path):
+@pytest.mark.parametrize(
+    ("frozen", "preparation", "name"),
+    [(1, 6, "rank 1"), (0, 0, "another process")],
+    ids=["after a preparation longer than the timeout", "with the store that would name it"],
+)
+def test_a_frozen_rank_ends_the_others(corpus, tmp_path, frozen, preparation, name):
     script = (
         "import sys, time\n"
         "from fastweight._cli.app import run\n"
         "from fastweight._train import launch\n"
         "import torch._dynamo\n"  # DDP does, and the ranks must not wait for each other's import.
         "prepare = launch.open_corpus\n"
-        "launch.open_corpus = lambda *a, **k: time.sleep(6) or prepare(*a, **k)\n"
+        f"launch.open_corpus = lambda *a, **k: time.sleep({preparation}) or prepare(*a, **k)\n"
         "print(flush=True), input()\n"
         "sys.exit(run(sys.argv[1:]))\n"
     )
@@ -62,10 +67,10 @@ def test_a_slow_preparation_is_awaited_and_a_frozen_rank_is_named(corpus, tmp_pa
         for rank in ranks:
             print(file=rank.stdin, flush=True)
         wait_for_steps(tmp_path, 2, ranks[0])
-        ranks[1].send_signal(signal.SIGSTOP)
-        told = ranks[0].communicate(timeout=120)[1]
-    assert ranks[0].returncode == 1
-    assert re.search(r"error: Rank 0 waited 5 s for rank 1 during step \d+\.", told)
+        ranks[frozen].send_signal(signal.SIGSTOP)
+        told = ranks[1 - frozen].communicate(timeout=120)[1]
+    assert ranks[1 - frozen].returncode == 1
+    assert re.search(rf"error: Rank {1 - frozen} waited 5 s for {name} during step \d+\.", told)
     assert "Traceback" not in told
 
 

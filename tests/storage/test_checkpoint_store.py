@@ -1,4 +1,5 @@
 import hashlib
+import contextlib
 import itertools
 import os
 import shutil
@@ -20,14 +21,14 @@ posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork and signa
 
 @pytest.fixture(autouse=True)
 def rename_as_windows_does(monkeypatch):
-    rename = os.rename
+    rename = os.replace
 
     def only_to_a_free_name(source, target):
-        if os.path.lexists(target):
+        if os.path.isdir(source) and os.path.lexists(target):
             raise FileExistsError(target)
         rename(source, target)
 
-    monkeypatch.setattr(os, "rename", only_to_a_free_name)
+    monkeypatch.setattr(os, "replace", only_to_a_free_name)
 
 
 def save(folder, step, value=None, keep=3, size=2):
@@ -183,7 +184,8 @@ def in_child(work, *arguments):
         try:
             work(*arguments)
         except BaseException:
-            traceback.print_exc()
+            with contextlib.suppress(OSError):  # A limit on file sizes also holds for stderr.
+                traceback.print_exc()
             os._exit(1)
         os._exit(0)
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])

@@ -74,6 +74,30 @@ def test_only_the_blocks_that_are_read_are_checked_and_each_time(sweep, tmp_path
         stream.read(2000, 4200)
 
 
+def test_prepare_writes_the_block_checksums_that_a_cache_lacks(sweep, tmp_path):
+    run = copy_of(sweep, "paused", tmp_path)
+    table = next(run.glob("data/*/train-00000.crc"))
+    expected = table.read_bytes()
+    table.unlink()
+    stream = TokenCache.open(run / "data").train
+    fastweight_json("prepare", "--out", run)
+    assert table.read_bytes() == expected
+    table.unlink()
+    table.with_suffix(".bin").write_bytes(b"")
+    with pytest.raises(DamagedCacheError):
+        stream.read(0, 9)
+
+
+def test_a_run_that_patience_ends_at_a_pause_has_not_diverged(corpus, tmp_path):
+    flags = ("--steps", 99, "--eval-every", 10, "--min-improvement", 9, "--schedule", "constant")
+    fastweight_json(
+        "train", corpus, "--out", tmp_path, *TINY, *flags, "--patience", 9, "--stop-after", 35
+    )
+    told = fastweight("train", "--out", tmp_path, "--patience", 1).stderr
+    assert "stopped by patience" in told
+    assert "warning" not in told
+
+
 def test_tokens_that_a_run_needs_are_never_replaced(sweep, tmp_path):
     run = copy_of(sweep, "fine-tuned", tmp_path)
     (run / "data" / "cache.json").unlink()

@@ -59,6 +59,13 @@ def test_a_stop_saves_before_it_evaluates(command, tmp_path, flags, step):
     assert_same_run(tmp_path / "run", tmp_path / "straight")
 
 
+def test_a_long_evaluation_is_preceded_by_a_save(command, tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "SECONDS_TO_EVALUATE", 0)
+    with at_round(1, die), pytest.raises(Killed):
+        fastweight(*command, tmp_path / "run", "--checkpoint-every", 99)
+    assert fastweight_json("info", tmp_path / "run")["step"] == 3
+
+
 def test_a_signal_leaves_a_long_evaluation_to_the_next_start(command, tmp_path, monkeypatch):
     fastweight_json(*command, tmp_path / "straight")
     monkeypatch.setattr(loop, "SECONDS_TO_EVALUATE", 0)

@@ -6,9 +6,15 @@ attempts apart, since each agent counts only the failures that it saw itself.
 
 import contextlib
 import secrets
+import threading
 import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
 
 from torch.distributed import DistError, PrefixStore, Store  # type: ignore[attr-defined]
+
+Result = TypeVar("Result")
 
 _POLL_SECONDS = 0.01
 _ROLL_CALL_SECONDS = 2.0
@@ -37,13 +43,31 @@ def fresh_store(store: Store, rank: int, size: int, timeout: float) -> Store:
 
 def silent_ranks(store: Store, rank: int, size: int) -> list[int]:
     """After a failed wait, those that do not report that they were waiting too."""
-    silent, deadline = list(range(size)), time.monotonic() + _ROLL_CALL_SECONDS
-    with contextlib.suppress(DistError):  # The store may have gone with the process that failed.
+
+    def roll_call() -> list[int]:
+        silent, deadline = list(range(size)), time.monotonic() + _ROLL_CALL_SECONDS
         store.set(f"waited/{rank}", "")
         while (silent := _absent(store, "waited", silent)) and time.monotonic() < deadline:
             time.sleep(10 * _POLL_SECONDS)
         return silent
+
+    with contextlib.suppress(DistError, TimeoutError):  # The store may have failed with them.
+        return with_deadline(2 * _ROLL_CALL_SECONDS, roll_call)
     return []
+
+
+def with_deadline(seconds: float, work: Callable[[], Result]) -> Result:
+    """A call to a store whose host is frozen never returns, whatever the store's own timeout."""
+    outcome = Future[Result]()
+
+    def attempt() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=attempt, daemon=True).start()
+    return outcome.result(seconds)
 
 
 def spell_ranks(ranks: list[int]) -> str:

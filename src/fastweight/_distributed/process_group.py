@@ -145,13 +145,15 @@ def join_process_group(timeout: float | None = None) -> Iterator[ProcessGroup]:
         return
     timeout = min(timeout or RANK_TIMEOUT, _LONGEST_TIMEOUT)
     limit, started = datetime.timedelta(seconds=timeout), time.monotonic()
+    from fastweight._distributed.meeting import with_deadline
+
     try:
-        store = _start_default_group(limit) if is_ours else None
+        store = with_deadline(2 * timeout, lambda: _start_default_group(limit)) if is_ours else None
         gloo = dist.new_group(backend="gloo", timeout=limit)
     except (RuntimeError, TimeoutError) as error:
         if isinstance(error, RuntimeError) and not _is_lost_contact(error):
             raise
-        whom = str(error) if isinstance(error, TimeoutError) else "another process"
+        whom = (isinstance(error, TimeoutError) and str(error)) or "another process"
         waited = timeout if time.monotonic() - started >= timeout else None
         raise _lost(int(os.environ.get("RANK", 0)), whom, "the start", waited) from error
     try:

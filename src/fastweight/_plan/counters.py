@@ -38,6 +38,10 @@ class Counters:
     """The `ValidationSums` so far, while the step's scheduled evaluation is unfinished."""
     stop_reason: str | None = None
 
+    @property
+    def next_to_log(self) -> int:
+        return self.step + 1 if self.is_logged else self.step
+
     def best(self) -> tuple[int | None, float | None]:
         """The step and loss of the model in best/."""
         if self.pause_loss is None:

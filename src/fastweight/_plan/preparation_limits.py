@@ -17,8 +17,9 @@ from fastweight._tokens.tokenizer_training import SampleLimit
 
 _MIB = 1 << 20
 _MEMORY_PER_WORD_BYTE, _TRAINER_MEMORY = 160, 24 * _MIB
-# The process's size varies a little from one start to the next, and the tokenizer should not.
-_MEMORY_ROUNDING = 32 * _MIB
+# The process's size varies a little from one start to the next, and the tokenizer should not. So
+# it counts as this much, which is well above that of the command with a CPU build of torch.
+_USUAL_MEMORY, _MEMORY_ROUNDING = 288 * _MIB, 96 * _MIB
 _SECONDS_PER_WORD_BYTE, _SECONDS_PER_SAMPLE_BYTE = 2e-6, 0.2e-6
 _SHARE_FOR_THE_TOKENIZER = 0.1
 _LEAST_SAMPLE = SampleLimit(text_bytes=2 * _MIB, word_bytes=1 << 17)
@@ -35,10 +36,10 @@ def sample_limit(settings: Settings, device_type: str) -> SampleLimit | None:
         word_bytes = seconds / _SECONDS_PER_WORD_BYTE
     if settings.memory_budget is not None and device_type == "cpu":
         held = psutil.Process().memory_info().rss
-        room = settings.memory_budget - math.ceil(held / _MEMORY_ROUNDING) * _MEMORY_ROUNDING
-        fitting = (room - _TRAINER_MEMORY) / _MEMORY_PER_WORD_BYTE
-        if fitting >= _LEAST_SAMPLE.word_bytes:
-            word_bytes = min(word_bytes, fitting)
+        assumed = max(_USUAL_MEMORY, math.ceil(held / _MEMORY_ROUNDING) * _MEMORY_ROUNDING)
+        room = settings.memory_budget - _TRAINER_MEMORY
+        if room - held >= _LEAST_SAMPLE.word_bytes * _MEMORY_PER_WORD_BYTE:
+            word_bytes = min(word_bytes, (room - assumed) / _MEMORY_PER_WORD_BYTE)
         else:  # Nor will training fit, and the plan is then refused with the least that would.
             log.warning(
                 f"--memory-budget cannot be kept while the text is prepared: the process holds "

@@ -34,9 +34,11 @@ class RunFile:
                 "Give the folder that was passed to `fastweight train` as --out."
             )
         cure = RESTORE
-        if run.spare_run_file.is_file():
+        with contextlib.suppress(InputError):
+            read_versioned(run.spare_run_file, FORMAT, VERSION)
             cure = f"Copy {run.spare_run_file} to that name."
-        cure += " Only flags can change the settings of a run."
+        if run.run_file.exists():
+            cure += " Only flags can change the settings of a run."
         content = read_versioned(run.run_file, FORMAT, VERSION, cure)
         data, plan = content.get("data"), content.get("plan")
         is_early = content["version"] < _FIRST_WITH_A_FULL_CHECKSUM
@@ -48,9 +50,9 @@ class RunFile:
 
     def write(self, run: RunFolder) -> None:
         content = {"data": self.data, "plan": self.plan and self.plan.to_json()}
-        # The spare goes first, so that it is never the older one. An empty run needs none.
-        for path in [run.spare_run_file] * bool(self.data or self.plan) + [run.run_file]:
-            write_versioned(path, FORMAT, VERSION, content)
+        if self.data or self.plan:  # The spare goes first, so that it is never the older one.
+            write_versioned(run.spare_run_file, FORMAT, VERSION, content)
+        write_versioned(run.run_file, FORMAT, VERSION, content)
 
 
 def has_spare(run: RunFolder) -> bool:

@@ -17,7 +17,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fastweight._errors import InputError
+from fastweight._errors import DamagedFileError, InputError
 from fastweight._files import (
     STAGING_SUFFIX,
     explain_write_errors,
@@ -89,7 +89,7 @@ class CheckpointStore:
                 self._known_whole.add(path)
                 return checkpoint
         if damage:
-            raise InputError(
+            raise DamagedFileError(
                 f"Every checkpoint in {self._folder} is damaged ({'; '.join(damage)}). "
                 "Restore one from a copy, or use a new folder to start over."
             )

@@ -30,7 +30,8 @@ CHECKSUM_FILE = "fastweight-checksum.json"
 """A file of its own, which transformers leaves behind when it saves a changed copy."""
 _CHECKSUM_FORMAT, _CHECKSUM_VERSION = "fastweight export checksum", 1
 _UNRECORDED_WINDOW = 64
-_CURE = f"Export it again or, if you changed it on purpose, delete its {CHECKSUM_FILE}."
+_EXPORT_AGAIN = "Export it again, into a new folder."
+_CURE = f"{_EXPORT_AGAIN} If you changed it on purpose, delete its {CHECKSUM_FILE}."
 
 
 def hugging_face_type(folder: Path) -> str | None:
@@ -68,16 +69,17 @@ def load_export(folder: Path) -> StoredModel:
             f"{folder} is a Hugging Face model, but not one of fastweight. To use it, train on it "
             f"with `fastweight train CORPUS --base {folder}`."
         )
-    refuse_newer_version(folder, config.get("format_version"), VERSION, "Export it again.")
-    tensors, _ = read_noted_tensors(folder / WEIGHTS, "Export it again.")
+    refuse_newer_version(folder, config.get("format_version"), VERSION, _EXPORT_AGAIN)
+    tensors, _ = read_noted_tensors(folder / WEIGHTS, _EXPORT_AGAIN)
     if (tokenizer := load_if_whole(folder / TOKENIZER, None)) is None:
-        raise InputError(f"{folder / TOKENIZER} is missing or damaged. Export it again.")
+        raise InputError(f"{folder / TOKENIZER} is missing or damaged. {_EXPORT_AGAIN}")
     try:
         network = build_network(find_architecture(None).shape_type(**config["shape"]))
         if tokenizer.vocab_size != network.shape.vocab_size:
             raise ValueError(f"{TOKENIZER} is not the one that it was trained with")
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"The model in {folder} is damaged: {error}. Export it again.") from error
+        fault = error if isinstance(error, ValueError) else f"{CONFIG} has no usable shape"
+        raise InputError(f"The model in {folder} is damaged: {fault}. {_EXPORT_AGAIN}") from error
     _check(folder, config["shape"], tensors, tokenizer)
     corpus = tensors.pop("corpus", None)
     weights = {name.removeprefix("network."): each for name, each in tensors.items()}

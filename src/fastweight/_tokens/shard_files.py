@@ -4,6 +4,7 @@ The manifest's SHA-256 of a shard is the authority. The CRC-32 of each block, in
 only saves reading the whole shard, so that file may be missing or damaged itself.
 """
 
+import contextlib
 import hashlib
 import weakref
 import zlib
@@ -13,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import numpy.typing as npt
 
+from fastweight._errors import FastweightError
 from fastweight._files import write_atomic
 
 BLOCK_BYTES = 4096
@@ -61,12 +63,19 @@ class ShardReader:
         first, last = start // BLOCK_BYTES, -(-stop // BLOCK_BYTES)
         offset = first * BLOCK_BYTES
         data = file.read(offset, last * BLOCK_BYTES - offset)
-        if _block_checksums(self._shard, data) != self._checksums[first:last].tolist():
+        expected = self._checksums[first:last].tolist()
+        if offset + len(data) < stop or _block_checksums(self._shard, data) != expected:
             whole, offset = file.read(0, -1), 0
             if hashlib.sha256(whole).hexdigest() != self._shard.sha256:
                 return None
             data, self._checksums = whole, _checksum_table(self._shard, whole)
         return data[start - offset : stop - offset]
+
+    def mend_table(self) -> None:
+        """Store the checksums that a read has had to work out, so that none has to again."""
+        if self._checksums is not None and not np.array_equal(self._checksums, self._read_table()):
+            with contextlib.suppress(FastweightError):  # A read-only cache is still a good one.
+                write_atomic(self.path.with_suffix(_SUFFIX), self._checksums.tobytes())
 
     def _read_table(self) -> npt.NDArray[np.uint32]:
         try:

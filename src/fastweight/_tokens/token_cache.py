@@ -134,9 +134,11 @@ class TokenStream:
         return ids
 
     def check(self) -> None:
-        """Read it all, which raises DamagedCacheError if any of it is damaged."""
+        """Read it all, which raises DamagedCacheError if any is damaged. Hold the run's lock."""
         for start in range(0, len(self), _CHECKED_AT_ONCE):
             self.read(start, start + _CHECKED_AT_ONCE)
+        for reader in self._shards:
+            reader.mend_table()
 
     def _read_shard(self, index: int, start: int, stop: int) -> npt.NDArray[Any]:
         reader, size = self._shards[index], self._dtype.itemsize

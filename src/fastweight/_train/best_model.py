@@ -52,14 +52,18 @@ class BestFolder:
         self._publish(state)
 
     def repair(self, state: TrainingState) -> None:
-        if self._group.on_rank_zero(self._is_damaged):
+        if not self._group.on_rank_zero(self._is_damaged):
+            return
+        if state.counters.best()[0] is None:
+            log.warning("%s has no whole model. Train further to get one.", self._folder)
+        else:
+            log.warning("Rebuilding the best model from the checkpoint: it is missing or damaged.")
             self._publish(state)
 
     def _is_damaged(self) -> bool:
         try:
             load_model(self._folder)
-        except InputError as error:
-            log.warning("Rebuilding the best model from the checkpoint. %s", error)
+        except InputError:
             return True
         return False
 

@@ -49,8 +49,9 @@ def conclude(
 
 
 def _warn_if_it_only_guesses(plan: Plan, counters: Counters) -> None:
-    last = (counters.last_record or {}).get("val_loss")
-    if (best := counters.loss_to_beat()) >= plan.guessing_loss:
+    step, best = counters.best()
+    last = (counters.last_record or {}).get("val_loss", best)  # None if it was not finite.
+    if best is not None and best >= plan.guessing_loss:
         log.warning(
             f"The model is no better than guessing: its validation loss is {best:.4g} nats per "
             f"token, and a uniform guess has {plan.guessing_loss:.4g}. It has diverged, or had too "
@@ -58,7 +59,7 @@ def _warn_if_it_only_guesses(plan: Plan, counters: Counters) -> None:
         )
     elif last is None or last >= plan.guessing_loss:
         log.warning(
-            f"The run diverged after step {counters.best_step:,}, whose model is the one kept. A "
+            f"The run diverged after step {step:,}, whose model is the one kept. A "
             "new run with a lower --lr should give a better one."
         )
 

@@ -130,7 +130,7 @@ class Trainer:
             update = stack.enter_context(progress.task("Training", 1.0))
             status = Status(self._plan, counters, self._metrics_log, update)
             while counters.stop_reason is None:
-                with self._group.working_on(f"step {counters.step + counters.is_logged}"):
+                with self._group.working_on(f"step {counters.next_to_log}"):
                     # A checkpoint may be from the middle of a step, after its update.
                     requests = self._update() if counters.is_logged else self._agree_on_requests()
                     self._finish_step(status, requests, stop_after)
@@ -140,8 +140,6 @@ class Trainer:
     def _begin(self, stack: contextlib.ExitStack) -> None:
         plan, counters = self._plan, self.state.counters
         counters.stop_reason = counters.pause_loss = counters.pause_without_corpus = None
-        if counters.stages < len(plan.stages):
-            counters.stages, self.state.stopping.stale = len(plan.stages), 0
         if self._is_resumed:
             log.info("Resuming from step %d.", counters.step)
         else:
@@ -149,8 +147,7 @@ class Trainer:
             self._save()
 
         def open_metrics_log() -> None:
-            first_to_log = counters.step + counters.is_logged
-            self._metrics_log = MetricsLog(self._job.run, first_to_log, plan.tensorboard)
+            self._metrics_log = MetricsLog(self._job.run, counters.next_to_log, plan.tensorboard)
             stack.callback(self._metrics_log.close)
             self._metrics_log.rewind(counters)
             self._metrics_log.event(
@@ -169,6 +166,8 @@ class Trainer:
     def _update(self) -> _Requests:
         """Take a step, and settle what each process sees differently so that all choose alike."""
         plan, counters, clock = self._plan, self.state.counters, self._clock
+        if counters.stages < len(plan.stages):  # An extension begins with its patience whole.
+            counters.stages, self.state.stopping.stale = len(plan.stages), 0
         with clock.timing("step"):
             counters.last_record = self._take_step(self._rate_share(counters.position))
         counters.training_seconds += clock.durations["step"]
@@ -194,6 +193,8 @@ class Trainer:
         counters.seconds, counters.micro_batch = seconds, int(-micro_batch)
         if is_evaluation_due or self._reason_to_stop(None):
             counters.evaluation = list(ValidationSums())
+            if evaluation > SECONDS_TO_EVALUATE:  # A signal in it might not be heard in time.
+                return _Requests(*requests)._replace(save=True)
         return _Requests(*requests)
 
     def _finish_step(self, status: Status, requests: _Requests, stop_after: int | None) -> None:
@@ -254,7 +255,7 @@ class Trainer:
         # Without gradients, several times a training pass's tokens fit in the same memory.
         at_once = 4 * counters.micro_batch * self._plan.window
         is_saved_for_signal = False
-        with self._clock.timing("evaluation"):
+        with self._clock.timing("rest of an evaluation" if sums.spans else "evaluation"):
             while (measured := validation.result(sums)) is None:
                 if not is_pause:
                     counters.evaluation = list(sums)

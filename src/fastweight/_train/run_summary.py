@@ -1,10 +1,11 @@
 """Where a run stands, from what it has stored."""
 
 import dataclasses
+import shlex
 from pathlib import Path
 from typing import Any
 
-from fastweight._errors import InputError
+from fastweight._errors import DamagedFileError
 from fastweight._plan.counters import Counters
 from fastweight._plan.run_file import RunFile
 from fastweight._storage.checkpoint_folder import Checkpoint
@@ -36,11 +37,18 @@ class TrainResult:
 
 def latest_checkpoint(run: RunFolder) -> Checkpoint | None:
     """None only if training has not begun."""
-    checkpoint = CheckpointStore(run.checkpoints).load_latest()
+    way_on = (
+        "To go on from its best model: "
+        f"fastweight train CORPUS --out NEW --init-from {shlex.quote(str(run.path))}"
+    )
+    try:
+        checkpoint = CheckpointStore(run.checkpoints).load_latest()
+    except DamagedFileError as error:
+        raise DamagedFileError(f"{error} {way_on}" if run.best.exists() else error) from None
     if checkpoint is None and (run.metrics.exists() or run.best.exists()):
-        raise InputError(
-            f"{run.path} has been trained, but {run.checkpoints} holds no checkpoint. Restore one, "
-            f"or go on from its best model with a new --out and --init-from {run.path}."
+        raise DamagedFileError(
+            f"{run.path} has been trained, but {run.checkpoints} holds no checkpoint. Restore one "
+            f"from a copy. {way_on if run.best.exists() else 'Or choose a new --out.'}"
         )
     return checkpoint
 

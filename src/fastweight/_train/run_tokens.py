@@ -24,15 +24,13 @@ from fastweight._tokens.preparation import ChangedTextError, Preparation
 from fastweight._tokens.token_cache import (
     MANIFEST,
     READING_VERSION,
-    TOKENIZER,
-    Manifest,
     TokenCache,
-    find_tokenizer,
     manifest_if_whole,
 )
 from fastweight._tokens.tokenizer import Tokenizer
 from fastweight._tokens.tokenizer_training import SampleLimit
 from fastweight._train.data_flags import corpus_paths, spell_data_flags
+from fastweight._train.tokenizer_recovery import earlier_given_tokenizer, spare_tokenizers
 
 # A `--time` run keeps this many times the tokens that it expects to have time for.
 _SPARE_TOKENS = 2
@@ -80,7 +78,19 @@ def open_corpus(
             path if path == "-" else str(Path(path).absolute()) for path in given["val"]
         ]
     if paths:
-        return _prepare(run, stored, paths, given, recipe, tokenizer, progress, check)
+        data = stored.data | given | {"corpus": corpus_paths(paths)}
+        for name in ("include", "exclude", "val"):
+            if name not in given and data.get(name):
+                log.info("Reading with %s %s, as before.", flag(name), shlex.join(data[name]))
+        if tokenizer is not None:
+            data.pop("vocab_size", None)
+        request = _token_settings(run, stored, data, recipe, tokenizer)
+        cache, is_new = _reuse_or_build(run, stored, paths, data, request, recipe, progress, check)
+        data = _with_time_limit(data, request.max_tokens, cache, recipe)
+        if is_new and stored.plan is None:
+            data = _with_way_to_tokenizer(data, request)
+        return cache, _record(run, stored, data, cache)
+
     if stored == RunFile() and not (run.data / MANIFEST).exists():
         raise InputError(f"{run.path} has no text yet. Name the files or folders to train on.")
     cache = _reopen(run, stored, given, tokenizer)
@@ -91,43 +101,39 @@ def open_corpus(
     return cache, _record(run, stored, stored.data, cache)
 
 
-def _prepare(
+def _token_settings(
+    run: RunFolder,
+    stored: RunFile,
+    data: dict[str, Any],
+    recipe: Recipe,
+    tokenizer: Tokenizer | None,
+) -> TokenSettings:
+    manifest, vocab_size = manifest_if_whole(run.data), data.get("vocab_size")
+    if tokenizer is None and vocab_size is None:
+        tokenizer = earlier_given_tokenizer(run, stored, manifest)
+    limit = data.get("max_tokens") or (None if manifest else _limit_by_time(recipe))
+    if (plan := stored.plan) is None:
+        special_tokens = list(recipe.architecture.special_tokens)
+        sample = sample_limit(recipe.settings, recipe.device_type)
+        return TokenSettings(tokenizer, vocab_size, special_tokens, limit, sample)
+    special_tokens = list(find_architecture(plan.arch).special_tokens)
+    sample = SampleLimit(*data["tokenizer_sample"]) if "tokenizer_sample" in data else None
+    spares = spare_tokenizers(run, plan) if vocab_size == stored.data.get("vocab_size") else []
+    return TokenSettings(tokenizer, vocab_size, special_tokens, limit, sample, spares)
+
+
+def _reuse_or_build(
     run: RunFolder,
     stored: RunFile,
     paths: Sequence[str | Path],
-    given: dict[str, Any],
+    data: dict[str, Any],
+    request: TokenSettings,
     recipe: Recipe,
-    tokenizer: Tokenizer | None,
     progress: Progress,
     check: bool,
-) -> tuple[TokenCache, RunFile]:
-    data, plan = stored.data | given, stored.plan
-    data["corpus"] = corpus_paths(paths)
-    for name in ("include", "exclude"):
-        if name not in given and data.get(name):
-            log.info("Reading with %s %s, as before.", flag(name), shlex.join(data[name]))
-    manifest = manifest_if_whole(run.data)
-    if tokenizer is not None:
-        data.pop("vocab_size", None)
-    elif "vocab_size" not in data:
-        tokenizer = _earlier_given_tokenizer(run, stored, manifest)
-    if plan is None:
-        data.pop("tokenizer", None)
-        data |= {"tokenizer": tokenizer.digest} if tokenizer else {}
-    limit = data.get("max_tokens") or (None if manifest else _limit_by_time(recipe))
-    sample = (
-        data.get("tokenizer_sample") if plan else sample_limit(recipe.settings, recipe.device_type)
-    )
-    keeps_tokenizer = plan is not None and data.get("vocab_size") == stored.data.get("vocab_size")
-    architecture = recipe.architecture if plan is None else find_architecture(plan.arch)
-    request = TokenSettings(
-        tokenizer,
-        data.get("vocab_size"),
-        list(architecture.special_tokens),
-        limit,
-        SampleLimit(*sample) if sample else None,
-        _spare_tokenizers(run, plan) if keeps_tokenizer else (),
-    )
+) -> tuple[TokenCache, bool]:
+    """The cache, and whether it had to be built."""
+    plan = stored.plan
     options: dict[str, Any] = {
         name: tuple(value) if isinstance(value, list) else value
         for name, value in data.items()
@@ -145,50 +151,38 @@ def _prepare(
         try:
             is_same = _is_same_request(data, stored.data)
             cache = preparation.reuse(frozen=plan is not None, is_same_request=is_same, check=check)
-            if cache is None:
-                if plan is None:
-                    warn_if_too_much_text(recipe.settings.time, *preparation.stored_bytes)
-                    data.pop("tokenizer_sample", None)
-                    data |= {"tokenizer_sample": list(sample)} if sample else {}
-                vocab_size = _default_vocab_size(recipe, plan, preparation.training_bytes)
-                cache = preparation.build(vocab_size, plan.data if plan else None)
-                release_freed_memory()
+            if cache is not None:
+                return cache, False
+            if plan is None:
+                warn_if_too_much_text(recipe.settings.time, *preparation.stored_bytes)
+            vocab_size = _default_vocab_size(recipe, plan, preparation.training_bytes)
+            cache = preparation.build(vocab_size, plan.data if plan else None)
         except ChangedTextError as error:
             raise InputError(f"{error}{_way_to_fine_tune(run, paths, data)}") from None
-    if "max_tokens" not in data and limit is not None and len(cache.train) >= limit:
-        data["max_tokens"] = limit
-        reason = "which is more than --time allows for"
-        cure = "run `fastweight prepare` first"
-        if recipe.has_frozen_base:
-            reason, cure = "to leave time for training", "start again with a larger --max-tokens"
-        log.info(
-            f"Keeping {limit:,} tokens from across the corpus, {reason}. To keep them all, {cure}."
-        )
-    return cache, _record(run, stored, data, cache)
+    release_freed_memory()
+    return cache, True
 
 
-def _spare_tokenizers(run: RunFolder, plan: Plan | None) -> list[Path]:
-    folders = [*sorted(run.data.glob("tokens-*")), run.best]
-    if plan is not None and plan.init_from is not None:
-        folders += [RunFolder(Path(plan.init_from)).best, Path(plan.init_from)]
-    return [folder / TOKENIZER for folder in folders]
-
-
-def _earlier_given_tokenizer(
-    run: RunFolder, stored: RunFile, manifest: Manifest | None
-) -> Tokenizer | None:
-    """The run's tokenizer if it was given rather than trained, for then nothing can remake it."""
-    digest = stored.data.get("tokenizer")
-    if manifest is not None:
-        digest = None if manifest.trained_vocab_size else manifest.tokenizer_digest
-    if digest is None:
-        return None
-    if tokenizer := find_tokenizer(_spare_tokenizers(run, stored.plan), digest):
-        return tokenizer
-    raise InputError(
-        f"The tokenizer that {run.path} was given is missing or damaged. Run this again with "
-        "--tokenizer, or with the --base or --init-from that it came from."
+def _with_time_limit(
+    data: dict[str, Any], limit: int | None, cache: TokenCache, recipe: Recipe
+) -> dict[str, Any]:
+    if "max_tokens" in data or limit is None or len(cache.train) < limit:
+        return data
+    reason, cure = "which is more than --time allows for", "run `fastweight prepare` first"
+    if recipe.has_frozen_base:
+        reason, cure = "to leave time for training", "start again with a larger --max-tokens"
+    log.info(
+        f"Keeping {limit:,} tokens from across the corpus, {reason}. To keep them all, {cure}."
     )
+    return data | {"max_tokens": limit}
+
+
+def _with_way_to_tokenizer(data: dict[str, Any], request: TokenSettings) -> dict[str, Any]:
+    """What it takes to find the tokenizer again, or to train it again, if the cache is lost."""
+    data = {key: data[key] for key in data if key not in ("tokenizer", "tokenizer_sample")}
+    if request.tokenizer is not None:
+        return data | {"tokenizer": request.tokenizer.digest}
+    return data | ({"tokenizer_sample": list(request.sample_limit)} if request.sample_limit else {})
 
 
 def _is_same_request(data: dict[str, Any], stored: dict[str, Any]) -> bool:
