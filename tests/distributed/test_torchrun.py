@@ -102,7 +102,7 @@ def rank_runs(corpus, tmp_path_factory):
         add("idle", *SHAPE, "--batch-size", 2, "--steps", 5, "--dropout", 0)
         add("infinite", *PLAIN, "--stop-after", 5, fault="infinite_gradient")
         add("short", *PLAIN, fault="out_of_memory")
-        halved = (*dropping, "--precision", "fp16", "--loss-scale", 2**24)
+        halved = (*("fp16" if x == "fp32" else x for x in dropping), "--loss-scale", 2**24)
         add("fp16-straight", *halved)
         add("fp16-paused", *halved, "--stop-after", 3)
         add("fp16-paused")

@@ -160,7 +160,7 @@ def test_what_cannot_be_honoured_is_refused(model):
     ids = torch.tensor([our_ids(TEXTS[0])])
     with pytest.raises(ValueError, match="past_key_values"):
         model(ids, past_key_values=model(ids).cache)
-    with pytest.raises(RuntimeError, match="Assisted decoding"):
+    with pytest.raises(RuntimeError, match=r"[Aa]ssisted decoding"):
         model.generate(ids, max_new_tokens=5, prompt_lookup_num_tokens=3)
 
 
@@ -197,7 +197,10 @@ def test_a_saved_copy_loads_without_fastweight(model, tokenizer, ours, tmp_path)
 
 
 def under_the_oldest_transformers(*arguments):
-    environment = os.environ | {"PYTHONPATH": str(OLDEST_TRANSFORMERS)}
+    environment = os.environ | {
+        "PYTHONPATH": str(OLDEST_TRANSFORMERS),
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+    }
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
 
