@@ -8,12 +8,21 @@ def _glibc() -> ctypes.CDLL | None:
     return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
-def keep_freed_memory() -> None:
-    """It gives large blocks back at once, so each training step would fault its pages in again."""
+def _set_thresholds(mmap_bytes: int, trim_bytes: int) -> None:
     if glibc := _glibc():
         trim_threshold, mmap_threshold = -1, -3
-        glibc.mallopt(mmap_threshold, 32 << 20)
-        glibc.mallopt(trim_threshold, 1 << 30)
+        glibc.mallopt(mmap_threshold, mmap_bytes)
+        glibc.mallopt(trim_threshold, trim_bytes)
+
+
+def keep_freed_memory() -> None:
+    """It gives large blocks back at once, so each training step would fault its pages in again."""
+    _set_thresholds(32 << 20, 1 << 30)
+
+
+def keep_no_freed_memory() -> None:
+    """Left alone it raises both thresholds, and each tokenizing thread then hoards tens of MiB."""
+    _set_thresholds(128 << 10, 128 << 10)
 
 
 def release_freed_memory() -> None:

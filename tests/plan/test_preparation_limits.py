@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fastweight import _allocator
 from fastweight._plan import preparation_limits
 from fastweight._plan.hardware import Hardware
 from fastweight._tokens.token_cache import TokenCache
@@ -35,6 +36,13 @@ def test_a_budget_limits_the_tokenizers_sample_and_a_rebuild_repeats_that(
         path.unlink()
     assert fastweight_json(*command)["step"] == 2
     assert TokenCache.open(tmp_path / "data").digest == digest
+
+
+def test_a_budget_keeps_the_allocator_from_hoarding_until_training(corpus, tmp_path, monkeypatch):
+    thresholds = []
+    monkeypatch.setattr(_allocator, "_set_thresholds", lambda *sizes: thresholds.append(sizes[0]))
+    fastweight_json("train", corpus, "--out", tmp_path, "--steps", 1, "--memory-budget", "99GiB")
+    assert thresholds == [128 << 10, 32 << 20]
 
 
 def test_a_budget_that_is_spent_already_is_named_before_the_text_is_read(corpus, tmp_path):

@@ -1,5 +1,5 @@
-import hashlib
 import contextlib
+import hashlib
 import itertools
 import os
 import shutil

@@ -17,6 +17,7 @@ from fastweight._tokens.tokenizer_training import SampleLimit
 
 _MIB = 1 << 20
 _MEMORY_PER_WORD_BYTE, _TRAINER_MEMORY = 160, 24 * _MIB
+_ENCODING_MEMORY = 88 * _MIB
 # The process's size varies a little from one start to the next, and the tokenizer should not. So
 # it counts as this much, which is well above that of the command with a CPU build of torch.
 _USUAL_MEMORY, _MEMORY_ROUNDING = 288 * _MIB, 96 * _MIB
@@ -38,12 +39,12 @@ def sample_limit(settings: Settings, device_type: str) -> SampleLimit | None:
         held = psutil.Process().memory_info().rss
         assumed = max(_USUAL_MEMORY, math.ceil(held / _MEMORY_ROUNDING) * _MEMORY_ROUNDING)
         room = settings.memory_budget - _TRAINER_MEMORY
-        if room - held >= _LEAST_SAMPLE.word_bytes * _MEMORY_PER_WORD_BYTE:
+        if settings.memory_budget - held >= _ENCODING_MEMORY:
             word_bytes = min(word_bytes, (room - assumed) / _MEMORY_PER_WORD_BYTE)
-        else:  # Nor will training fit, and the plan is then refused with the least that would.
+        else:  # Training is unlikely to fit either, and is then refused with the least that would.
             log.warning(
-                f"--memory-budget cannot be kept while the text is prepared: the process holds "
-                f"{held / _MIB:.0f}MiB already."
+                "--memory-budget cannot be kept if the text has to be tokenized. That takes up to "
+                f"{_ENCODING_MEMORY >> 20}MiB, and the process holds {held >> 20}MiB already."
             )
     if math.isinf(word_bytes):
         return None

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from fastweight._allocator import release_freed_memory
+from fastweight._allocator import keep_no_freed_memory, release_freed_memory
 from fastweight._config import Settings, flag
 from fastweight._errors import InputError
 from fastweight._model.architectures import find_architecture
@@ -134,6 +134,8 @@ def _reuse_or_build(
 ) -> tuple[TokenCache, bool]:
     """The cache, and whether it had to be built."""
     plan = stored.plan
+    if (recipe.settings.memory_budget or (plan and plan.memory_budget)) is not None:
+        keep_no_freed_memory()
     options: dict[str, Any] = {
         name: tuple(value) if isinstance(value, list) else value
         for name, value in data.items()
