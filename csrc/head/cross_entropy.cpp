@@ -25,7 +25,7 @@ EXPORT void cross_entropy(Index threads, Index is_bfloat16, Index rows, Index si
         Vec highest = splat(chosen), total = {};
         for_lanes(size, LANES(j, n) {
           const Vec x = load_some(values + j, n);
-          highest = (lane_numbers() < std::uint32_t(n)) & (x > highest) ? x : highest;
+          highest = ((lane_numbers() < std::uint32_t(n)) & (x > highest)) ? x : highest;
         });
         float top = chosen;
         for (int i = 0; i < kLanes; ++i) top = std::max(top, highest[i]);

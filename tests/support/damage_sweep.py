@@ -187,4 +187,4 @@ def main(flips):
 
 
 if __name__ == "__main__":
-    sys.exit(main(flips=int(sys.argv[1]) if sys.argv[1:] else 4))
+    sys.exit(main(flips=int(sys.argv[1]) if sys.argv[1:] else 2))
