@@ -16,7 +16,7 @@ STAGING_SUFFIX = ".partial"
 RUN_FILE = "fastweight-run.json"
 """Marks a run folder, both to open it and to keep it out of a corpus."""
 _RENAME_PAUSES = (0.01, 0.04, 0.15, 0.8, 2.0, 4.0)
-_CURES = {
+_CURES: dict[int | None, str] = {
     None: "Free some space or fix the permissions",  # safetensors does not pass the number on.
     **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "Free some space"),
     **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "Fix the permissions"),
