@@ -14,6 +14,7 @@ import fastweight
 import support.mixers
 from fastweight import InputError
 from fastweight._model.mixers import registry
+from fastweight._versioned_files import write_versioned
 from fastweight.nn import register_mixer
 from support.commands import fastweight_json, fastweight_process, refusal
 from support.mixers import Average
@@ -75,7 +76,9 @@ def test_without_it_each_command_says_which_mixer_is_missing(plugin_run, corpus,
 def test_a_name_in_a_model_is_never_imported(plugin_run, tmp_path, monkeypatch, name):
     model = shutil.copytree(plugin_run[0] / "best", tmp_path / "model")
     config = model / "config.json"
-    config.write_text(config.read_text().replace('"drift"', json.dumps(name)))
+    content = json.loads(config.read_text().replace('"drift"', json.dumps(name)))
+    del content["checksum"]  # Whoever sets a trap can also write a checksum that fits.
+    write_versioned(config, content["format"], content["version"], content)
     (model / "bait.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     monkeypatch.syspath_prepend(model)
     assert "not registered" in refusal("generate", model)
