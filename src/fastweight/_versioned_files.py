@@ -20,9 +20,17 @@ def encode_json(content: Mapping[str, Any]) -> bytes:
     return (json.dumps(content, indent=2, allow_nan=False) + "\n").encode()
 
 
+def with_checksum(content: Mapping[str, Any]) -> dict[str, Any]:
+    return {**content, "checksum": hash_json(content)}
+
+
+def pop_checksum(content: dict[str, Any]) -> bool:
+    """Take it out, and say whether the rest matches it. Early versions of a format have none."""
+    return "checksum" not in content or content.pop("checksum") == hash_json(content)
+
+
 def write_versioned(path: Path, kind: str, version: int, content: Mapping[str, Any]) -> None:
-    content = {"format": kind, "version": version, **content}
-    write_atomic(path, encode_json({**content, "checksum": hash_json(content)}))
+    write_atomic(path, encode_json(with_checksum({"format": kind, "version": version, **content})))
 
 
 def read_versioned(
@@ -43,8 +51,7 @@ def read_versioned(
         or type(content.get("version")) is not int
     ):
         raise DamagedFileError(f"{path} is damaged, or is not a {kind} file. {cure}")
-    # Files of early versions have none.
-    is_whole = "checksum" not in content or content.pop("checksum") == hash_json(content)
+    is_whole = pop_checksum(content)
     refuse_newer_version(path, content["version"], newest_version, None if is_whole else cure)
     if not is_whole:
         raise DamagedFileError(

@@ -15,7 +15,7 @@ from fastweight._config import Settings
 from fastweight._progress import log
 from fastweight._tokens.tokenizer_training import SampleLimit
 
-_MIB = 1 << 20
+_MIB = 1 << 20  # Nothing here comes from `footprint`, which would make `prepare` import torch.
 _MEMORY_PER_WORD_BYTE, _TRAINER_MEMORY = 160, 24 * _MIB
 _ENCODING_MEMORY = 88 * _MIB
 # The process's size varies a little from one start to the next, and the tokenizer should not. So

@@ -16,8 +16,7 @@ from fastweight._storage.model_folder import CONFIG, TOKENIZER, WEIGHTS, StoredM
 from fastweight._storage.tensor_files import read_noted_tensors
 from fastweight._tokens.corpus_index import IndexInMemory
 from fastweight._tokens.ngram_index import build_index
-from fastweight._tokens.token_cache import load_if_whole
-from fastweight._tokens.tokenizer import Tokenizer
+from fastweight._tokens.tokenizer import Tokenizer, load_if_whole
 from fastweight._versioned_files import (
     hash_json,
     read_versioned,

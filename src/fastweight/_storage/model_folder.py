@@ -22,9 +22,8 @@ from fastweight._model.network import Network
 from fastweight._storage.run_folder import find_run
 from fastweight._storage.tensor_files import read_noted_tensors, write_tensors
 from fastweight._tokens.corpus_index import CorpusIndex
-from fastweight._tokens.token_cache import load_if_whole
-from fastweight._tokens.tokenizer import Tokenizer
-from fastweight._versioned_files import hash_json, read_versioned, write_versioned
+from fastweight._tokens.tokenizer import Tokenizer, load_if_whole
+from fastweight._versioned_files import pop_checksum, read_versioned, with_checksum, write_versioned
 
 FORMAT, VERSION = "fastweight-model", 6
 WEIGHTS, CONFIG, TOKENIZER = "model.safetensors", "config.json", "tokenizer.json"
@@ -78,7 +77,7 @@ def save_model(
     note = {"step": step, "val_loss": loss, "sha256": weights_digest(weights)}
     if loss_without_corpus is not None:
         note["val_loss_without_corpus"] = loss_without_corpus
-    note["checksum"] = hash_json(note)
+    note = with_checksum(note)
 
     def write(target: Path) -> None:
         tokenizer.save(target / TOKENIZER)
@@ -107,8 +106,7 @@ def load_model(folder: Path) -> StoredModel:
     digest = weights_digest(weights)
     try:
         note = json.loads(text)
-        is_noted = "checksum" not in note or note.pop("checksum") == hash_json(note)
-        if note["sha256"] != digest or not is_noted:
+        if not pop_checksum(note) or note["sha256"] != digest:
             raise ValueError(f"{WEIGHTS} does not match its checksum")
         if (tokenizer := load_if_whole(folder / TOKENIZER, str(config["tokenizer"]))) is None:
             raise ValueError(f"{TOKENIZER} is not the one that it was trained with")

@@ -19,14 +19,8 @@ from fastweight._tokens.overlap import validation_overlap
 from fastweight._tokens.shards import cut_into_segments, write_shards
 from fastweight._tokens.split import split
 from fastweight._tokens.spool import Spans, Spool, Texts, total_bytes
-from fastweight._tokens.token_cache import (
-    SHARD_VERSION,
-    SOURCES,
-    TOKENIZER,
-    Manifest,
-    find_tokenizer,
-)
-from fastweight._tokens.tokenizer import Tokenizer
+from fastweight._tokens.token_cache import SHARD_VERSION, SOURCES, TOKENIZER, Manifest
+from fastweight._tokens.tokenizer import Tokenizer, find_tokenizer
 from fastweight._tokens.tokenizer_training import SampleLimit, tokenizer_sample, trained_tokenizer
 from fastweight._versioned_files import hash_json
 

@@ -4,7 +4,6 @@ import bisect
 import functools
 import itertools
 import shlex
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -12,12 +11,12 @@ from typing import Any, Self
 import numpy as np
 import numpy.typing as npt
 
-from fastweight._errors import DamagedFileError, InputError
+from fastweight._errors import DamagedFileError
 from fastweight._files import file_sha256
 from fastweight._progress import log
 from fastweight._text.skip_log import Skipped
 from fastweight._tokens.shard_files import OpenFile, Shard, ShardReader
-from fastweight._tokens.tokenizer import Tokenizer
+from fastweight._tokens.tokenizer import Tokenizer, load_if_whole
 from fastweight._versioned_files import hash_json, read_versioned, write_versioned
 
 MANIFEST = "cache.json"
@@ -208,19 +207,6 @@ def _read_tokenizer(folder: Path, manifest: Manifest) -> Tokenizer:
     if (tokenizer := load_if_whole(path, manifest.tokenizer_digest)) is None:
         raise _damaged(path, "is missing or was changed")
     return tokenizer
-
-
-def load_if_whole(path: Path, digest: str | None) -> Tokenizer | None:
-    """With no `digest`, any tokenizer that loads will do."""
-    try:
-        tokenizer = Tokenizer.load(path, add_start_token=False)
-    except InputError:
-        return None
-    return tokenizer if digest in (None, tokenizer.digest) else None
-
-
-def find_tokenizer(paths: Iterable[Path], digest: str | None) -> Tokenizer | None:
-    return next(filter(None, (load_if_whole(path, digest) for path in paths)), None)
 
 
 def _way_to_rebuild(folder: Path) -> str:

@@ -233,6 +233,19 @@ def train_tokenizer(
     return Tokenizer(backend)
 
 
+def load_if_whole(path: Path, digest: str | None) -> Tokenizer | None:
+    """With no `digest`, any tokenizer that loads will do."""
+    try:
+        tokenizer = Tokenizer.load(path, add_start_token=False)
+    except InputError:
+        return None
+    return tokenizer if digest in (None, tokenizer.digest) else None
+
+
+def find_tokenizer(paths: Iterable[Path], digest: str | None) -> Tokenizer | None:
+    return next(filter(None, (load_if_whole(path, digest) for path in paths)), None)
+
+
 def _read_backend(path: Path, source: str | Path) -> tokenizers.Tokenizer:
     try:
         return tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))

@@ -6,8 +6,8 @@ from fastweight._errors import InputError
 from fastweight._plan.plan import Plan
 from fastweight._plan.run_file import RunFile
 from fastweight._storage.run_folder import RunFolder
-from fastweight._tokens.token_cache import TOKENIZER, Manifest, find_tokenizer
-from fastweight._tokens.tokenizer import Tokenizer
+from fastweight._tokens.token_cache import TOKENIZER, Manifest
+from fastweight._tokens.tokenizer import Tokenizer, find_tokenizer
 
 
 def spare_tokenizers(run: RunFolder, plan: Plan | None) -> list[Path]:
