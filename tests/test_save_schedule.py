@@ -1,4 +1,3 @@
-import itertools
 import time
 
 import pytest
@@ -13,16 +12,11 @@ def waits(durations, monkeypatch):
     schedule = SaveSchedule()
     for duration in durations:
         started = now
-        now = next(now for now in itertools.count(now) if due_at(schedule, now))
+        while not schedule.is_due():
+            now += 1
         yield now - started
         with schedule.saving():
             now += duration
-
-
-def due_at(schedule, now):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(time, "monotonic", lambda: now)
-        return schedule.is_due()
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import json
 import random
+import shlex
 import shutil
 
 import numpy as np
@@ -96,6 +97,18 @@ def test_a_run_that_patience_ends_at_a_pause_has_not_diverged(corpus, tmp_path):
     told = fastweight("train", "--out", tmp_path, "--patience", 1).stderr
     assert "stopped by patience" in told
     assert "warning" not in told
+
+
+@pytest.mark.parametrize("lost", ["checkpoints/*/model.safetensors", "checkpoints"])
+def test_a_run_without_a_whole_checkpoint_goes_on_from_its_best_model(sweep, tmp_path, lost):
+    run = copy_of(sweep, "paused", tmp_path)
+    for number, path in enumerate(list(run.glob(lost))):
+        path.rename(tmp_path / f"lost-{number}")
+    advice = refusal("train", "--out", run).partition("best model: fastweight ")[2]
+    names = {"CORPUS": sweep.corpus, "NEW": tmp_path / "new"}
+    command = [names.get(word, word) for word in shlex.split(advice)]
+    assert fastweight_json(*command, "--stop-after", 1)["step"] == 1
+    assert fastweight_json("info", names["NEW"])["settings"]["init_from"] == str(run)
 
 
 def test_tokens_that_a_run_needs_are_never_replaced(sweep, tmp_path):
