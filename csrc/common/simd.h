@@ -139,6 +139,23 @@ INLINE Vec sum_each(const Row& row, int first = 0) {
   }
 }
 
+// Swaps the rows of a square with its lanes.
+INLINE void transpose_block(Vec (&rows)[kLanes]) {
+#pragma GCC unroll 4
+  for (int done = 2; done <= kLanes; done *= 2) {
+    Vec next[kLanes];
+    for (int i = 0; i < kLanes / 2; ++i) {
+      const Vec a = rows[2 * i], b = rows[2 * i + 1];
+      next[i] = SHUFFLE(a, b, EVEN_LANES), next[kLanes / 2 + i] = SHUFFLE(a, b, ODD_LANES);
+#if defined(LOW_HALVES)
+      if (done == kLanes)
+        next[i] = SHUFFLE(a, b, LOW_HALVES), next[kLanes / 2 + i] = SHUFFLE(a, b, HIGH_HALVES);
+#endif
+    }
+    for (int i = 0; i < kLanes; ++i) rows[i] = next[i];
+  }
+}
+
 // Good to about one part in 1e7. Arguments are clamped so that the result is a normal number.
 INLINE Vec exp(Vec x) {
   x = x < -87.0f ? splat(-87.0f) : x;

@@ -7,25 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastweight._ops.convolution.portable import TAPS as TAPS
+from fastweight._ops.convolution.portable import convolve
 from fastweight._ops.delta_rule.portable import Rule, delta_rule
 from fastweight._ops.linear.portable import without_autocast
 
 HEAD_SIZE = 32
-TAPS = 4
 NORM_EPSILON = 1e-5
 UNIT_EPSILON = 1e-6
-
-
-def _convolve(x: Tensor, taps: Tensor, resets: Tensor, history: Tensor) -> tuple[Tensor, Tensor]:
-    """A causal convolution of each channel that never reaches back past a reset."""
-    length = x.shape[1]
-    joined = torch.cat([history, x], dim=1)
-    document = F.pad(resets.cumsum(1), (TAPS - 1, 0))[..., None]
-    out = taps[-1] * x
-    for tap in range(TAPS - 1):
-        same = document[:, tap : tap + length] == document[:, TAPS - 1 :]
-        out = out + taps[tap] * torch.where(same, joined[:, tap : tap + length], 0.0)
-    return out, torch.where(document[:, length:] == document[:, -1:], joined[:, length:], 0.0)
 
 
 def _unit(x: Tensor) -> Tensor:
@@ -51,7 +40,7 @@ def mix(
     width = heads * HEAD_SIZE
     with without_autocast(projected):
         qkv, gate, logits = projected.to(state.dtype).split([3 * width, width, 2 * heads], dim=-1)
-        qkv, history = _convolve(qkv, taps, resets, history)
+        qkv, history = convolve(qkv, taps, None, resets, history)
         q, k, v = F.silu(qkv).unflatten(-1, (3, heads, HEAD_SIZE)).unbind(2)
         rate, forget = (logits + gate_bias.to(state.dtype)).chunk(2, dim=-1)
         log_forget = F.logsigmoid(forget).masked_fill(resets[..., None], -torch.inf)
