@@ -12,8 +12,8 @@ from unittest import mock
 
 import torch
 
-from fastweight._ops.ttt_rule import cpu, portable
 from fastweight._allocator import keep_freed_memory
+from fastweight._ops.ttt_rule import cpu, portable
 from fastweight.nn import TTTMLP, TTTLinear
 
 WIDTH = 256

@@ -144,6 +144,7 @@ INLINE void transpose_block(Vec (&rows)[kLanes]) {
 #pragma GCC unroll 4
   for (int done = 2; done <= kLanes; done *= 2) {
     Vec next[kLanes];
+#pragma GCC unroll 8
     for (int i = 0; i < kLanes / 2; ++i) {
       const Vec a = rows[2 * i], b = rows[2 * i + 1];
       next[i] = SHUFFLE(a, b, EVEN_LANES), next[kLanes / 2 + i] = SHUFFLE(a, b, ODD_LANES);
@@ -152,6 +153,7 @@ INLINE void transpose_block(Vec (&rows)[kLanes]) {
         next[i] = SHUFFLE(a, b, LOW_HALVES), next[kLanes / 2 + i] = SHUFFLE(a, b, HIGH_HALVES);
 #endif
     }
+#pragma GCC unroll 16
     for (int i = 0; i < kLanes; ++i) rows[i] = next[i];
   }
 }

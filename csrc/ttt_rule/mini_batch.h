@@ -66,7 +66,7 @@ struct Layers : std::vector<Matrix> {
 
 // Keeps the scores [key, query] whose key is not later than their query.
 inline void mask_future(Matrix& scores, Index count) {
-  Matrix::each(count, count, [&](Index key, Index t) {
+  for_features(count, count, [&](Index key, Index t) {
     const Bits queries = lane_numbers() + std::uint32_t(t);
     scores(key, t) = queries >= std::uint32_t(key) ? scores(key, t) : Vec{};
   });
@@ -97,7 +97,7 @@ struct Keys {
     const Index size = shape.size, hidden = shape.hidden;
     if (hidden) {
       multiply(slope, nullptr, Transposed{weights[0]}, inputs[0], {hidden, size + 1, count});
-      Matrix::each(hidden, count, [&](Index i, Index t) {
+      for_features(hidden, count, [&](Index i, Index t) {
         const Gelu gelu(slope(i, t));
         inputs[1](i, t) = gelu.value();
         slope(i, t) = gelu.slope();
@@ -107,12 +107,12 @@ struct Keys {
     multiply(loss.normed, nullptr, Transposed{weights.back()}, inputs.back(),
              {size, inputs.back().rows, count});
     for (Index t = 0; t < count; t += kLanes) loss.differentiate(norm, t);
-    Matrix::each(size, count, [&](Index i, Index t) {
+    for_features(size, count, [&](Index i, Index t) {
       errors.back()(i, t) = rates(0, t) * loss.gradient(i, t);
     });
     if (hidden) {
       multiply(errors[0], nullptr, weights[1], errors[1], {hidden, size, count});
-      Matrix::each(hidden, count, [&](Index i, Index t) {
+      for_features(hidden, count, [&](Index i, Index t) {
         if (ForBackward) bend(i, t) *= errors[0](i, t);
         errors[0](i, t) *= slope(i, t);
       });
@@ -131,7 +131,7 @@ struct Keys {
   void step(Layers& next, const Layers* sums, float last_scale, Matrix& flipped) const {
     add_gradients(next, &weights, -last_scale, flipped);
     for (int l = 0; sums && l < shape.depth(); ++l)
-      Matrix::each(next[l].rows, next[l].columns, [&](Index i, Index j) {
+      next[l].each([&](Index i, Index j) {
         next[l](i, j) -= last_scale * (*sums)[l](i, j);
       });
   }
@@ -165,11 +165,11 @@ struct Queries {
       multiply(change, nullptr, keys.errors[l], scores[l], {z.rows, count, count});
       if (sums) multiply(change, &change, Transposed{(*sums)[l]}, inputs[l], through_weights);
       multiply(z, nullptr, Transposed{keys.weights[l]}, inputs[l], through_weights);
-      Matrix::each(z.rows, count, [&](Index i, Index t) {
+      for_features(z.rows, count, [&](Index i, Index t) {
         z(i, t) -= load(step_scales + t) * change(i, t);
       });
       if (is_hidden)
-        Matrix::each(z.rows, count, [&](Index i, Index t) {
+        for_features(z.rows, count, [&](Index i, Index t) {
           const Gelu gelu(z(i, t));
           inputs[1](i, t) = gelu.value();
           if (ForBackward) slope(i, t) = gelu.slope();

@@ -36,7 +36,7 @@ struct MiniBatchGradient {
     for (int l = 0; l < shape.depth(); ++l) {
       const Index in = shape.inputs(l), out = shape.outputs(l), count = keys.count;
       multiply(errors[l], nullptr, Transposed{(*total)[l]}, keys.inputs[l], {out, in + 1, count});
-      Matrix::each(out, count, [&](Index i, Index t) {
+      for_features(out, count, [&](Index i, Index t) {
         grad_scale += errors[l](i, t) * keys.errors[l](i, t);
         errors[l](i, t) *= scale;
       });
@@ -74,7 +74,7 @@ struct MiniBatchGradient {
       multiply(key_inputs[l], &key_inputs[l], queries.inputs[l],
                flipped_scores.transpose_of(scores, count, count), {in, count, count});
       if (l > 0)
-        Matrix::each(in, count, [&](Index i, Index t) {
+        for_features(in, count, [&](Index i, Index t) {
           outputs[0](i, t) = x(i, t) * queries.slope(i, t);
         });
     }
@@ -85,7 +85,7 @@ struct MiniBatchGradient {
     const Index size = shape.size, hidden = shape.hidden, count = keys.count;
     Matrix& last = errors.back();
     if (hidden) {
-      Matrix::each(hidden, count, [&](Index i, Index t) {
+      for_features(hidden, count, [&](Index i, Index t) {
         outputs[0](i, t) = errors[0](i, t) * keys.bend(i, t);
         errors[0](i, t) *= keys.slope(i, t);
       });
@@ -104,7 +104,7 @@ struct MiniBatchGradient {
                {in, shape.outputs(l), count});
       add_outer(weights[l], keys.inputs[l], in + 1, outputs[l], count);
       if (l > 0)
-        Matrix::each(in, count, [&](Index i, Index t) {
+        for_features(in, count, [&](Index i, Index t) {
           outputs[0](i, t) += key_inputs[1](i, t) * keys.slope(i, t);
         });
     }

@@ -10,25 +10,42 @@ namespace fastweight::ttt {
 
 constexpr Index whole_vectors(Index size) { return (size + kLanes - 1) / kLanes * kLanes; }
 
+// Only `height` rows and `width` columns are read, and only `lanes` values of a row are written.
+INLINE void transpose_tile(const float* from, Index from_stride, Index height, Index width,
+                           float* to, Index to_stride, Index lanes) {
+  Vec block[kLanes];
+#pragma GCC unroll 16
+  for (int r = 0; r < kLanes; ++r)
+    block[r] = r < height ? load_some(from + r * from_stride, width) : Vec{};
+  transpose_block(block);
+#pragma GCC unroll 16
+  for (int c = 0; c < kLanes; ++c)
+    if (c < width) store_some(to + c * to_stride, block[c], lanes);
+}
+
 // Writes the transpose of `rows` × `columns` values. Each row of the result gets `filled` values,
 // of which those past `rows` are zero.
 inline void transpose(const float* from, Index from_stride, Index rows, Index columns, float* to,
                       Index to_stride, Index filled) {
-  const auto tile = [&](Index i, Index j, Index height, Index width,
-                        Index lanes) __attribute__((always_inline)) {
-    Vec block[kLanes];
-    for (int r = 0; r < kLanes; ++r)
-      block[r] = r < height ? load_some(from + (i + r) * from_stride + j, width) : Vec{};
-    transpose_block(block);
-    for (int c = 0; c < kLanes; ++c)
-      if (c < width) store_some(to + (j + c) * to_stride + i, block[c], lanes);
-  };
+  if (rows % kLanes == 0 && columns % kLanes == 0) {
+    for (Index i = 0; i < rows; i += kLanes)
+      for (Index j = 0; j < columns; j += kLanes)
+        transpose_tile(from + i * from_stride + j, from_stride, kLanes, kLanes,
+                       to + j * to_stride + i, to_stride, kLanes);
+    return;
+  }
   for (Index i = 0; i < rows; i += kLanes)
     for (Index j = 0; j < columns; j += kLanes)
-      if (i + kLanes <= rows && j + kLanes <= columns)
-        tile(i, j, kLanes, kLanes, kLanes);
-      else
-        tile(i, j, rows - i, columns - j, filled - i);
+      transpose_tile(from + i * from_stride + j, from_stride, rows - i, columns - j,
+                     to + j * to_stride + i, to_stride, filled - i);
+}
+
+// Calls body(feature, t) for each vector of activations, whose lanes are the tokens from t on.
+template <class Body>
+INLINE void for_features(Index features, Index tokens, const Body& body) {
+  for (Index t = 0; t < tokens; t += kLanes)
+#pragma GCC unroll 2
+    for (Index i = 0; i < features; ++i) body(i, t);
 }
 
 class Matrix {
@@ -49,28 +66,28 @@ class Matrix {
 
   void clear() { std::fill(data_.begin(), data_.end(), Vec{}); }
 
-  // Calls body(row, column) for each vector of the first rows and columns.
+  // Calls body(row, column) for each vector, in the order of memory.
   template <class Body>
-  static INLINE void each(Index rows, Index columns, const Body& body) {
+  INLINE void each(const Body& body) const {
     for (Index i = 0; i < rows; ++i)
       for (Index j = 0; j < columns; j += kLanes) body(i, j);
   }
 
   // These three move between a matrix and its rows laid end to end.
   void read(const float* from) {
-    each(rows, columns, [&](Index i, Index j) {
+    each([&](Index i, Index j) {
       (*this)(i, j) = load_some(from + i * columns + j, columns - j);
     });
   }
 
   void write(float* to) const {
-    each(rows, columns, [&](Index i, Index j) {
+    each([&](Index i, Index j) {
       store_some(to + i * columns + j, (*this)(i, j), columns - j);
     });
   }
 
   void add_to(float* to) const {
-    each(rows, columns, [&](Index i, Index j) {
+    each([&](Index i, Index j) {
       float* cell = to + i * columns + j;
       store_some(cell, load_some(cell, columns - j) + (*this)(i, j), columns - j);
     });

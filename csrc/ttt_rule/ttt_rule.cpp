@@ -47,7 +47,7 @@ class Rotary {
 
   // A `direction` of -1 turns back, which is also the backward pass.
   void rotate(Matrix& x, const Span& span, float direction) const {
-    Matrix::each(turns_.rows / 2, span.count, [&](Index pair, Index t) {
+    for_features(turns_.rows / 2, span.count, [&](Index pair, Index t) {
       const Vec cos = load(turns_[2 * pair] + span.position + t);
       const Vec sin = direction * load(turns_[2 * pair + 1] + span.position + t);
       const Vec even = x(2 * pair, t), odd = x(2 * pair + 1, t);
@@ -140,7 +140,7 @@ struct Head {
     gather(in.k, span, keys.inputs[0]);
     rotary.rotate(keys.inputs[0], span, 1);
     gather(in.v, span, keys.loss.residual);
-    Matrix::each(shape.size, span.count, [&](Index i, Index t) {
+    for_features(shape.size, span.count, [&](Index i, Index t) {
       keys.loss.residual(i, t) -= keys.inputs[0](i, t);
     });
     keys.rates.clear();
@@ -197,7 +197,7 @@ struct Forward : Head {
   void write_outputs(const Span& span) {
     const Norm affine = norm();
     Matrix& out = queries.normed;
-    Matrix::each(shape.size, span.count, [&](Index i, Index t) {
+    for_features(shape.size, span.count, [&](Index i, Index t) {
       out(i, t) = queries.inputs[0](i, t) + affine.weight[i] * out(i, t) + affine.bias[i];
     });
     scatter(out, span, results.out);
@@ -261,7 +261,7 @@ struct Backward : Head {
     read<true>(keys, span);
     const Norm affine = norm();
     gather(grads.out, span, grad_out);
-    Matrix::each(shape.size, span.count, [&](Index i, Index t) {
+    for_features(shape.size, span.count, [&](Index i, Index t) {
       grad.norm.weight(i, 0) += grad_out(i, t) * queries.normed(i, t);
       grad.norm.bias(i, 0) += grad_out(i, t);
       grad.outputs.back()(i, t) = affine.weight[i] * grad_out(i, t);
@@ -296,7 +296,7 @@ struct Backward : Head {
 
   void write_token_gradients(const Span& span) {
     Matrix &q = grad.query_inputs[0], &k = grad.key_inputs[0], &target = grad.errors.back();
-    Matrix::each(shape.size, span.count, [&](Index i, Index t) {
+    for_features(shape.size, span.count, [&](Index i, Index t) {
       q(i, t) += grad_out(i, t);
       k(i, t) -= target(i, t);
     });

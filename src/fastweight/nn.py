@@ -8,7 +8,15 @@ from fastweight._model.mixers.mini_batch_ttt import TTTMLP, MiniBatchState, TTTL
 from fastweight._model.mixers.registry import register_mixer
 from fastweight._ops.delta_rule import gated_delta_rule
 
-__all__ = ["LayerState", "MiniBatchState", "TTTLayer", "TTTLinear", "TTTMLP", "gated_delta_rule", "register_mixer"]
+__all__ = [
+    "TTTMLP",
+    "LayerState",
+    "MiniBatchState",
+    "TTTLayer",
+    "TTTLinear",
+    "gated_delta_rule",
+    "register_mixer",
+]
 
 # Without these, an exported program that takes or returns a state can be neither saved nor loaded.
 _pytree._register_namedtuple(LayerState, serialized_type_name="fastweight.nn.LayerState")

@@ -12,6 +12,14 @@ def default_heads(d_model: int) -> int:
     return max(1, d_model // USUAL_HEAD_SIZE)
 
 
+def dividing_heads(d_model: int) -> int:
+    """The number of heads that divides an even width into the even size nearest the usual one."""
+    sizes = (size for size in range(2, d_model + 1, 2) if d_model % size == 0)
+    return d_model // min(
+        sizes, key=lambda size: max(size / USUAL_HEAD_SIZE, USUAL_HEAD_SIZE / size)
+    )
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Shape:
     """What every architecture has. A field added to a subclass needs a default for older models."""

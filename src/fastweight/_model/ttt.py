@@ -8,6 +8,7 @@ from fastweight._model.block_stack import BlockStack
 from fastweight._model.decoder import Decoder, join_states
 from fastweight._model.mixers.delta import LayerState, TTTLayer
 from fastweight._model.mixers.registry import find_mixer
+from fastweight._model.native_decoding import native_layers
 from fastweight._model.network import LinearHeadNetwork, Role
 from fastweight._model.shape import TTTShape
 from fastweight._model.state import State
@@ -49,14 +50,6 @@ class TTTNetwork(BlockStack, LinearHeadNetwork):
 
     def _native_layers(self, rows: int) -> list[LayerWeights] | None:
         """None unless the native kernel is the way to decode this many rows."""
-        if (
-            set(self.shape.pattern) != {"delta"}
-            or rows > _LARGEST_NATIVE_BATCH
-            or not runs_natively(self.head, self.head)
-        ):
+        if rows > _LARGEST_NATIVE_BATCH or not runs_natively(self.head, self.head):
             return None
-        # By name, so that a parameter which the kernel does not know is an error.
-        return [
-            LayerWeights(**{name.removeprefix("mixer."): x for name, x in weights})
-            for weights in (block.named_parameters() for block in self.blocks)
-        ]
+        return native_layers(self.shape, self.blocks)

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -62,14 +63,20 @@ class TTTArchitecture(Architecture[TTTShape]):
                 f"--heads means nothing to {options['mixer']}, whose factory has no `heads` "
                 "keyword. Drop it."
             )
+        if options.get("d_model", 0) % (step := _width_step(options)):
+            raise InputError(
+                f"--mixer {options['mixer']} divides the width into heads of an even size, so "
+                f"--d-model must be a multiple of {step}, not {options['d_model']}."
+            )
 
     def try_out(self, shape: TTTShape) -> None:
         for kind, _ in _layers(shape):
             kind.try_out(shape)
 
     def sizes(self, options: Options) -> list[Size]:
-        least = len(_pattern(options))
-        return list(dict.fromkeys((d, max(least, depth)) for d, depth in super().sizes(options)))
+        least, step = len(_pattern(options)), _width_step(options)
+        fitted = ((d + -d % step, max(least, depth)) for d, depth in super().sizes(options))
+        return list(dict.fromkeys(fitted))
 
     def make_shape(self, fields: Options, window: int) -> TTTShape:
         shape = TTTShape(**{**fields, "recall": self.recall_mode(fields)})
@@ -128,6 +135,11 @@ class TTTArchitecture(Architecture[TTTShape]):
 
 def _pattern(options: Options) -> list[str]:
     return options.get("mixer", TTTShape.mixer).split(",")
+
+
+def _width_step(options: Options) -> int:
+    heads = options.get("heads")
+    return math.lcm(*(find_mixer(name).width_step(heads) for name in _pattern(options)))
 
 
 def _layers(shape: TTTShape) -> list[tuple[MixerKind, int]]:

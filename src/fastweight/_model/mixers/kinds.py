@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from fastweight._model.costs import Execution, Work
-from fastweight._model.shape import USUAL_HEAD_SIZE, TTTShape
+from fastweight._model.shape import USUAL_HEAD_SIZE, TTTShape, dividing_heads
 
 if TYPE_CHECKING:
     from torch import nn
@@ -24,6 +24,7 @@ class MixerKind(abc.ABC):
     takes_heads = True
     is_exportable = False
     """Whether an exported model can carry its code."""
+    decodes_natively = False
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -44,6 +45,10 @@ class MixerKind(abc.ABC):
 
     def try_out(self, shape: TTTShape) -> None:  # noqa: B027 (the tests try the built-in ones)
         """Refuse a mixer that could not be trained and stored. This takes a real layer's memory."""
+
+    def width_step(self, heads: int | None) -> int:
+        """The widths that it can have are the multiples of this."""
+        return 1
 
     def shares_weights(self, shape: TTTShape) -> bool:
         """Whether its layers have tensors or modules in common."""
@@ -71,6 +76,8 @@ class _BuiltInKind(MixerKind):
 
 
 class DeltaKind(_BuiltInKind):
+    decodes_natively = True
+
     def work(self, shape: TTTShape) -> Work:
         width = self._width(shape)
         return Work(5 * shape.d_model * width, FLOPS_BESIDE_MATRICES * width)
@@ -100,3 +107,31 @@ class AttentionKind(_BuiltInKind):
 
     def _width(self, shape: TTTShape) -> int:
         return max(shape.d_model, 2 * (shape.heads or 1))
+
+
+class MiniBatchKind(_BuiltInKind):
+    """TTT-Linear and TTT-MLP."""
+
+    decodes_natively = True
+
+    def __init__(self, name: str, matrices_of_a_head: int) -> None:
+        """The inner model has as many weights as this many squares of a head's size."""
+        super().__init__(name)
+        self._squares = matrices_of_a_head
+
+    def matrices(self, mixer: "nn.Module") -> list[str]:
+        return [f"{name}_proj.weight" for name in "qvgo"]
+
+    def width_step(self, heads: int | None) -> int:
+        return 2 * (heads or 1)
+
+    def work(self, shape: TTTShape) -> Work:
+        per_channel = 3000 + 40 * self._fast_weights_per_channel(shape)
+        return Work(4 * shape.d_model**2, per_channel * shape.d_model)
+
+    def kept_bytes(self, shape: TTTShape, execution: Execution) -> float:
+        fast_weights = self._fast_weights_per_channel(shape)
+        return (40 + fast_weights / 4) * shape.d_model
+
+    def _fast_weights_per_channel(self, shape: TTTShape) -> int:
+        return self._squares * shape.d_model // (shape.heads or dividing_heads(shape.d_model))

@@ -10,16 +10,28 @@ from typing import TYPE_CHECKING
 
 from fastweight._config import MIXER_NAME
 from fastweight._errors import InputError
-from fastweight._model.mixers.kinds import AttentionKind, DeltaKind, Factory, MixerKind
+from fastweight._model.mixers.kinds import (
+    AttentionKind,
+    DeltaKind,
+    Factory,
+    MiniBatchKind,
+    MixerKind,
+)
 from fastweight._progress import log
 
 if TYPE_CHECKING:
     from fastweight._model.mixers.user_kind import UserKind
 
 ENTRY_POINT_GROUP = "fastweight.mixers"
-_BUILT_IN = {kind.name: kind for kind in (DeltaKind("delta"), AttentionKind("attention"))}
-# A stored model knows its mixers by name alone, so a name must never change hands.
-_RESERVED = ("ttt-linear", "ttt-mlp")
+_BUILT_IN = {
+    kind.name: kind
+    for kind in (
+        DeltaKind("delta"),
+        AttentionKind("attention"),
+        MiniBatchKind("ttt-linear", 1),
+        MiniBatchKind("ttt-mlp", 8),
+    )
+}
 
 _registered: dict[str, "UserKind"] = {}
 
@@ -35,7 +47,7 @@ def register_mixer(name: str, factory: Factory) -> None:
 
     if not isinstance(name, str) or not re.fullmatch(MIXER_NAME, name):
         raise InputError(f"{name!r} cannot name a mixer. Use letters, digits, '_', '.' and '-'.")
-    if name in (*_BUILT_IN, *_RESERVED):
+    if name in _BUILT_IN:
         raise InputError(f"The name {name!r} is kept for fastweight's own mixer. Choose another.")
     if not callable(factory) or (hasattr(factory, "forward") and not isinstance(factory, type)):
         raise InputError(
@@ -54,8 +66,6 @@ def find_mixer(name: str) -> MixerKind:
 
 
 def _register_from_package(name: str) -> None:
-    if name in _RESERVED:
-        raise InputError(f"This release of fastweight does not have the mixer {name!r}.")
     offered = metadata.entry_points(group=ENTRY_POINT_GROUP)
     entries = {entry.value: entry for entry in offered.select(name=name)}
     if not entries:

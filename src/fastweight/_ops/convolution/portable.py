@@ -1,4 +1,7 @@
-"""The short causal convolution in plain PyTorch. B is the batch, T the tokens and C the channels."""
+"""The short causal convolution in plain PyTorch.
+
+B is the batch, T the tokens and C the channels.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +11,12 @@ TAPS = 4
 
 
 def convolve(
-    x: Tensor, taps: Tensor, bias: Tensor | None, resets: Tensor, history: Tensor, backend: str = "portable"
+    x: Tensor,
+    taps: Tensor,
+    bias: Tensor | None,
+    resets: Tensor,
+    history: Tensor,
+    backend: str = "portable",
 ) -> tuple[Tensor, Tensor]:
     """Filter each channel of `x` [B, T, C], never reaching back past a reset.
 

@@ -1,6 +1,7 @@
 """The kernel of csrc/decode, as an operator and as a loop that checks its tensors only once."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,21 +12,18 @@ from torch import Tensor
 from fastweight._errors import InputError
 from fastweight._ops import kernels
 from fastweight._ops.argument_checks import check, empty_like, sizes
-from fastweight._ops.delta_mixer.portable import HEAD_SIZE, TAPS
+from fastweight._ops.decode.mixer_weights import MIXERS, MixerWeights
 from fastweight._ops.operators import define
 
 
 class LayerWeights(NamedTuple):
-    """In the order of `Layer` in decode.cpp."""
+    """The first four are in the order of `Block` in decode.cpp."""
 
     mixer_norm: Tensor
-    project: Tensor
-    taps: Tensor
-    gate_bias: Tensor
-    out: Tensor
     mlp_norm: Tensor
     up: Tensor
     down: Tensor
+    mixer: MixerWeights
 
 
 class AddedInput(NamedTuple):
@@ -35,30 +33,52 @@ class AddedInput(NamedTuple):
     matrix: Tensor
 
 
-_WEIGHTS = len(LayerWeights._fields)
+_BLOCK_WEIGHTS = len(LayerWeights._fields) - 1
+
+
+def _by_layer(
+    mixers: list[int], weights: list[Tensor], state: list[Tensor]
+) -> Iterator[tuple[int, list[Tensor], list[Tensor]]]:
+    """Each layer's mixer, weights and state, from lists that run layer by layer."""
+    if not mixers or not set(mixers) <= set(range(len(MIXERS))):
+        raise InputError(f"The kernel needs at least one layer, of mixers that it knows: {mixers}.")
+    weight_counts = [_BLOCK_WEIGHTS + len(MIXERS[mixer][0]._fields) for mixer in mixers]
+    state_counts = [MIXERS[mixer][1] for mixer in mixers]
+    if (len(weights), len(state)) != (sum(weight_counts), sum(state_counts)):
+        raise InputError("Each layer must have as many weights and states as its mixer takes.")
+    return zip(mixers, _cut(weights, weight_counts), _cut(state, state_counts), strict=True)
+
+
+def _cut(tensors: list[Tensor], counts: list[int]) -> list[list[Tensor]]:
+    ends = itertools.accumulate(counts)
+    return [tensors[end - count : end] for end, count in zip(ends, counts, strict=True)]
+
+
+def _mixer_sizes(
+    mixer: int, own: list[Tensor], state: list[Tensor], batch: int, d: int
+) -> list[int]:
+    return MIXERS[mixer][0]._make(own[_BLOCK_WEIGHTS:]).checked_sizes(batch, d, state)
 
 
 def _fake(
-    tokens: Tensor, embedding: Tensor, norm: Tensor, weights: list[Tensor], state: list[Tensor]
+    tokens: Tensor,
+    embedding: Tensor,
+    norm: Tensor,
+    mixers: list[int],
+    weights: list[Tensor],
+    state: list[Tensor],
 ) -> tuple[Tensor, list[Tensor]]:
-    """The logits and the next state. The lists run layer by layer, with two states to each."""
-    layers = len(weights) // _WEIGHTS
-    if not layers or (len(weights), len(state)) != (_WEIGHTS * layers, 2 * layers):
-        raise InputError(f"Each layer must have {_WEIGHTS} weights and 2 tensors of state.")
+    """The logits and the next state."""
     (batch,), (vocab, d) = sizes("tokens", tokens, 1), sizes("embedding", embedding, 2)
-    first = LayerWeights(*weights[:_WEIGHTS])
-    heads, hidden = sizes("gate_bias", first.gate_bias, 1)[0] // 2, sizes("up", first.up, 2)[0]
-    width = heads * HEAD_SIZE
     check("tokens", tokens, (batch,), torch.int64)
     check("embedding", embedding, (vocab, d))
     check("norm", norm, (d,))
-    mixer = [(d,), (4 * width + 2 * heads, d), (TAPS, 3 * width), (2 * heads,), (d, width)]
-    shapes = [*mixer, (d,), (hidden, d), (d, hidden)]
-    for index, tensor in enumerate(weights):
-        check(LayerWeights._fields[index % _WEIGHTS], tensor, shapes[index % _WEIGHTS])
-    for history, fast_weights in zip(state[::2], state[1::2], strict=True):
-        check("the history", history, (batch, TAPS - 1, 3 * width))
-        check("the fast weights", fast_weights, (batch, heads, HEAD_SIZE, HEAD_SIZE))
+    for mixer, own, own_state in _by_layer(mixers, weights, state):
+        hidden = sizes("up", own[2], 2)[0]
+        shapes = [(d,), (d,), (hidden, d), (d, hidden)]
+        for name, tensor, shape in zip(LayerWeights._fields, own, shapes, strict=False):
+            check(name, tensor, shape)
+        _mixer_sizes(mixer, own, own_state, batch, d)
     return embedding.new_empty(batch, vocab), [empty_like(x) for x in state]
 
 
@@ -68,6 +88,7 @@ class _BoundCall:
     def __init__(
         self,
         inputs: Sequence[Tensor],
+        mixers: list[int],
         weights: list[Tensor],
         state: list[Tensor],
         logits: Tensor,
@@ -75,17 +96,17 @@ class _BoundCall:
         added: AddedInput | None = None,
     ) -> None:
         tokens, embedding, norm = inputs
-        rows = [
-            [*weights[_WEIGHTS * i : _WEIGHTS * (i + 1)], *state[j : j + 2], *new_state[j : j + 2]]
-            for i, j in enumerate(range(0, len(state), 2))
-        ]
-        table = torch.tensor([[kernels.address(x) for x in row] for row in rows], device="cpu")
-        first, (vocab, d) = LayerWeights(*weights[:_WEIGHTS]), embedding.shape
-        widths = (first.out.shape[1], len(first.project), len(first.up))
-        settings = (len(tokens), len(rows), d, state[1].shape[1], *widths, vocab, d**0.5)
+        (vocab, d), batch, results = embedding.shape, len(tokens), iter(new_state)
+        words: list[int] = []
+        for mixer, own, before in _by_layer(mixers, weights, state):
+            addresses = map(
+                kernels.address, [*own, *before, *itertools.islice(results, len(before))]
+            )
+            words += [mixer, len(own[2]), *addresses, *_mixer_sizes(mixer, own, before, batch, d)]
         product = (0, None, None) if added is None else (added.matrix.shape[1], *added)
-        tensors = (table, embedding, norm, tokens, logits, *product)
-        self.run: Callable[[], None] = kernels.bind("decode_token", *settings, *tensors, keep=rows)
+        tensors = (torch.tensor(words, device="cpu"), embedding, norm, tokens, logits, *product)
+        settings, keep = (batch, len(mixers), d, vocab, d**0.5), (weights, state, new_state)
+        self.run: Callable[[], None] = kernels.bind("decode_token", *settings, *tensors, keep=keep)
 
 
 def _check_vocabulary(tokens: Sequence[int], vocab_size: int) -> None:
@@ -94,21 +115,26 @@ def _check_vocabulary(tokens: Sequence[int], vocab_size: int) -> None:
 
 
 def _run(
-    tokens: Tensor, embedding: Tensor, norm: Tensor, weights: list[Tensor], state: list[Tensor]
+    tokens: Tensor,
+    embedding: Tensor,
+    norm: Tensor,
+    mixers: list[int],
+    weights: list[Tensor],
+    state: list[Tensor],
 ) -> tuple[Tensor, list[Tensor]]:
-    logits, new_state = _fake(tokens, embedding, norm, weights, state)
+    logits, new_state = _fake(tokens, embedding, norm, mixers, weights, state)
     inputs, weights, state = (
         [x.contiguous() for x in group] for group in ((tokens, embedding, norm), weights, state)
     )
-    call = _BoundCall(inputs, weights, state, logits, new_state)
+    call = _BoundCall(inputs, mixers, weights, state, logits, new_state)
     _check_vocabulary(tokens.tolist(), len(embedding))
     call.run()
     return logits, new_state
 
 
 decode_token = define(
-    "decode_token(Tensor tokens, Tensor embedding, Tensor norm, Tensor[] weights, Tensor[] state) "
-    "-> (Tensor, Tensor[])",
+    "decode_token(Tensor tokens, Tensor embedding, Tensor norm, int[] mixers, Tensor[] weights, "
+    "Tensor[] state) -> (Tensor, Tensor[])",
     _run,
     _fake,
 )
@@ -128,12 +154,13 @@ class TokenStep:
         states: Sequence[Sequence[Tensor]],
         added: AddedInput | None = None,
     ) -> None:
-        """`states` holds each layer's convolution history and fast weights."""
         tokens = torch.zeros(len(states[0][0]), dtype=torch.int64, device="cpu")
         inputs = (tokens, _as_float32(embedding), _as_float32(norm))
-        weights = [_as_float32(x) for layer in layers for x in layer]
+        kinds = [kind for kind, _ in MIXERS]
+        mixers = [kinds.index(type(layer.mixer)) for layer in layers]
+        weights = [_as_float32(x) for layer in layers for x in (*layer[:-1], *layer.mixer)]
         first = [_as_float32(x).clone() for state in states for x in state]
-        logits, second = _fake(*inputs, weights, first)
+        logits, second = _fake(*inputs, mixers, weights, first)
         if added is not None:
             added = AddedInput(added.values, _as_float32(added.matrix))
             check("the added values", added.values, (len(tokens), added.matrix.shape[-1]))
@@ -141,7 +168,7 @@ class TokenStep:
         self.logits = logits
         # The two copies of the state take turns to be read and written.
         self._calls = [
-            _BoundCall(inputs, weights, old, logits, new, added)
+            _BoundCall(inputs, mixers, weights, old, logits, new, added)
             for old, new in ((first, second), (second, first))
         ]
         self._tokens, self._logits = tokens.numpy(), logits.numpy()
@@ -156,4 +183,6 @@ class TokenStep:
 
 
 def _as_float32(tensor: Tensor) -> Tensor:
-    return tensor.detach().float().resolve_neg().contiguous()
+    """A count stays as it is."""
+    wide = tensor.detach().float() if tensor.is_floating_point() else tensor
+    return wide.resolve_neg().contiguous()

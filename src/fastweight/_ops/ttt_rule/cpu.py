@@ -1,4 +1,4 @@
-"""The rule of TTT-Linear and TTT-MLP by the kernels of csrc/ttt_rule. portable.py gives the shapes."""
+"""The rule of TTT-Linear and TTT-MLP by csrc/ttt_rule. portable.py gives the shapes."""
 
 from typing import Any
 
@@ -68,7 +68,10 @@ def _dense(tensors: tuple[Tensor | None, ...]) -> list[Tensor | None]:
 def _allocate(settings: tuple[int, ...], *inputs: Any) -> tuple[Tensor, ...]:
     """The output and the three parts of the state, then the checkpoints."""
     q, initial = inputs[0], inputs[7]
-    weights, position = q.new_empty(q.shape[0], *initial.shape), q.new_empty(q.shape[0], dtype=torch.int64)
+    weights, position = (
+        q.new_empty(q.shape[0], *initial.shape),
+        q.new_empty(q.shape[0], dtype=torch.int64),
+    )
     checkpoints = q.new_empty(_checkpoints_shape(settings, initial))
     return empty_like(q), weights, empty_like(weights), position, checkpoints
 
