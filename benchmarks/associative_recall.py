@@ -22,16 +22,24 @@ def problems(count: int, size: int = PAIRS) -> tuple[torch.Tensor, torch.Tensor]
     return torch.cat([pairs, keys.gather(1, order)], dim=1), values.gather(1, order)
 
 
-def accuracy_after_training(steps: int, seed: int) -> float:
+def accuracy_after_training(
+    steps: int,
+    seed: int,
+    mixer: str = "delta",
+    d_model: int = 128,
+    lr: float = 0.01,
+    batch_pairs: int = 1024,
+) -> float:
     torch.manual_seed(seed)
-    network = TTTNetwork(TTTShape(vocab_size=VOCABULARY, d_model=128, layers=2, start_token=0))
+    sizes = {"vocab_size": VOCABULARY, "d_model": d_model, "layers": 2, "start_token": 0}
+    network = TTTNetwork(TTTShape(mixer=mixer, attention_window=3 * PAIRS, **sizes))
     matrices = network.parameters_in(Role.MATRIX)
-    optimizer = Muon(network, matrices, 0.01, adamw_lr=0.01)
+    optimizer = Muon(network, matrices, lr, adamw_lr=lr)
     schedule = warmup_hold_decay(1.0, steps, 20, steps / 2)
     for step in range(steps):
         # With all the pairs from the start there is a long plateau, so their number grows.
         size = min(PAIRS, 2 ** (1 + 6 * step // steps))
-        tokens, answers = problems(1024 // size, size)
+        tokens, answers = problems(batch_pairs // size, size)
         with choose_precision("auto", "cpu").autocast("cpu"):
             loss = network.summed_loss(network(tokens)[0][:, -size:], answers)
         (loss / answers.numel()).backward()

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from fastweight.nn import TTTLayer
+from fastweight.nn import TTTMLP, TTTLayer, TTTLinear
 from support.forms import assert_all_close
 from support.triton_forms import TOLERANCE, needs_gpu
 
@@ -53,6 +53,20 @@ def test_it_compiles_whole_and_keeps_its_kernels(layer):
     )
     assert_all_close(compiled(), expected, TOLERANCE[torch.float32])
     assert any(name.startswith("rule_backward") for name in kernels_run_by(compiled))
+
+
+@pytest.mark.parametrize("kind", [TTTLinear, TTTMLP])
+@pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+def test_the_papers_layers_match_the_cpu(kind, dtype):
+    torch.manual_seed(0)
+    layer, resets = kind(64, 2, use_gate=True, share_qk=True), torch.rand(2, 150) < 0.02
+    torch.nn.init.normal_(layer.W1, std=0.2)
+
+    def call(x):
+        return layer(x, None, resets.to(x.device))
+
+    expected = output_and_gradients(layer, "cpu", call)
+    assert_all_close(output_and_gradients(layer, "cuda", call, dtype), expected, TOLERANCE[dtype])
 
 
 def test_its_first_use_may_be_under_activation_checkpointing(layer):

@@ -82,7 +82,7 @@ def rank_runs(corpus, tmp_path_factory):
         add("paused", "--stop-after", 7)
         add("paused")
         add("paused", "--d-model", 64, status=2)
-        hybrid = (*dropping[:3], 2, *dropping[4:], "--mixer", "attention,mixed")
+        hybrid = (*dropping[:3], 4, *dropping[4:], "--mixer", "attention,mixed,ttt-linear,ttt-mlp")
         add("hybrid-straight", *hybrid)
         add("hybrid-paused", *hybrid, "--stop-after", 5)
         add("hybrid-paused")

@@ -23,7 +23,9 @@ HYBRID = {"mixer": "attention,delta", "heads": 2, "attention_window": 9}
 
 
 @pytest.fixture(
-    scope="module", params=[{}, HYBRID | {"recall": "document"}], ids=["delta", "recall"]
+    scope="module",
+    params=[{}, HYBRID | {"recall": "document"}, {"mixer": "ttt-linear,ttt-mlp"}],
+    ids=["delta", "recall", "mini-batch"],
 )
 def ours(request):
     return models.random_model(**request.param)._network

@@ -49,15 +49,16 @@ def test_an_axiom_model_continues_the_plain_prompt():
 
 @pytest.mark.parametrize("kernels", INSTRUCTION_SETS)
 @pytest.mark.parametrize(("batch", "d_model"), [(1, 64), (3, 50), (12, 128)])
-def test_each_way_to_step_matches_the_ordinary_forward_pass(kernels, batch, d_model):
-    network = random_network(vocab_size=77, d_model=d_model)
-    tokens = torch.randint(1, 77, (batch, 14))
+@pytest.mark.parametrize("mixer", ["delta", "ttt-linear,delta,ttt-mlp"])
+def test_each_way_to_step_matches_the_ordinary_forward_pass(kernels, batch, d_model, mixer):
+    network = random_network(vocab_size=77, d_model=d_model, layers=3, mixer=mixer)
+    tokens = torch.randint(1, 77, (batch, 20))
     with using_kernels(kernels), torch.no_grad():
         expected = network(tokens)[0] @ network.head.T
         states = [network(row[None, :5])[1] for row in tokens]
         assert isinstance(network.decoder(states), TokenStep)
         for step in (network.decoder(states), TorchDecoder(network, states)):
-            for place in range(5, 14):
+            for place in range(5, 20):
                 logits = step(tokens[:, place].tolist())
                 np.testing.assert_allclose(logits, expected[:, place], atol=TOKEN_ROUNDING)
             with pytest.raises(IndexError):

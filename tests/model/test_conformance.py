@@ -18,10 +18,11 @@ from support.runs import metrics, write_corpus
 
 @pytest.mark.parametrize("name", BUILT_IN)
 @pytest.mark.parametrize("kernels", ["", "off"], ids=["native", "portable"])
-@pytest.mark.parametrize("size", [{}, {"d_model": 50, "heads": 3}], ids=["usual", "odd"])
-def test_every_built_in_mixer_conforms(name, kernels, size):
+@pytest.mark.parametrize("is_odd", [False, True], ids=["usual", "odd"])
+def test_every_built_in_mixer_conforms(name, kernels, is_odd):
+    odd = {"d_model": 50, "heads": 5 if name.startswith("ttt") else 3}
     with using_kernels(kernels):
-        check_mixer(name, **size)
+        check_mixer(name, **odd if is_odd else {})
 
 
 @pytest.mark.parametrize("name", ["mixed", "stateless", "public-layer"])

@@ -23,10 +23,13 @@ SHAPES = [
     read_shape(
         "ttt", SIZES | {"mixer": "delta,delta,attention", "heads": 3, "attention_window": 8}
     ),
+    read_shape("ttt", SIZES | {"mixer": "ttt-linear,ttt-mlp", "heads": 4}),
     read_shape("ttt", SIZES | {"mixer": "mixed,hoarder"}),
     read_shape("axiom", SIZES | {"learned_gate": True}),
 ]
-each_shape = pytest.mark.parametrize("shape", SHAPES, ids=["delta", "hybrid", "users", "axiom"])
+each_shape = pytest.mark.parametrize(
+    "shape", SHAPES, ids=["delta", "hybrid", "mini-batch", "users", "axiom"]
+)
 
 
 @each_shape

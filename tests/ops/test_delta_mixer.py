@@ -2,12 +2,10 @@ import functools
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 from fastweight._ops.delta_mixer import cpu, portable
 from fastweight._ops.delta_rule import reference
 from support.accuracy import check, each_type
-from support.forms import assert_all_close
 
 
 def mixer_inputs(length, dtype, reset_share):
@@ -27,13 +25,6 @@ def mixer_inputs(length, dtype, reset_share):
 def test_mixer(each_library, dtype, length, reset_share):
     definition = functools.partial(portable.mix, rule=reference.delta_rule)
     check(cpu.mix, definition, mixer_inputs(length, dtype, reset_share), dtype)
-
-
-def test_the_convolution_is_torchs():
-    x, taps, history = torch.randn(2, 9, 6), torch.randn(4, 6), torch.randn(2, 3, 6)
-    out, _ = portable._convolve(x, taps, torch.zeros(2, 9, dtype=torch.bool), history)
-    expected = F.conv1d(torch.cat([history, x], dim=1).mT, taps.T[:, None], groups=6).mT
-    assert_all_close([out], [expected], 1e-6)  # Four products and their sum, rounded by 2**-24.
 
 
 def test_a_state_of_another_shape_is_refused(with_kernels):

@@ -7,7 +7,7 @@ from torch.utils import _pytree as pytree
 
 from fastweight import InputError
 from fastweight._ops import kernels
-from fastweight._ops.decode import LayerWeights, TokenStep
+from fastweight._ops.decode import DeltaWeights, LayerWeights, MiniBatchWeights, TokenStep
 from support.forms import assert_all_close, using_kernels
 from support.operators import COVERED, DIFFERENTIABLE, OPS, arguments_of, registered
 
@@ -68,6 +68,13 @@ def other_type(x):
 def test_a_wrong_tensor_is_refused(name, change):
     # Any matrix can be orthogonalised, and these take any number of rows, or columns in the last.
     free = {"orthogonalise": 2, "matmul": 1, "recall_blend": 1} if change is one_longer else {}
+    if change is one_longer and name in (
+        "ttt_rule",
+        "ttt_rule_forward",
+        "ttt_rule_backward",
+        "decode_token",
+    ):
+        free = {name: 1}  # Their `scales` set the size of a mini-batch.
     if name in ("mlp", "mlp_forward", "linear") and change(torch.ones(1)).ndim == 2:
         free = {name: 1}
     accepted = 0
@@ -168,13 +175,16 @@ def test_an_operator_says_so_when_there_are_no_kernels():
 
 
 def test_the_token_loop_is_the_operator_repeated_whatever_the_weights_types():
-    tokens, embedding, norm, weights, state = arguments_of("decode_token")
-    weights[3] = weights[3].bfloat16()
-    layers = [LayerWeights(*weights[:8]), LayerWeights(*weights[8:])]
+    tokens, embedding, norm, mixers, weights, state = arguments_of("decode_token")
+    weights[6] = weights[6].bfloat16()
+    layers = [
+        LayerWeights(*weights[:4], DeltaWeights(*weights[4:8])),
+        LayerWeights(*weights[8:12], MiniBatchWeights(*weights[12:])),
+    ]
     step = TokenStep(embedding, norm, layers, [state[:2], state[2:]])
     with pytest.raises(InputError, match="fast weights"):
-        TokenStep(embedding, norm, layers, [state[:2], [state[2], state[3][:1]]])
+        TokenStep(embedding, norm, layers, [state[:2], [state[2][:1], *state[3:]]])
     for _ in range(3):
         widened = [x.float() for x in weights]
-        logits, state = OPS.decode_token(tokens, embedding, norm, widened, state)
+        logits, state = OPS.decode_token(tokens, embedding, norm, mixers, widened, state)
         assert torch.equal(torch.from_numpy(step(tokens.tolist())), logits)

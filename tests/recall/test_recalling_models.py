@@ -297,7 +297,7 @@ def test_a_fine_tuned_run_recalls_only_its_new_corpus(run, tmp_path):
 
 
 @pytest.mark.parametrize("choice", ["", "off"])
-@pytest.mark.parametrize("mixer", ["delta", "attention"])
+@pytest.mark.parametrize("mixer", ["delta", "attention", "ttt-linear,ttt-mlp"])
 def test_decoding_looks_generated_tokens_up_but_never_writes_them(choice, mixer):
     network = random_model(recall="document", mixer=mixer, attention_window=9)._network
     rng = np.random.default_rng(0)

@@ -11,6 +11,7 @@ from fastweight import _ops
 from fastweight._ops.recall_blend import FEATURES
 from fastweight._ops.recall_gate import CONTEXT, new_gate_weights
 from support.recall import some_evidence
+from support.ttt_rule import rule_inputs
 
 OPS = torch.ops.fastweight
 
@@ -71,10 +72,27 @@ def _axiom_rule(_):
     return [*inputs, 1e-5, True, False], backward
 
 
+def _convolution(_):
+    x, taps, bias, history = _random((2, 5, 7), (4, 7), (7,), (2, 3, 7))
+    inputs = [x, taps, bias, torch.rand(2, 5) < 0.2, history]
+    return inputs, [*inputs, *_like([x, history])]
+
+
+def _ttt_rule(_):
+    inputs = rule_inputs(True, 2, 70, 3, 4, 5, 0.02)
+    *outputs, _, checkpoints = OPS.ttt_rule_forward(*inputs)
+    return inputs, [*inputs, checkpoints, *_like(outputs)]
+
+
 def _decode_token():
-    layer = ((7,), (130, 7), (4, 96), (2,), (7, 32), (7,), (9, 7), (7, 9))
-    state = _random(*2 * ((3, 3, 96), (3, 1, 32, 32)))
-    return [torch.tensor([4, 0, 10]), *_random((11, 7), (7,)), _random(*2 * layer), state]
+    """A layer of `delta` and one of TTT-Linear."""
+    block = ((12,), (12,), (9, 12), (12, 9))
+    delta = _random(*block, (130, 12), (4, 96), (2,), (12, 32))
+    around = _random(*block, *4 * [(12, 12)], *2 * [(4, 12), (12,)], (12,), (12,), (2, 12), (2,))
+    rule = rule_inputs(False, 3, 1, 2, 6, 5, 0)
+    weights = [*delta, *around, torch.tensor(0.01), *rule[4:8]]
+    state = [*_random((3, 3, 96), (3, 1, 32, 32)), *rule[9:], torch.randn(3, 3, 12)]
+    return [torch.tensor([4, 0, 10]), *_random((11, 12), (12,)), [0, 1], weights, state]
 
 
 def _head(dtype):
@@ -107,8 +125,11 @@ _WITH_BACKWARD = {
     "delta_mixer": _delta_mixer,
     "delta_rule": _delta_rule,
     "axiom_rule": _axiom_rule,
+    "ttt_rule": _ttt_rule,
 }
 _OTHERS = {
+    "convolution": lambda dtype: _convolution(dtype)[0],
+    "convolution_backward": lambda dtype: _convolution(dtype)[1],
     "head_loss": _head,
     "head_loss_forward": _head,
     "token_losses": _head,
@@ -125,7 +146,14 @@ _OTHERS = {
     "orthogonalise": lambda _: [_random((5, 7), (9, 4))],
     "decode_token": lambda _: _decode_token(),
 }
-DIFFERENTIABLE = [*_WITH_BACKWARD, "head_loss", "linear", "recall_blend", "gated_loss"]
+DIFFERENTIABLE = [
+    *_WITH_BACKWARD,
+    "convolution",
+    "head_loss",
+    "linear",
+    "recall_blend",
+    "gated_loss",
+]
 COVERED = [
     *(name + suffix for name in _WITH_BACKWARD for suffix in ("", "_forward", "_backward")),
     *_OTHERS,

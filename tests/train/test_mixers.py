@@ -24,7 +24,10 @@ def val(tmp_path_factory):
     return write_corpus(tmp_path_factory.mktemp("val"), documents=4, seed=1)
 
 
-@pytest.fixture(scope="module", params=["attention", "delta,delta,attention", "delta,mixed"])
+@pytest.fixture(
+    scope="module",
+    params=["attention", "delta,delta,attention", "ttt-linear,ttt-mlp", "delta,mixed"],
+)
 def trained(request, corpus, val, tmp_path_factory):
     """A run, and the flags that made it."""
     run = tmp_path_factory.mktemp("run")
@@ -157,7 +160,8 @@ def test_a_users_mixer_is_not_exported_without_its_code(mixed_run, tmp_path):
     [
         (("--mixer", "atention"), "Did you mean attention?"),
         (("--mixer", "delta,,attention"), "names with commas between"),
-        (("--mixer", "ttt-linear"), "does not have the mixer"),
+        (("--mixer", "ttt-linear", "--d-model", 33), "multiple of 2, not 33"),
+        (("--mixer", "delta,ttt-mlp", "--d-model", 64, "--heads", 3), "multiple of 6, not 64"),
         (("--mixer", "delta,delta,attention", "--layers", 2), "names 3 layers"),
         (("--mixer", "attention", "--arch", "axiom"), "--mixer means nothing to axiom"),
         (("--heads", 2, "--arch", "axiom"), "--heads means nothing to axiom"),
@@ -182,3 +186,15 @@ def test_a_list_of_mixers_and_their_heads_reach_the_layers(corpus, tmp_path):
     mixers = [block.mixer for block in fastweight.load(tmp_path)._network.blocks]
     found = [(type(each).__name__, each.heads) for each in mixers]
     assert found == [("TTTLayer", 4), ("Attention", 4), ("TTTLayer", 4)]
+
+
+@pytest.mark.parametrize(
+    ("settings", "width", "heads"),
+    [({"heads": 5}, 70, 5), ({"d_model": 100}, 100, 2), ({"d_model": 22}, 22, 1)],
+)
+def test_the_width_and_the_heads_of_ttt_linear_fit_each_other(
+    corpus, tmp_path, settings, width, heads
+):
+    fastweight.train(corpus, tmp_path, steps=1, mixer="ttt-linear", **settings)
+    mixer = fastweight.load(tmp_path)._network.blocks[0].mixer
+    assert (mixer.d_model, mixer.heads) == (width, heads)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fastweight._model.initialisation import random_matrix
+from fastweight._model.initialisation import random_matrix, start_as_lookup
 from fastweight._ops.delta_mixer import HEAD_SIZE, TAPS, mix
 from fastweight._ops.linear import linear
 
@@ -43,14 +43,9 @@ class TTTLayer(nn.Module):
 
     @torch.no_grad()
     def _start_as_lookup(self, width: int) -> None:
-        """Make each key the query of the token before, so that a query finds what followed it.
-
-        Copying from the context is then there from the start, rather than after a plateau.
-        """
         self.project[width : 2 * width] = self.project[:width]
         query, key, value = self.taps.split(width, dim=1)
-        query[0], query[1], query[-1] = 0.0, 0.5 * query[1], 0.7
-        key.copy_(query.roll(-1, dims=0))
+        start_as_lookup(query, key)
         value[:-1], value[-1] = 0.3 * value[:-1], 0.7
 
     def forward(

@@ -126,7 +126,7 @@ class MiniBatchKind(_BuiltInKind):
         return 2 * (heads or 1)
 
     def work(self, shape: TTTShape) -> Work:
-        per_channel = 3000 + 40 * self._fast_weights_per_channel(shape)
+        per_channel = 5300 + 40 * self._fast_weights_per_channel(shape)
         return Work(4 * shape.d_model**2, per_channel * shape.d_model)
 
     def kept_bytes(self, shape: TTTShape, execution: Execution) -> float:

@@ -123,7 +123,7 @@ class MiniBatchTTT(nn.Module):
         batch, length, _ = x.shape
         dtype = torch.promote_types(x.dtype, torch.float32)
         if resets is None:
-            resets = x.new_zeros(batch, length, dtype=torch.bool)
+            resets = torch.zeros(batch, length, dtype=torch.bool, device=x.device)
         if state is None:
             no_history = x.new_zeros(batch, self._history_length, self.d_model, dtype=dtype)
         *carried, history = (None, None, None, no_history) if state is None else state
