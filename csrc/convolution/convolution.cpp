@@ -46,7 +46,8 @@ EXPORT void convolution_forward(Index threads, Index batch, Index length, Index 
       for_lanes(channels, LANES(j, n) {
         Vec total = load_some(bias + j, n);
         for (int back = 0; back <= visible; ++back)
-          total += load_some(taps + (kPast - back) * channels + j, n) * load_some(in[t - back] + j, n);
+          total += load_some(taps + (kPast - back) * channels + j, n) *
+                   load_some(in[t - back] + j, n);
         store_some(out + (b * length + t) * channels + j, total, n);
       });
     }

@@ -139,7 +139,8 @@ struct MiniBatch {
     const float centre = mean, scale = 1 / std::sqrt(variance / d + ttt::kNormEpsilon);
     for_lanes(d, LANES(j, n) {
       const Vec normed = scale * (load_some(row + j, n) - centre);
-      const Vec affine = normed * load_some(post_norm_weight + j, n) + load_some(post_norm_bias + j, n);
+      const Vec affine =
+          normed * load_some(post_norm_weight + j, n) + load_some(post_norm_bias + j, n);
       store_some(row + j, affine * ttt::Gelu(load_some(gates + j, n)).value(), n);
     });
   }

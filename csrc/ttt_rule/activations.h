@@ -38,24 +38,24 @@ INLINE Vec mean(Index count, const Term& term) {
   return (even + odd) * (1.0f / count);
 }
 
-// Centres and scales `z` in place, and returns the scale.
+// Centres and scales `z` in place, and returns the inverse of its standard deviation.
 inline Vec normalise(Matrix& z, Index t) {
   const Vec centre = mean(z.rows, [&](Index i) { return z(i, t); });
-  Vec scale = kNormEpsilon + mean(z.rows, [&](Index i) {
+  Vec inverse_std = kNormEpsilon + mean(z.rows, [&](Index i) {
     const Vec centred = z(i, t) -= centre;
     return centred * centred;
   });
-  for (int lane = 0; lane < kLanes; ++lane) scale[lane] = 1 / std::sqrt(scale[lane]);
-  for (Index i = 0; i < z.rows; ++i) z(i, t) *= scale;
-  return scale;
+  for (int lane = 0; lane < kLanes; ++lane) inverse_std[lane] = 1 / std::sqrt(inverse_std[lane]);
+  for (Index i = 0; i < z.rows; ++i) z(i, t) *= inverse_std;
+  return inverse_std;
 }
 
 // From the gradient of `normed` to that of the values it was made of, in place.
-inline void normalise_backward(const Matrix& normed, Vec scale, Matrix& grad, Index t) {
+inline void normalise_backward(const Matrix& normed, Vec inverse_std, Matrix& grad, Index t) {
   const Vec centre = mean(normed.rows, [&](Index i) { return grad(i, t); });
   const Vec along = mean(normed.rows, [&](Index i) { return grad(i, t) * normed(i, t); });
   for (Index i = 0; i < normed.rows; ++i)
-    grad(i, t) = scale * (grad(i, t) - centre - along * normed(i, t));
+    grad(i, t) = inverse_std * (grad(i, t) - centre - along * normed(i, t));
 }
 
 struct Norm {
@@ -70,18 +70,21 @@ struct NormGradient {
 // The inner loss ½‖weight · normalise(z) + bias − target‖², and its gradient by z.
 struct InnerLoss {
   // `normed` comes in as z, and `residual` as the target.
-  Matrix normed, residual, gradient, scales;
+  Matrix normed, residual, gradient, inverse_stds;
 
   InnerLoss(Index size, Index tokens)
-      : normed(size, tokens), residual(size, tokens), gradient(size, tokens), scales(1, tokens) {}
+      : normed(size, tokens),
+        residual(size, tokens),
+        gradient(size, tokens),
+        inverse_stds(1, tokens) {}
 
   void differentiate(const Norm& norm, Index t) {
-    const Vec scale = scales(0, t) = normalise(normed, t);
+    const Vec inverse_std = inverse_stds(0, t) = normalise(normed, t);
     for (Index i = 0; i < normed.rows; ++i) {
       residual(i, t) = norm.weight[i] * normed(i, t) + norm.bias[i] - residual(i, t);
       gradient(i, t) = norm.weight[i] * residual(i, t);
     }
-    normalise_backward(normed, scale, gradient, t);
+    normalise_backward(normed, inverse_std, gradient, t);
   }
 
   // The backward pass of `differentiate`. It uses up `upstream`, which belongs to `gradient`, and
@@ -89,15 +92,15 @@ struct InnerLoss {
   void backward(const Norm& norm, Matrix& upstream, Matrix& grad_z, NormGradient& grad_norm,
                 Index t) const {
     const Index size = normed.rows;
-    const Vec scale = scales(0, t);
+    const Vec inverse_std = inverse_stds(0, t);
     const auto grad_normed = [&](Index i) { return norm.weight[i] * residual(i, t); };
     const Vec own_along = mean(size, [&](Index i) { return grad_normed(i) * normed(i, t); });
     const Vec along = mean(size, [&](Index i) { return upstream(i, t) * normed(i, t); });
-    const Vec through_scale = mean(size, [&](Index i) { return upstream(i, t) * gradient(i, t); });
+    const Vec through_std = mean(size, [&](Index i) { return upstream(i, t) * gradient(i, t); });
     for (Index i = 0; i < size; ++i)
-      grad_z(i, t) = -scale * (own_along * upstream(i, t) + along * grad_normed(i));
+      grad_z(i, t) = -inverse_std * (own_along * upstream(i, t) + along * grad_normed(i));
 
-    normalise_backward(normed, scale, upstream, t);
+    normalise_backward(normed, inverse_std, upstream, t);
     for (Index i = 0; i < size; ++i) {
       const Vec grad_residual = norm.weight[i] * upstream(i, t);
       grad_norm.weight(i, 0) += upstream(i, t) * residual(i, t) + grad_residual * normed(i, t);
@@ -105,8 +108,8 @@ struct InnerLoss {
       grad_z(i, t) += norm.weight[i] * grad_residual;
       upstream(i, t) = -grad_residual;
     }
-    normalise_backward(normed, scale, grad_z, t);
-    for (Index i = 0; i < size; ++i) grad_z(i, t) -= scale * through_scale * normed(i, t);
+    normalise_backward(normed, inverse_std, grad_z, t);
+    for (Index i = 0; i < size; ++i) grad_z(i, t) -= inverse_std * through_std * normed(i, t);
   }
 };
 

@@ -6,7 +6,7 @@
 //
 //   a query x gives  W'x - τ (G'x + E causal(X'x)),  and the next W is  W - τ_last (G + X E')
 //
-// Activations have a row for each feature and a lane for each token. Spare lanes have a rate of zero.
+// Activations have a row for each feature and a lane for each token. Spare lanes have a zero rate.
 #pragma once
 
 #include "common/rows.h"
@@ -20,7 +20,9 @@ struct Shape {
   int depth() const { return hidden ? 2 : 1; }
   Index inputs(int layer) const { return layer ? hidden : size; }
   Index outputs(int layer) const { return layer + 1 < depth() ? hidden : size; }
-  Index count_weights() const { return hidden ? (2 * size + 1) * hidden + size : (size + 1) * size; }
+  Index count_weights() const {
+    return hidden ? (2 * size + 1) * hidden + size : (size + 1) * size;
+  }
 };
 
 // A matrix for each layer of the inner model.
@@ -28,7 +30,8 @@ struct Layers : std::vector<Matrix> {
   // Plain loops, since GCC 12 miscompiles a shared constructor that takes a lambda.
   static Layers weights(const Shape& shape) {
     Layers layers;
-    for (int l = 0; l < shape.depth(); ++l) layers.emplace_back(shape.inputs(l) + 1, shape.outputs(l));
+    for (int l = 0; l < shape.depth(); ++l)
+      layers.emplace_back(shape.inputs(l) + 1, shape.outputs(l));
     return layers;
   }
 
@@ -141,7 +144,7 @@ struct Keys {
 struct Queries {
   Layers inputs, changes;
   std::vector<Matrix> scores;
-  Matrix slope, normed, scales;
+  Matrix slope, normed, inverse_stds;
 
   explicit Queries(const Shape& s)
       : inputs(Layers::inputs(s)),
@@ -149,7 +152,7 @@ struct Queries {
         scores(s.depth(), Matrix(s.tokens, s.tokens)),
         slope(s.hidden, s.tokens),
         normed(s.size, s.tokens),
-        scales(1, s.tokens) {}
+        inverse_stds(1, s.tokens) {}
 
   // Takes the queries in inputs[0], and leaves the normalised outputs in `normed`.
   template <bool ForBackward>
@@ -175,7 +178,7 @@ struct Queries {
           if (ForBackward) slope(i, t) = gelu.slope();
         });
     }
-    for (Index t = 0; t < count; t += kLanes) scales(0, t) = normalise(normed, t);
+    for (Index t = 0; t < count; t += kLanes) inverse_stds(0, t) = normalise(normed, t);
   }
 };
 

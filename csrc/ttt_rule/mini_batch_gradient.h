@@ -50,7 +50,7 @@ struct MiniBatchGradient {
                        const float* step_scales, float* grad_scales) {
     const Index count = keys.count;
     for (Index t = 0; t < count; t += kLanes)
-      normalise_backward(queries.normed, queries.scales(0, t), outputs.back(), t);
+      normalise_backward(queries.normed, queries.inverse_stds(0, t), outputs.back(), t);
     for (int l = shape.depth() - 1; l >= 0; --l) {
       const Index in = shape.inputs(l), out = shape.outputs(l);
       Matrix &upstream = outputs[l], &x = query_inputs[l];
@@ -58,7 +58,8 @@ struct MiniBatchGradient {
       add_outer(weights[l], queries.inputs[l], in + 1, upstream, count);
 
       for (Index t = 0; t < count; t += kLanes) {
-        const Vec along = mean(out, [&](Index i) { return upstream(i, t) * queries.changes[l](i, t); });
+        const Vec along =
+            mean(out, [&](Index i) { return upstream(i, t) * queries.changes[l](i, t); });
         store(grad_scales + t, load(grad_scales + t) - float(out) * along);
         for (Index i = 0; i < out; ++i) upstream(i, t) *= -load(step_scales + t);
       }

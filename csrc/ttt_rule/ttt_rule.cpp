@@ -1,5 +1,5 @@
-// The rule of TTT-Linear and TTT-MLP over whole sequences. _ops/ttt_rule/portable.py defines it, and
-// gives the shapes.
+// The rule of TTT-Linear and TTT-MLP over whole sequences. _ops/ttt_rule/portable.py defines it,
+// and gives the shapes.
 //
 // The forward pass keeps the fast weights once in `interval` tokens. The backward pass takes those
 // intervals from the last to the first, and computes the mini-batches of each one again.
@@ -111,11 +111,18 @@ struct Head {
     return all + (task * in.checkpoints() + interval - 1) * weight_count;
   }
 
-  Norm norm() const { return {in.norm_weight + head * shape.size, in.norm_bias + head * shape.size}; }
+  Norm norm() const {
+    return {in.norm_weight + head * shape.size, in.norm_bias + head * shape.size};
+  }
+
   const float* initial() const { return in.initial + head * weight_count; }
   float last_scale() const { return scales[shape.tokens - 1]; }
-  const Layers* sums_of(const Span& span) const { return span.first || span.is_fresh ? nullptr : &sums; }
   Index at(Index t) const { return (sequence * in.length + t) * in.heads + head; }
+
+  // Only a call's first mini-batch can have begun in an earlier call.
+  const Layers* sums_of(const Span& span) const {
+    return span.first || span.is_fresh ? nullptr : &sums;
+  }
 
   void gather(const float* from, const Span& span, Matrix& to) const {
     transpose(from + at(span.first) * shape.size, in.heads * shape.size, span.count, shape.size,
@@ -166,7 +173,8 @@ struct Forward : Head {
   const Outputs& results;
   Keys keys;
 
-  Forward(const Inputs& inputs, const Outputs& outputs) : Head(inputs), results(outputs), keys(shape) {}
+  Forward(const Inputs& inputs, const Outputs& outputs)
+      : Head(inputs), results(outputs), keys(shape) {}
 
   void run() {
     Index kept = 0;
@@ -174,7 +182,8 @@ struct Forward : Head {
     for (const Span& span : spans) {
       if (&span != &spans.back()) prefetch_span((&span)[1], {in.k, in.v, in.q, results.out});
       if (span.is_fresh) keys.weights.read(initial());
-      if (span.first / in.interval > kept) keys.weights.write(checkpoint(results.checkpoints, ++kept));
+      if (span.first / in.interval > kept)
+        keys.weights.write(checkpoint(results.checkpoints, ++kept));
       learn<false>(keys, span);
       read<false>(keys, span);
       write_outputs(span);

@@ -189,7 +189,7 @@ class Settings:
     d_model: int | None = _setting("Model", _count(2, 2**20), "Width. Chosen from the corpus and the run's length.")
     layers: int | None = _setting("Model", _count(1), "Depth. Chosen likewise.")
     mixer: str | None = _setting("Model", _MIXERS, "ttt: delta (the default), attention, ttt-linear, ttt-mlp or your own. Several repeat over the layers.")
-    heads: int | None = _setting("Model", _count(1, 2**15), "ttt: heads in each mixer. By default, one for every 32 of the width.")
+    heads: int | None = _setting("Model", _count(1, 2**15), "ttt: heads in each mixer. By default, about one for every 32 of the width.")
     recall: str | None = _setting("Model", _choice("corpus", "document", "off"), "ttt and --base: what its n-gram memory reaches: corpus (the default), document or off.")
     window: int | None = _setting("Model", _count(1), "Tokens that the gradient flows through.")
     dropout: float | None = _setting("Model", _SHARE, "Chosen from how often the text will be repeated.")

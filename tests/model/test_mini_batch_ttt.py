@@ -110,6 +110,37 @@ def test_torch_func_gets_the_portable_form():
     assert_all_close([found], [expected], TOLERANCE)
 
 
+def test_other_weights_can_be_passed_in():
+    layer, tensors = golden("mlp-gated")
+    weights = {name: each.detach() for name, each in layer.named_parameters()}
+    other = TTTMLP(32, 2, use_gate=True, share_qk=True)
+    y, _ = torch.func.functional_call(other, weights, tensors["input"])
+    assert_all_close([y], [tensors["output"]], TOLERANCE)
+
+
+@pytest.mark.parametrize("name", ["linear", "mlp-gated"])
+def test_second_derivatives_are_the_same_in_every_form(name):
+    x = torch.randn(1, 70, 32, generator=torch.Generator().manual_seed(0), requires_grad=True)
+
+    def second(backend):
+        layer, _ = golden(name, backend=backend)
+        first, state = layer(x[:, :3])
+        loss = first.square().sum() + layer(x[:, 3:], state)[0].square().sum()
+        (slope,) = torch.autograd.grad(loss, x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), [x, *layer.parameters()])
+
+    expected = second("reference")
+    for backend in ("native", "portable"):
+        assert_all_close(second(backend), expected, 10 * TOLERANCE)  # Twice as many roundings.
+
+
+@pytest.mark.parametrize("backend", ["native", "portable"])
+def test_an_empty_batch_gives_an_empty_output(backend):
+    y, _ = TTTMLP(16, 2, share_qk=True, backend=backend)(torch.zeros(0, 5, 16))
+    y.sum().backward()
+    assert y.shape == (0, 5, 16)
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -134,6 +165,7 @@ def test_bad_calls_are_named(backend):
         ((x[:, :0],), "at least one token"),
         ((x, None, torch.zeros(2, 5)), "resets must be"),
         ((x, layer(x[:1])[1]), "another layer or batch"),
+        ((x, [each.double() for each in layer(x)[1]]), "int64 position"),
         ((x, TTTMLP(16, 2)(x)[1]), "another layer or batch"),
     ):
         with pytest.raises(ValueError, match=cause):

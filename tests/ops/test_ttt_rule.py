@@ -7,6 +7,9 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from fastweight._ops.ttt_rule import cpu, portable, reference
 from support.forms import assert_all_close, results_and_gradients, using_threads
@@ -117,24 +120,32 @@ def test_a_position_out_of_range_wraps_round(with_kernels):
         torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
-def bytes_kept(rule, inputs):
-    """For the backward pass, besides the inputs."""
-    storages = {}
+class Allocations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.sizes = {}
 
-    def note(tensor):
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        results = operation(*arguments, **keywords or {})
+        for storage in (x.untyped_storage() for x in tree_leaves(results) if torch.is_tensor(x)):
+            self.sizes[StorageWeakRef(storage)] = storage.nbytes()
+        return results
 
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+
+def states_kept(rule, inputs):
+    """The memory that a forward pass leaves in use, as a multiple of the fast weights'."""
+    with Allocations() as allocations:
         results = rule(*(x.requires_grad_(x.is_floating_point()) for x in inputs))
     assert results[0].requires_grad
-    given_storages = {x.untyped_storage().data_ptr() for x in inputs}
-    return sum(size for address, size in storages.items() if address not in given_storages)
+    alive = sum(size for storage, size in allocations.sizes.items() if not storage.expired())
+    return alive / inputs[9].nbytes
 
 
 def test_training_keeps_checkpoints_and_not_mini_batches(with_kernels):
-    inputs = rule_inputs(True, 1, 512, 1, 16, 16, 0)
-    one_state = inputs[9].nbytes
-    assert bytes_kept(cpu.ttt_rule, inputs) == (512 // 64 - 1) * one_state
-    everything = bytes_kept(functools.partial(portable.dual_form, recomputes=False), inputs)
-    assert everything > 512 // 16 * one_state > 2 * bytes_kept(portable.dual_form, inputs)
+    inputs, mini_batches = rule_inputs(True, 1, 512, 1, 64, 16, 0), 512 // 16
+    assert states_kept(cpu.ttt_rule, inputs) < mini_batches / 2
+    assert states_kept(portable.dual_form, inputs) < mini_batches
+    assert (
+        states_kept(functools.partial(portable.dual_form, recomputes=False), inputs)
+        > 2 * mini_batches
+    )

@@ -190,11 +190,12 @@ def test_a_list_of_mixers_and_their_heads_reach_the_layers(corpus, tmp_path):
 
 @pytest.mark.parametrize(
     ("settings", "width", "heads"),
-    [({"heads": 5}, 70, 5), ({"d_model": 100}, 100, 2), ({"d_model": 22}, 22, 1)],
+    [({"heads": 5}, 70, 5), ({"d_model": 100}, 100, 2), ({"d_model": 134}, 134, 1)],
 )
 def test_the_width_and_the_heads_of_ttt_linear_fit_each_other(
     corpus, tmp_path, settings, width, heads
 ):
     fastweight.train(corpus, tmp_path, steps=1, mixer="ttt-linear", **settings)
-    mixer = fastweight.load(tmp_path)._network.blocks[0].mixer
-    assert (mixer.d_model, mixer.heads) == (width, heads)
+    model = fastweight.load(tmp_path)
+    mixer = model._network.blocks[0].mixer
+    assert (mixer.d_model, mixer.heads, model._stored.window) == (width, heads, 512)

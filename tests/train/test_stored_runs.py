@@ -73,7 +73,13 @@ def test_a_run_from_before_recall_has_none(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "version"), [("run-v1/ttt", 1), ("run-v2/hybrid", 1), ("run-v3/recall", 2)]
+    ("name", "version"),
+    [
+        ("run-v1/ttt", 1),
+        ("run-v2/hybrid", 1),
+        ("run-v3/recall", 2),
+        ("run-v8-ttt-layers/ttt-layers", 2),
+    ],
 )
 def test_a_saved_memory_goes_on_as_a_new_one_does(name, version):
     model = api.load(FIXTURES / name)

@@ -111,6 +111,10 @@ class Architecture(abc.ABC, Generic[OwnShape]):
         """The shape of a network that will be trained on windows of this length."""
         return self.shape_type(**fields)
 
+    def shortest_window(self, options: Options) -> int:
+        """Of the training windows that teach a network with these options to read long texts."""
+        return 1
+
     def recall_mode(self, options: Options) -> str:
         """That of a new network with these options: corpus, document or off."""
         return "off"

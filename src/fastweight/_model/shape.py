@@ -14,7 +14,8 @@ def default_heads(d_model: int) -> int:
 
 def dividing_heads(d_model: int) -> int:
     """The number of heads that divides an even width into the even size nearest the usual one."""
-    sizes = (size for size in range(2, d_model + 1, 2) if d_model % size == 0)
+    least = min(d_model, 8)  # A norm over fewer numbers leaves too little of them.
+    sizes = (size for size in range(least, d_model + 1, 2) if d_model % size == 0)
     return d_model // min(
         sizes, key=lambda size: max(size / USUAL_HEAD_SIZE, USUAL_HEAD_SIZE / size)
     )

@@ -88,6 +88,9 @@ class TTTArchitecture(Architecture[TTTShape]):
             return dataclasses.replace(shape, attention_window=window)
         return shape
 
+    def shortest_window(self, options: Options) -> int:
+        return max(find_mixer(name).shortest_window for name in _pattern(options))
+
     def recall_mode(self, options: Options) -> str:
         return options.get("recall") or "corpus"
 

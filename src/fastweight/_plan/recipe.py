@@ -89,6 +89,7 @@ class Recipe:
     def window(self, d_model: int) -> int:
         """A small model gains more from many short windows than from a few long ones."""
         usual = max(64 if self.device_type == "cpu" else 256, _power_of_two(d_model / 2))
+        usual = max(usual, self.architecture.shortest_window(self.options))
         return self.settings.window or self.architecture.window or usual
 
     def weights(self, size: Size) -> float:

@@ -25,6 +25,8 @@ class MixerKind(abc.ABC):
     is_exportable = False
     """Whether an exported model can carry its code."""
     decodes_natively = False
+    shortest_window = 1
+    """The recipe trains it on windows of at least this many tokens."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -110,14 +112,16 @@ class AttentionKind(_BuiltInKind):
 
 
 class MiniBatchKind(_BuiltInKind):
-    """TTT-Linear and TTT-MLP."""
+    """TTT-Linear and TTT-MLP. The constants of their costs are fitted to measurements."""
 
     decodes_natively = True
+    # They cannot forget, so training must show them how the fast weights drift in a long text.
+    shortest_window = 512
 
-    def __init__(self, name: str, matrices_of_a_head: int) -> None:
-        """The inner model has as many weights as this many squares of a head's size."""
+    def __init__(self, name: str, inner_size: int) -> None:
+        """`inner_size` is that of the inner model, as a multiple of TTT-Linear's."""
         super().__init__(name)
-        self._squares = matrices_of_a_head
+        self._inner_size = inner_size
 
     def matrices(self, mixer: "nn.Module") -> list[str]:
         return [f"{name}_proj.weight" for name in "qvgo"]
@@ -130,8 +134,9 @@ class MiniBatchKind(_BuiltInKind):
         return Work(4 * shape.d_model**2, per_channel * shape.d_model)
 
     def kept_bytes(self, shape: TTTShape, execution: Execution) -> float:
-        fast_weights = self._fast_weights_per_channel(shape)
-        return (40 + fast_weights / 4) * shape.d_model
+        activations, for_a_fast_weight = (32, 0.07) if execution.has_kernels else (100, 0.15)
+        checkpoints = for_a_fast_weight * self._fast_weights_per_channel(shape)
+        return (activations + checkpoints) * shape.d_model
 
     def _fast_weights_per_channel(self, shape: TTTShape) -> int:
-        return self._squares * shape.d_model // (shape.heads or dividing_heads(shape.d_model))
+        return self._inner_size * shape.d_model // (shape.heads or dividing_heads(shape.d_model))

@@ -4,7 +4,8 @@ B is the batch, T the tokens, H the heads and P the number of weights in a head'
 """
 
 import math
-from typing import NamedTuple
+import numbers
+from typing import NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -55,7 +56,7 @@ def _check_settings(d_model: int, heads: int, size: int, base_lr: float, backend
             f"d_model {d_model} cannot be divided into {heads} heads of an even size, which "
             f"rotary positions need. Make it a multiple of {2 * heads}."
         )
-    if not 0 <= base_lr < math.inf:
+    if not (isinstance(base_lr, numbers.Real) and 0 <= base_lr < math.inf):
         raise ValueError(f"base_lr must be a finite number of at least 0, not {base_lr!r}.")
     if backend not in _BACKENDS:
         raise ValueError(f"Unknown backend {backend!r}. Use one of: {', '.join(_BACKENDS)}.")
@@ -111,7 +112,7 @@ class MiniBatchTTT(nn.Module):
     def _filters(self, dtype: torch.dtype) -> list[tuple[Tensor, Tensor]]:
         """The taps [TAPS, d_model] and the bias, for the queries and for the keys."""
         return [
-            (each.weight[:, 0].T.to(dtype), each.get_parameter("bias").to(dtype))
+            (each.weight[:, 0].T.to(dtype), cast(Tensor, each.bias).to(dtype))
             for each in (self.conv_q, self.conv_k)
         ]
 
@@ -176,6 +177,9 @@ class MiniBatchTTT(nn.Module):
                 f"The state is of another layer or batch. Its parts must have the shapes "
                 f"{expected}, not {found}."
             )
+        wide = torch.promote_types(x.dtype, torch.float32)
+        if (types := [each.dtype for each in state]) != [wide, wide, torch.int64, wide]:
+            raise ValueError(f"The state must have {wide} and an int64 position, not {types}.")
 
     def extra_repr(self) -> str:
         return f"heads={self.heads}, mini_batch_size={self.mini_batch_size}, base_lr={self.base_lr}"

@@ -4,12 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from fastweight._ops import kernels
 from fastweight._ops.argument_checks import check, empty_like, sizes
+from fastweight._ops.convolution import portable
 from fastweight._ops.convolution.portable import TAPS
 from fastweight._ops.operators import define, define_differentiable
+from fastweight._ops.second_derivatives import differentiable_gradients
 
 
 def _fake_forward(
@@ -59,8 +60,9 @@ class _Convolve(torch.autograd.Function):
         return tuple(forward(*inputs))
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            return *differentiable_gradients(portable.convolve, ctx.saved_tensors, grads), None
         x, taps, bias, history = _backward(*ctx.saved_tensors, *grads)
         return x, taps, bias, None, history, None
 

@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from fastweight._errors import InputError
 from fastweight._ops import kernels
 from fastweight._ops.argument_checks import check, empty_like, sizes
 from fastweight._ops.operators import define, define_differentiable
-from fastweight._ops.ttt_rule.portable import checkpoint_interval, layer_shapes
+from fastweight._ops.second_derivatives import differentiable_gradients
+from fastweight._ops.ttt_rule.portable import checkpoint_interval, dual_form, layer_shapes
 
 _INPUT_COUNT = 12
 
@@ -132,10 +132,11 @@ class _Rule(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad_out: Tensor | None, *grad_state: Any) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
         grad_out = torch.zeros_like(saved[0]) if grad_out is None else grad_out
+        if torch.is_grad_enabled():
+            return *differentiable_gradients(dual_form, saved[:-1], (grad_out, *grad_state)), None
         *grads, weights, gradient_sum = _backward(*saved, grad_out, *grad_state[:2])
         state = (None, None) if saved[9] is None else (weights, gradient_sum)
         return *grads, None, *state, None, None

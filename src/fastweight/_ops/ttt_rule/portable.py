@@ -111,12 +111,13 @@ def dual_form(
         places = x.new_zeros(len(is_fresh), batch, span, *x.shape[2:])
         return places.index_put(where, x).transpose(2, 3).contiguous()
 
-    def flags(rows: Tensor) -> Tensor | None:
-        return rows.to(q.device).view(-1, 1, 1, 1) if rows.any() else None
+    def flags(table: Tensor) -> list[Tensor | None]:
+        on_device = table.to(q.device)[..., None, None, None]
+        return [rows if used else None for rows, used in zip(on_device, table.any(1), strict=True)]
 
     q, k = (rotate(spread(x), torch.arange(span, device=q.device)) for x in (q, k))
     columns = (q, k, spread(v) - k, spread(rate[..., None]))
-    mini_batches = list(map(_MiniBatch, *columns, map(flags, is_fresh), map(flags, is_unfinished)))
+    mini_batches = list(map(_MiniBatch, *columns, flags(is_fresh), flags(is_unfinished)))
     learned = _Learned(
         split_layers(initial, size), scales[:, None], norm_weight[:, None], norm_bias[:, None]
     )
@@ -149,7 +150,7 @@ def _lay_out(resets: Tensor, position: Tensor, span: int) -> Results:
     start = torch.where(resets, time, -(position[:, None] % span)).cummax(1).values
     place = (time - start) % span
     index = ((place == 0) & (time > 0)).cumsum(1)
-    steps = torch.arange(int(index.max()) + 1, device="cpu")[:, None]
+    steps = torch.arange(max(index[:, -1].tolist(), default=0) + 1, device="cpu")[:, None]
     is_fresh = resets.new_zeros(len(steps), len(rows))
     is_fresh = is_fresh.index_put((index, rows[:, None]), resets, accumulate=True)
     return index, place, is_fresh, (steps >= index[:, -1]) & (place[:, -1] < span - 1)
