@@ -54,6 +54,7 @@ def list_parts(runs: dict[str, tuple[Path, Path, Path]], out: Path, seeds: int) 
         "long": ("quality.measure_against_attention", train, val, 180, seeds, "--val", val),
         "associative_recall": ("associative_recall.measure", seeds),
         "rule": ("rule.measure",),
+        "ttt_rule": ("ttt_rule.measure",),
         "efficiency": ("throughput.measure_efficiency", code),
         "interleaved": ("interleaved.measure", code),
         "windows": ("throughput.measure_windows", code),

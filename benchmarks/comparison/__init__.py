@@ -1,0 +1,1 @@
+"""The mixers side by side, as docs/comparison.md shows them."""
