@@ -33,9 +33,10 @@ Job = tuple
 
 class Results:
     def __init__(self, path: Path) -> None:
-        self._path = path
-        self._known = json.loads(path.read_text()) if path.exists() else {"hardware": hardware()}
-        self.hardware = self._known["hardware"]
+        self._path, self.hardware = path, hardware()
+        self._known = json.loads(path.read_text()) if path.exists() else {"hardware": self.hardware}
+        if (earlier := self._known["hardware"]) != self.hardware:
+            raise SystemExit(f"{path} was measured on {earlier}. Choose another --out.")
 
     def measure(self, trial: Callable, jobs: list[Job], is_timed: bool = False) -> dict:
         """Timed jobs take turns with all the cores. The others run side by side, with one each."""
