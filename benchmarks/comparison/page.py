@@ -75,8 +75,8 @@ def tables(figures: dict, hardware: dict) -> dict[str, str]:
             ["Best window", "Best rate", "Score", "Score of the first setting"],
             {pattern: tuned(scores) for pattern, scores in figures["tuning"].items()},
         ),
-        "hardware": "The processor is an {processor} with {threads} threads and the {kernels} "
-        "kernels, under {system} and torch {torch}.".format(**hardware),
+        "hardware": "The figures are from {threads} threads of an {processor} with the {kernels} "
+        "kernels, training in {precision}, under {system} and torch {torch}.".format(**hardware),
     }
 
 
