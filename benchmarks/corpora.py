@@ -50,6 +50,11 @@ def sample_texts(folder: Path, total: int, longest: int = 65_000) -> list[str]:
     return [text for text in texts if text in chosen]
 
 
+def require_split(parser: argparse.ArgumentParser, folder: Path) -> None:
+    if not all((folder / name).is_file() for name in ("train.txt", "val.txt")):
+        parser.error(f"{folder} lacks train.txt or val.txt; see docs/performance.md")
+
+
 def print_figures(measure) -> None:
     """Run `measure` on the run that the command line names, which was trained on this split."""
     parser = argparse.ArgumentParser(description=sys.modules[measure.__module__].__doc__)

@@ -15,7 +15,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from benchmarks.commands import fastweight
-from benchmarks.corpora import stdlib_split
+from benchmarks.corpora import require_split, stdlib_split
 from benchmarks.quality import plot
 
 PLAIN_RUN = "stdlib-run-without-recall"
@@ -113,8 +113,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
     options = parser.parse_args()
     for folder in filter(None, (options.shakespeare, options.novel)):
-        if not all((folder / name).is_file() for name in ("train.txt", "val.txt")):
-            parser.error(f"{folder} lacks train.txt or val.txt; see docs/performance.md")
+        require_split(parser, folder)
     runs = list_runs(options.shakespeare, options.novel, options.out)
     parts = list_parts(runs, options.out, options.seeds)
     if unknown := set(options.only or ()) - parts.keys():

@@ -5,10 +5,10 @@ Each result is stored in OUT/results.json at once, so the same command goes on a
 
 import argparse
 import json
-import math
 import multiprocessing
 import os
 import shutil
+import statistics
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -16,9 +16,10 @@ from pathlib import Path
 import torch
 
 from benchmarks.comparison import page, trials
-from benchmarks.comparison.trials import Corpus, Tuning
-from benchmarks.corpora import sample_texts, stdlib_split
+from benchmarks.comparison.trials import Corpus, Tuning, best
+from benchmarks.corpora import require_split, sample_texts, stdlib_split
 from benchmarks.suite import hardware
+from fastweight._files import write_atomic
 
 MIXERS = ("delta", "attention", "ttt-linear", "ttt-mlp")
 HYBRIDS = ("delta,attention", "ttt-linear,attention", "delta,ttt-linear")
@@ -49,9 +50,7 @@ class Results:
             ):
                 print(keys[job], json.dumps(result), flush=True)
                 self._known[keys[job]] = result
-                staged = self._path.with_suffix(".new")
-                staged.write_text(json.dumps(self._known, indent=1))
-                staged.replace(self._path)
+                write_atomic(self._path, json.dumps(self._known, indent=1).encode())
         return {job: self._known[key] for job, key in keys.items()}
 
 
@@ -68,15 +67,11 @@ def tune(results: Results, corpora: dict[str, Corpus]) -> dict[str, dict[Tuning,
         }
         losses = results.measure(trials.validation_loss, [j for own in jobs.values() for j in own])
         for (pattern, tuning), own in jobs.items():
-            scores[pattern][tuning] = math.prod(losses[job] for job in own) ** (1 / len(own))
+            scores[pattern][tuning] = statistics.geometric_mean(losses[job] for job in own)
 
     score([(pattern, Tuning(window, RATES[0])) for pattern in scores for window in WINDOWS])
     score([(p, best(own)._replace(lr=lr)) for p, own in scores.items() for lr in RATES[1:]])
     return scores
-
-
-def best(scores: dict[Tuning, float]) -> Tuning:
-    return min(scores, key=scores.get)
 
 
 def associative_recall(results: Results, patterns: list[str], seeds: range) -> dict:
@@ -125,11 +120,10 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--out", type=Path, default=Path("runs/comparison"))
     options = parser.parse_args()
-    prose = Corpus(options.shakespeare / "train.txt", options.shakespeare / "val.txt")
-    if not all(path.is_file() for path in prose):
-        parser.error(f"{options.shakespeare} lacks train.txt or val.txt; see docs/performance.md")
+    require_split(parser, options.shakespeare)
     if options.seeds < 1:
         parser.error("--seeds must be at least 1")
+    prose = Corpus(options.shakespeare / "train.txt", options.shakespeare / "val.txt")
     corpora = {"prose": prose, "code": code_corpus(options.out / "stdlib")}
     results = Results(options.out / "results.json")
     figures = compare(results, corpora, range(options.seeds))

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from benchmarks.comparison.trials import CONTEXTS
+from benchmarks.comparison.trials import CONTEXTS, best
 
 PAGE = Path(__file__).parents[2] / "docs" / "comparison.md"
 LOSSES = [(length, corpus) for length in ("time", "tokens") for corpus in ("prose", "code")]
@@ -49,8 +49,8 @@ def tables(figures: dict, hardware: dict) -> dict[str, str]:
         ]
 
     def tuned(scores: dict) -> list[str]:
-        best, first = min(scores, key=scores.get), next(iter(scores))
-        return [str(best.window), str(best.lr), f"{scores[best]:.3f}", f"{scores[first]:.3f}"]
+        chosen, first = best(scores), next(iter(scores))
+        return [str(chosen.window), str(chosen.lr), f"{scores[chosen]:.3f}", f"{scores[first]:.3f}"]
 
     positions = [f"{context:,} to {2 * context:,}" for context in CONTEXTS]
     return {

@@ -32,6 +32,10 @@ class Tuning(NamedTuple):
     lr: float
 
 
+def best(scores: dict[Tuning, float]) -> Tuning:
+    return min(scores, key=scores.get)
+
+
 def use_one_thread() -> None:
     torch.set_num_threads(1)
     logging.getLogger("fastweight").setLevel(logging.WARNING)
