@@ -13,7 +13,7 @@ demo: .venv/installed
 	$(BIN)/python examples/read_once.py runs/demo
 
 # Two workers of one thread each: most tests are too small to gain from torch's threads.
-# The tests start hundreds of processes. Where Python may not write bytecode, each would compile anew.
+# The tests start many processes. Where Python may not write bytecode, each would compile anew.
 test: lint
 	$(BIN)/python -m compileall -q src tests/support
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
