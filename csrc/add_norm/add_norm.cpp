@@ -1,29 +1,13 @@
 // The residual add, dropout and the RMS norm in one pass. _ops/add_norm/portable.py defines it.
 #include <cmath>
 
-#include "common/rows.h"
+#include "add_norm/dropout.h"
+#include "common/kernels.h"
 
 namespace fastweight {
 namespace {
 
 constexpr float kNormEpsilon = 1e-5f;
-
-// The mask is a hash of the seed and the position, so the backward pass needs no copy of it.
-struct Dropout {
-  std::uint32_t seed, threshold;
-  float scale;
-
-  Dropout(double probability, Index key)
-      : seed(key), threshold(probability * 4294967296.0), scale(1 / (1 - probability)) {}
-
-  INLINE Vec operator()(Vec x, Index position) const {
-    if (threshold == 0) return x;
-    Bits hash = (lane_numbers() + std::uint32_t(position)) * 0x9e3779b1u + seed;
-    hash = (hash ^ hash >> 16) * 0x85ebca6bu;
-    hash = (hash ^ hash >> 13) * 0xc2b2ae35u;
-    return hash >= threshold ? x * scale : Vec{};
-  }
-};
 
 }  // namespace
 

@@ -1,6 +1,8 @@
 // Loops for the operations that treat each row of a matrix on its own.
 #pragma once
 
+#include <memory>
+
 #include "common/parallel.h"
 
 namespace fastweight {
@@ -30,5 +32,40 @@ INLINE Bits lane_numbers() {
   for (int i = 0; i < kLanes; ++i) numbers[i] = i;
   return numbers;
 }
+
+// The largest of `size` values and of `least`.
+template <class T>
+INLINE float largest(const T* values, Index size, float least) {
+  Vec highest[4] = {splat(least), splat(least), splat(least), splat(least)};
+  Index j = 0;
+  for (; j + 4 * kLanes <= size; j += 4 * kLanes)
+    for (int i = 0; i < 4; ++i) {
+      const Vec x = load(values + j + i * kLanes);
+      highest[i] = x > highest[i] ? x : highest[i];
+    }
+  for (int i = 1; i < 4; ++i) highest[0] = highest[i] > highest[0] ? highest[i] : highest[0];
+  for (int i = 0; i < kLanes; ++i) least = std::max(least, highest[0][i]);
+  for (; j < size; ++j) least = std::max(least, widen(values[j]));
+  return least;
+}
+
+INLINE void add_to(float* total, const float* term, Index size) {
+  for_lanes(size, LANES(j, n) {
+    store_some(total + j, load_some(total + j, n) + load_some(term + j, n), n);
+  });
+}
+
+// Memory that begins a cache line, and is not initialised.
+class Floats {
+ public:
+  explicit Floats(Index size) : lines_(new Line[parts_of(size, 16)]) {}
+  operator float*() const { return reinterpret_cast<float*>(lines_.get()); }
+
+ private:
+  struct alignas(64) Line {
+    float values[16];
+  };
+  std::unique_ptr<Line[]> lines_;
+};
 
 }  // namespace fastweight

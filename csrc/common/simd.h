@@ -4,12 +4,18 @@
 #include <cstdint>
 #include <cstring>
 
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
 #define EXPORT extern "C" __attribute__((visibility("default")))
 #define INLINE inline __attribute__((always_inline))
 
 namespace fastweight {
 
 using Index = std::int64_t;
+
+constexpr Index parts_of(Index size, Index most) { return (size + most - 1) / most; }
 
 #if defined(__AVX512F__)
 constexpr int kLanes = 16;
@@ -36,6 +42,13 @@ void with_storage(bool is_bfloat16, const Body& body) {
 
 INLINE Vec splat(float x) { return x - Vec{}; }
 
+// No arithmetic touches the value, whose bits need not be those of a float.
+INLINE Vec broadcast_bits(const float* from) {
+  std::uint32_t bits;
+  std::memcpy(&bits, from, sizeof bits);
+  return (Vec)(Bits{} + bits);
+}
+
 INLINE Vec load(const float* from) {
   Vec x;
   std::memcpy(&x, from, sizeof x);
@@ -50,11 +63,14 @@ INLINE Vec load(const BFloat16* from) {
   return (Vec)(__builtin_convertvector(half, Bits) << 16);
 }
 
-// Rounds to nearest, ties to even, as torch does.
-INLINE void store(BFloat16* to, Vec x) {
+// In the upper half of each lane. Rounds to nearest, ties to even, as torch does.
+INLINE Bits to_bfloat16(Vec x) {
   const Bits bits = (Bits)x;
-  const Bits rounded = x == x ? bits + 0x7fff + ((bits >> 16) & 1) : bits | 0x400000;
-  const HalfBits half = __builtin_convertvector(rounded >> 16, HalfBits);
+  return x == x ? bits + 0x7fff + ((bits >> 16) & 1) : bits | 0x400000;
+}
+
+INLINE void store(BFloat16* to, Vec x) {
+  const HalfBits half = __builtin_convertvector(to_bfloat16(x) >> 16, HalfBits);
   std::memcpy(to, &half, sizeof half);
 }
 
@@ -177,5 +193,19 @@ INLINE Vec exp(Vec x) {
 }
 
 INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp(-x)); }
+
+INLINE Vec squared_relu(Vec x) { return x <= 0.0f ? Vec{} : x * x; }
+
+// The slope comes from the output, so the input need not be kept.
+INLINE Vec squared_relu_slope(Vec output) {
+#if defined(__AVX512F__)
+  return 2.0f * _mm512_sqrt_ps(output);
+#elif defined(__AVX2__)
+  return 2.0f * _mm256_sqrt_ps(output);
+#else
+  for (int i = 0; i < kLanes; ++i) output[i] = __builtin_sqrtf(output[i]);
+  return 2.0f * output;
+#endif
+}
 
 }  // namespace fastweight

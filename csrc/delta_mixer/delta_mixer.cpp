@@ -7,6 +7,7 @@
 //   gate_bias [2, H]    resets [B, T]    history [B, kTaps - 1, 3W]    state [B, H, D, D]
 #include <cmath>
 
+#include "common/kernels.h"
 #include "common/parallel.h"
 #include "common/recurrence.h"
 

@@ -12,8 +12,6 @@ struct Sizes {
   Index rows, inner, columns;
 };
 
-Index parts_of(Index size, Index most) { return (size + most - 1) / most; }
-
 // Some rows and columns of the right factor, as panels of kTileColumns, each row after row.
 struct alignas(64) Block {
   float values[kMostDepth * kMostColumns];

@@ -10,14 +10,13 @@ EXPORT void squared_relu_forward(Index threads, Index is_bfloat16, Index rows, I
     for_blocks(rows, threads, [&](Index, Index first, Index last) {
       auto* block = (decltype(zero)*)values + first * size;
       for_lanes((last - first) * size, LANES(j, n) {
-        const Vec x = load_some(block + j, n);
-        store_some(block + j, x <= 0.0f ? Vec{} : x * x, n);
+        store_some(block + j, squared_relu(load_some(block + j, n)), n);
       });
     });
   });
 }
 
-// In place on `gradient`. The slope comes from the output, so the input need not be kept.
+// In place on `gradient`.
 EXPORT void squared_relu_backward(Index threads, Index is_bfloat16, Index rows, Index size,
                                   const void* outputs, void* gradient) {
   with_storage(is_bfloat16, [&](auto zero) {
@@ -25,9 +24,8 @@ EXPORT void squared_relu_backward(Index threads, Index is_bfloat16, Index rows, 
     for_blocks(rows, threads, [&](Index, Index first, Index last) {
       T* block = (T*)gradient + first * size;
       for_lanes((last - first) * size, LANES(j, n) {
-        Vec root = load_some((const T*)outputs + first * size + j, n);
-        for (int i = 0; i < kLanes; ++i) root[i] = __builtin_sqrtf(root[i]);
-        store_some(block + j, 2.0f * root * load_some(block + j, n), n);
+        const Vec slope = squared_relu_slope(load_some((const T*)outputs + first * size + j, n));
+        store_some(block + j, slope * load_some(block + j, n), n);
       });
     });
   });

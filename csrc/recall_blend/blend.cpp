@@ -1,5 +1,5 @@
 // What recall feeds into the network. _ops/recall_blend/portable.py defines it.
-#include "common/recall.h"
+#include "common/kernels.h"
 #include "common/rows.h"
 
 namespace fastweight {

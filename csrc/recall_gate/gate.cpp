@@ -2,7 +2,7 @@
 #include <memory>
 #include <utility>
 
-#include "common/recall.h"
+#include "common/kernels.h"
 #include "common/rows.h"
 
 namespace fastweight {

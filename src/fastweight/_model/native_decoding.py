@@ -1,4 +1,4 @@
-"""Hands a network's blocks to the kernel that decodes a token in one call."""
+"""Hands a network's blocks to the kernels that run all of them in one call."""
 
 from collections.abc import Iterable
 from typing import Any

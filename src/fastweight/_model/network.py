@@ -122,6 +122,10 @@ class Network(nn.Module, abc.ABC):
             features, targets = features[rows, last], targets[rows, last]
         return self.summed_loss(features, targets), state
 
+    def training_loss(self, tokens: Tensor, targets: Tensor, evidence: Evidence | None) -> Tensor:
+        """What `forward` gives for windows that start from no state, by the fastest way."""
+        return self(tokens, targets=targets, evidence=evidence)[0]
+
     def features_given(
         self, evidence: Evidence | None, tokens: Tensor, state: State, resets: Tensor
     ) -> tuple[Features, State]:

@@ -23,6 +23,8 @@ _RECALL_FLOPS, _EVIDENCE_BYTES = 4e5, 2100
 # Training teaches the gate nothing about tokens that the corpus lacks, whose log-probabilities sink
 # far below all others. With a floor they look like rare ones, and are copied as those are.
 _RECALL_FLOOR = -8.0
+# Of the window and the weights. Each thread reads all weights for every window or two.
+_LONGEST_IN_ONE_CALL, _MOST_IN_ONE_CALL = 256, 6e6
 
 
 class TTTArchitecture(Architecture[TTTShape]):
@@ -134,6 +136,15 @@ class TTTArchitecture(Architecture[TTTShape]):
                     "with the package that provides the mixer."
                 )
         return "fastweight._model.modeling_fastweight"
+
+
+def fits_one_call(shape: TTTShape, window: int) -> bool:
+    """Whether a CPU's kernel for whole passes knows this network, and is the faster way."""
+    return (
+        set(shape.pattern) == {"delta"}
+        and window <= _LONGEST_IN_ONE_CALL
+        and (13 * shape.layers * shape.d_model + shape.vocab_size) * shape.d_model <= _MOST_IN_ONE_CALL
+    )
 
 
 def _pattern(options: Options) -> list[str]:

@@ -184,13 +184,11 @@ class TrainStep:
             torch.get_device_module(self.device).manual_seed(seed)
 
     def _summed_loss(self, batch: MicroBatch) -> Tensor:
+        network, (tokens, targets, evidence) = self.state.network, batch
         with self.precision.autocast(self.device), self.exchange.calling():
-            return self.state.network(
-                batch.inputs,
-                targets=batch.targets,
-                last_target_only=self.plan.last_token_only,
-                evidence=batch.evidence,
-            )[0]
+            if self.plan.last_token_only:
+                return network(tokens, targets=targets, last_target_only=True, evidence=evidence)[0]
+            return network.training_loss(tokens, targets, evidence)
 
 
 def update_counts(successful: int, overflowed: int) -> dict[str, float]:
