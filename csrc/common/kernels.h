@@ -25,6 +25,8 @@ EXPORT void mixer_backward(Index threads, Index is_bfloat16, Index batch, Index 
                            const void* grad_out, float* grad_history, float* grad_state,
                            void* grad_projected, float* grad_taps, float* grad_gate_bias);
 
+EXPORT void orthogonalise_all(Index threads, Index count, const Index* table);
+
 EXPORT void recall_blend_forward(Index threads, Index is_bfloat16, Index rows, Index vocab,
                                  Index size, const float* embedding, const float* trust,
                                  const Token (*candidates)[kCandidates],

@@ -85,4 +85,13 @@ void parallel_for(Index count, Index threads, const Task& task) {
 #endif
 }
 
+// For a few long tasks: each thread takes the next one when it is free.
+template <class Task>
+void parallel_queue(Index count, Index threads, const Task& task) {
+  std::atomic<Index> taken{0};
+  parallel_for(std::min(count, threads), threads, [&](Index) {
+    for (Index i; (i = taken++) < count;) task(i);
+  });
+}
+
 }  // namespace fastweight

@@ -33,6 +33,19 @@ INLINE Bits lane_numbers() {
   return numbers;
 }
 
+// Calls write(offset, lanes, exp(read(offset, lanes))) along a row.
+template <class Read, class Write>
+INLINE void for_exponentials(Index size, const Read& read, const Write& write) {
+  Index j = 0;
+  for (; j + 4 * kLanes <= size; j += 4 * kLanes) {
+    Vec x[4];
+    for (int i = 0; i < 4; ++i) x[i] = read(j + i * kLanes, kLanes);
+    exponentiate(x);
+    for (int i = 0; i < 4; ++i) write(j + i * kLanes, kLanes, x[i]);
+  }
+  for_lanes(size - j, LANES(i, n) { write(j + i, n, exp(read(j + i, n))); });
+}
+
 // The largest of `size` values and of `least`.
 template <class T>
 INLINE float largest(const T* values, Index size, float least) {

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <initializer_list>
 
 #if defined(__AVX2__)
 #include <immintrin.h>
@@ -55,7 +56,9 @@ INLINE Vec load(const float* from) {
   return x;
 }
 
-INLINE void store(float* to, Vec x) { std::memcpy(to, &x, sizeof x); }
+// A memcpy could change anything, and every pointer and size would be read again after it.
+typedef float UnalignedVec __attribute__((vector_size(4 * kLanes), aligned(4)));
+INLINE void store(float* to, Vec x) { *reinterpret_cast<UnalignedVec*>(to) = x; }
 
 INLINE Vec load(const BFloat16* from) {
   HalfBits half;
@@ -174,38 +177,57 @@ INLINE void transpose_block(Vec (&rows)[kLanes]) {
   }
 }
 
+// A NaN stays one.
+INLINE Vec clamped(Vec x, float low, float high) {
+#if defined(__AVX2__) && !defined(__AVX512F__)  // Given constants, GCC would compare and blend.
+  return _mm256_min_ps(splat(high), _mm256_max_ps(splat(low), x));
+#else
+  x = x < low ? splat(low) : x;
+  return x > high ? splat(high) : x;
+#endif
+}
+
 // Good to about one part in 1e7. Arguments are clamped so that the result is a normal number.
-INLINE Vec exp(Vec x) {
-  x = x < -87.0f ? splat(-87.0f) : x;
-  x = x > 88.0f ? splat(88.0f) : x;
+// Each step waits for the last, so several vectors side by side take little longer than one.
+template <int N>
+INLINE void exponentiate(Vec (&x)[N]) {
+  Vec shifted[N], series[N];
+  for (int i = 0; i < N; ++i) x[i] = clamped(x[i], -87, 88);
   // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
-  const Vec shifted = x * 1.44269504f + 12582912.0f;
-  const Vec power = shifted - 12582912.0f;
-  const Vec r = (x - power * 0.693359375f) + power * 2.12194440e-4f;
-  Vec series = splat(1.0f / 720);
-  series = series * r + 1.0f / 120;
-  series = series * r + 1.0f / 24;
-  series = series * r + 1.0f / 6;
-  series = series * r + 0.5f;
-  series = series * r + 1.0f;
-  series = series * r + 1.0f;
-  return series * (Vec)(((Bits)shifted + 127) << 23);
+  for (int i = 0; i < N; ++i) shifted[i] = x[i] * 1.44269504f + 12582912.0f;
+  for (int i = 0; i < N; ++i) {
+    const Vec power = shifted[i] - 12582912.0f;
+    x[i] = (x[i] - power * 0.693359375f) + power * 2.12194440e-4f;
+    series[i] = splat(1.0f / 720);
+  }
+#pragma GCC unroll 6
+  for (const float coefficient : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
+    for (int i = 0; i < N; ++i) series[i] = series[i] * x[i] + coefficient;
+  for (int i = 0; i < N; ++i) x[i] = series[i] * (Vec)(((Bits)shifted[i] + 127) << 23);
+}
+
+INLINE Vec exp(Vec x) {
+  Vec one[1] = {x};
+  exponentiate(one);
+  return one[0];
 }
 
 INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp(-x)); }
 
+INLINE Vec root(Vec x) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_sqrt_ps(0xffff, x);
+#elif defined(__AVX2__)
+  return _mm256_sqrt_ps(x);
+#else
+  for (int i = 0; i < kLanes; ++i) x[i] = __builtin_sqrtf(x[i]);
+  return x;
+#endif
+}
+
 INLINE Vec squared_relu(Vec x) { return x <= 0.0f ? Vec{} : x * x; }
 
 // The slope comes from the output, so the input need not be kept.
-INLINE Vec squared_relu_slope(Vec output) {
-#if defined(__AVX512F__)
-  return 2.0f * _mm512_sqrt_ps(output);
-#elif defined(__AVX2__)
-  return 2.0f * _mm256_sqrt_ps(output);
-#else
-  for (int i = 0; i < kLanes; ++i) output[i] = __builtin_sqrtf(output[i]);
-  return 2.0f * output;
-#endif
-}
+INLINE Vec squared_relu_slope(Vec output) { return 2.0f * root(output); }
 
 }  // namespace fastweight

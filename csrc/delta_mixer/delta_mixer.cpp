@@ -8,8 +8,8 @@
 #include <cmath>
 
 #include "common/kernels.h"
-#include "common/parallel.h"
 #include "common/recurrence.h"
+#include "common/rows.h"
 
 namespace fastweight {
 namespace {
@@ -22,10 +22,14 @@ constexpr int kPrefetched = D * D / kChunk;  // Of a checkpoint, to prefetch wit
 constexpr float kUnitEpsilon = 1e-6f;
 constexpr float kNormEpsilon = 1e-5f;
 
-INLINE float dot(const float* a, const float* b) {
-  Vec terms = {};
-  for (int j = 0; j < D; j += kLanes) terms += load(a + j) * load(b + j);
-  return sum(terms);
+// out[t] is the dot product of a chunk's rows t.
+INLINE void dot_rows(const float (*a)[D], const float (*b)[D], float* out) {
+  const auto terms = [&](int t) __attribute__((always_inline)) {
+    Vec some = {};
+    for (int j = 0; j < D; j += kLanes) some += load(&a[t][j]) * load(&b[t][j]);
+    return some;
+  };
+  for (int t = 0; t < kChunk; t += kLanes) store(out + t, sum_each(terms, t));
 }
 
 // The derivative of x * sigmoid(x).
@@ -46,8 +50,9 @@ struct Head {
   const Inputs<T>& in;
   const Index sequence, head, width, stride;
   Chunk<D> chunk = {};
-  // For each of q, k and v. Row kPast + t of `raw` is token t, after the tokens before the chunk.
-  alignas(64) float raw[3][kPast + kChunk][D], convolved[3][kChunk][D], activation[3][kChunk][D];
+  // For q, k, v and the output gate, which has no convolution.
+  // Row kPast + t of `raw` is token t, after the tokens before the chunk.
+  alignas(64) float raw[3][kPast + kChunk][D], convolved[4][kChunk][D], activation[4][kChunk][D];
   float inverse_norm[2][kChunk];
   int visible[kChunk];
 
@@ -89,12 +94,20 @@ struct Head {
     prefetch(projected + logit(t, 0), 1);
   }
 
+  void copy_rows(Index first, int count, int part, float (*to)[D]) const {
+    const T* from = in.projected + token(first) * stride + channel(part);
+    for (Index t = 0, step = stride; t < count; ++t, from += step)
+      for (int j = 0; j < D; j += kLanes) store(&to[t][j], load(from + j));
+  }
+
   int read(Index first) {
     const int count = std::min<Index>(kChunk, in.length - first);
-    for (int t = -kPast; t < count; ++t)
-      for (int part = 0; part < 3; ++part)
+    for (int part = 0; part < 3; ++part) {
+      for (int t = -kPast; t < 0; ++t)
         for (int j = 0; j < D; j += kLanes)
           store(&raw[part][kPast + t][j], load_raw(first + t, part, j));
+      copy_rows(first, count, part, raw[part] + kPast);
+    }
 
     for (int t = 0; t < count; ++t) {
       visible[t] = count_visible(first + t);
@@ -116,32 +129,50 @@ struct Head {
     return count;
   }
 
+  // Calls body(visible[t]), which is compiled apart for a token that sees all before it.
+  template <class Body>
+  INLINE void with_visible(int t, const Body& body) const {
+    __builtin_expect(visible[t] == kPast, 1) ? body(kPast) : body(visible[t]);
+  }
+
   void activate(int part, int count, float (*features)[D]) {
     for (int j = 0; j < D; j += kLanes) {
       Vec tap[kTaps];
       for (int i = 0; i < kTaps; ++i) tap[i] = load(in.taps + i * 3 * width + channel(part) + j);
       for (int t = 0; t < count; ++t) {
         Vec x = {};
-        for (int back = 0; back < kTaps; ++back)
-          if (back <= visible[t]) x += tap[kPast - back] * load(&raw[part][kPast + t - back][j]);
-        const Vec gate = sigmoid(x);
+        with_visible(t, [&](int reach) __attribute__((always_inline)) {
+          for (int back = 0; back < kTaps; ++back)
+            if (back <= reach) x += tap[kPast - back] * load(&raw[part][kPast + t - back][j]);
+        });
         store(&convolved[part][t][j], x);
-        store(&activation[part][t][j], gate);
-        store(&features[t][j], x * gate);
       }
     }
+    sigmoids(count, convolved[part], activation[part]);
+    for (int t = 0; t < count; ++t)
+      for (int j = 0; j < D; j += kLanes)
+        store(&features[t][j], load(&convolved[part][t][j]) * load(&activation[part][t][j]));
+  }
+
+  static void sigmoids(int count, const float (*from)[D], float (*to)[D]) {
+    for_exponentials(
+        count * D, LANES(j, n) { return -load_some(&from[0][0] + j, n); },
+        [&](Index j, Index, Vec x) { store(&to[0][0] + j, 1.0f / (1.0f + x)); });
   }
 
   static void normalise(int count, float (*features)[D], float* inverse) {
-    for (int t = 0; t < count; ++t) inverse[t] = dot(features[t], features[t]);
-    for (int t = 0; t < count; ++t) inverse[t] = 1 / std::sqrt(inverse[t] + kUnitEpsilon);
+    dot_rows(features, features, inverse);
+    for (int t = 0; t < kChunk; ++t) inverse[t] = 1 / std::sqrt(inverse[t] + kUnitEpsilon);
     for (int t = 0; t < count; ++t)
       for (int j = 0; j < D; j += kLanes) store(&features[t][j], inverse[t] * load(&features[t][j]));
   }
 
-  void output_norms(int count, float* inverse_rms) const {
-    for (int t = 0; t < count; ++t) inverse_rms[t] = dot(chunk.out[t], chunk.out[t]);
-    for (int t = 0; t < count; ++t) inverse_rms[t] = 1 / std::sqrt(inverse_rms[t] / D + kNormEpsilon);
+  // Also finds the output gate's values, and their sigmoids.
+  void read_output_gate(Index first, int count, float* inverse_rms) {
+    copy_rows(first, count, 3, convolved[3]);
+    sigmoids(count, convolved[3], activation[3]);
+    dot_rows(chunk.out, chunk.out, inverse_rms);
+    for (int t = 0; t < kChunk; ++t) inverse_rms[t] = 1 / std::sqrt(inverse_rms[t] / D + kNormEpsilon);
   }
 };
 
@@ -163,12 +194,12 @@ void forward(const Inputs<T>& in, Index task, const float* state, T* out, float*
         prefetch(checkpoints + (task * chunks + c + 1) * D * D + t * kPrefetched, kPrefetched);
     });
     float inverse_rms[kChunk];
-    h.output_norms(count, inverse_rms);
+    h.read_output_gate(c * kChunk, count, inverse_rms);
     for (int t = 0; t < count; ++t)
       for (int j = 0; j < D; j += kLanes) {
-        const Vec x = h.load_raw(c * kChunk + t, 3, j);
+        const Vec x = load(&h.convolved[3][t][j]), gate = load(&h.activation[3][t][j]);
         store(out + h.token(c * kChunk + t) * h.width + h.channel(0) + j,
-              inverse_rms[t] * load(&h.chunk.out[t][j]) * x * sigmoid(x));
+              inverse_rms[t] * load(&h.chunk.out[t][j]) * x * gate);
       }
   }
   std::memcpy(new_state + task * D * D, &current, sizeof current);
@@ -193,7 +224,7 @@ template <class T>
 struct HeadGradient {
   Head<T> h;
   const Gradients<T>& grads;
-  Chunk<D> grad;
+  Chunk<D> grad = {};
   // What later tokens have passed back to the kPast tokens before the chunk that was done last.
   Vec pending[3][kVectors][kPast];
   Vec taps[3][kVectors][kTaps] = {};
@@ -214,10 +245,10 @@ struct HeadGradient {
 
   void output_backward(Index first, int count) {
     float inverse_rms[kChunk];
-    h.output_norms(count, inverse_rms);
+    h.read_output_gate(first, count, inverse_rms);
     for (int t = 0; t < count; ++t)
       for (int j = 0; j < D; j += kLanes) {
-        const Vec x = h.load_raw(first + t, 3, j), gate = sigmoid(x);
+        const Vec x = load(&h.convolved[3][t][j]), gate = load(&h.activation[3][t][j]);
         const Vec upstream = load(grads.out + h.token(first + t) * h.width + h.channel(0) + j);
         const Vec normed = inverse_rms[t] * load(&h.chunk.out[t][j]);
         store(projected(first + t, 3) + j, upstream * normed * silu_slope(x, gate));
@@ -230,11 +261,11 @@ struct HeadGradient {
   static void norm_backward(int count, const float (*normed)[D], const float* inverse, float weight,
                             float (*gradient)[D]) {
     float projection[kChunk];
-    for (int t = 0; t < count; ++t) projection[t] = weight * dot(normed[t], gradient[t]);
+    dot_rows(normed, gradient, projection);
     for (int t = 0; t < count; ++t)
       for (int j = 0; j < D; j += kLanes)
         store(&gradient[t][j],
-              inverse[t] * (load(&gradient[t][j]) - projection[t] * load(&normed[t][j])));
+              inverse[t] * (load(&gradient[t][j]) - weight * projection[t] * load(&normed[t][j])));
   }
 
   void gates_backward(Index first, int count) {
@@ -249,6 +280,8 @@ struct HeadGradient {
   }
 
   void convolution_backward(int part, Index first, int count, const float (*gradient)[D]) {
+    T* const out = projected(first, part);
+    const Index stride = h.stride;
     for (int j = 0; j < kVectors; ++j) {
       const int lane = j * kLanes;
       // window[i] is the gradient of token t - kPast + i, which is complete once t is done.
@@ -262,12 +295,14 @@ struct HeadGradient {
         const Vec upstream =
             load(&gradient[t][lane]) *
             silu_slope(load(&h.convolved[part][t][lane]), load(&h.activation[part][t][lane]));
-        for (int i = 0; i < kTaps; ++i)
-          if (kPast - i <= h.visible[t]) {
-            window[i] += upstream * tap[i];
-            tap_grad[i] += upstream * load(&h.raw[part][t + i][lane]);
-          }
-        store(projected(first + t, part) + lane, window[kPast]);
+        h.with_visible(t, [&](int reach) __attribute__((always_inline)) {
+          for (int i = 0; i < kTaps; ++i)
+            if (kPast - i <= reach) {
+              window[i] += upstream * tap[i];
+              tap_grad[i] += upstream * load(&h.raw[part][t + i][lane]);
+            }
+        });
+        store(out + t * stride + lane, window[kPast]);
       }
       for (int i = 0; i < kPast; ++i) pending[part][j][i] = window[i];
       for (int i = 0; i < kTaps; ++i) taps[part][j][i] += tap_grad[i];

@@ -17,11 +17,12 @@ float row_cross_entropy(T* values, Index size, Index target, bool with_gradient,
   }
   const float chosen = widen(values[target]), top = largest(values, size, chosen);
   Vec total = {};
-  for_lanes(size, LANES(j, n) {
-    const Vec weight = exp(load_some(values + j, n) - top);
-    store(weights + j, weight);
-    total += lane_numbers() < std::uint32_t(n) ? weight : Vec{};
-  });
+  for_exponentials(
+      size, LANES(j, n) { return load_some(values + j, n) - top; },
+      [&](Index j, Index n, Vec weight) __attribute__((always_inline)) {
+        store(weights + j, weight);
+        total += lane_numbers() < std::uint32_t(n) ? weight : Vec{};
+      });
   const float normaliser = sum(total), inverse = 1 / normaliser;
   if (with_gradient) {
     for_lanes(size, LANES(j, n) { store_some(values + j, load(weights + j) * inverse, n); });

@@ -1,10 +1,11 @@
 // Muon's orthogonalisation of small matrices, one matrix to a thread. It computes what
 // _ops/newton_schulz/portable.py does, but forms only half of each symmetric product and stays in
 // the cache.
-#include <atomic>
 #include <cmath>
 
+#include "common/kernels.h"
 #include "common/parallel.h"
+#include "common/transpose.h"
 
 namespace fastweight {
 namespace {
@@ -25,6 +26,15 @@ struct Padded {
   static Index round_up(Index size) { return (size + 31) / 32 * 32; }
   float& operator()(Index row, Index column) const { return data[row * stride + column]; }
 };
+
+// Copies the upper triangle onto the lower one.
+void mirror(Padded& x) {
+  for (Index first = 0; first < x.rows; first += kLanes) {
+    if (first) transpose(&x(0, first), x.stride, first, kLanes, &x(first, 0), x.stride, first);
+    for (Index row = first + 1; row < first + kLanes; ++row)
+      for (Index column = first; column < row; ++column) x(row, column) = x(column, row);
+  }
+}
 
 enum Form { kGeneral, kSymmetric, kGram };
 
@@ -47,9 +57,7 @@ void multiply(const Padded& a, const Padded& b, Padded& out) {
         for (int half = 0; half < 2; ++half)
           store(&out(row + i, column + half * kLanes), tile[i][half]);
     }
-  if (form != kGeneral)
-    for (Index row = 1; row < out.rows; ++row)
-      for (Index column = 0; column < row; ++column) out(row, column) = out(column, row);
+  if (form != kGeneral) mirror(out);
 }
 
 void orthogonalise(float* matrix, Index rows, Index columns) {
@@ -58,12 +66,11 @@ void orthogonalise(float* matrix, Index rows, Index columns) {
   Padded first(length, size), second(length, size);
   Padded gram(size, size), factor(size, size), scratch(size, size), product(size, size);
   Padded *x = &first, *next = &second;
-  const auto for_entries = [&](const auto& body) {
-    for (Index r = 0; r < rows; ++r)
-      for (Index c = 0; c < columns; ++c) body(matrix[r * columns + c], tall ? (*x)(r, c) : (*x)(c, r));
-  };
+  if (tall)
+    for (Index r = 0; r < rows; ++r) std::copy_n(matrix + r * columns, columns, &first(r, 0));
+  else
+    transpose(matrix, columns, rows, columns, first.data, first.stride, rows);
 
-  for_entries([](float given, float& entry) { entry = given; });
   Vec squares = {};
   for (Index i = 0; i < x->rows * x->stride; i += kLanes) squares += load(x->data + i) * load(x->data + i);
   const float scale = 1 / std::max(std::sqrt(sum(squares)), 1e-12f);
@@ -86,17 +93,18 @@ void orthogonalise(float* matrix, Index rows, Index columns) {
     multiply<kGeneral>(*x, product, *next);
     std::swap(x, next);
   }
-  for_entries([](float& result, float entry) { result = entry; });
+  if (tall)
+    for (Index r = 0; r < rows; ++r) std::copy_n(&(*x)(r, 0), columns, matrix + r * columns);
+  else
+    transpose(x->data, x->stride, columns, rows, matrix, columns, columns);
 }
 
 }  // namespace
 
 // In place. Each row of `table` is a matrix's address, rows and columns.
 EXPORT void orthogonalise_all(Index threads, Index count, const Index* table) {
-  std::atomic<Index> taken{0};
-  parallel_for(threads, threads, [&](Index) {
-    for (Index i; (i = taken++) < count;)
-      orthogonalise(reinterpret_cast<float*>(table[3 * i]), table[3 * i + 1], table[3 * i + 2]);
+  parallel_queue(count, threads, [&](Index i) {
+    orthogonalise(reinterpret_cast<float*>(table[3 * i]), table[3 * i + 1], table[3 * i + 2]);
   });
 }
 

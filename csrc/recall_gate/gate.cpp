@@ -138,18 +138,17 @@ class Row {
   void softmax() {
     float *const z = z_, *const p = p_;
     const Index size = vectors_ * kLanes;
-    Vec highest = splat(z[0]), rest = {};
+    Vec rest = {};
     float top = z[0], logits[kCandidates] = {};
     for (int k = 0; k < count_; ++k)
       top = std::max(top, logits[k] = std::exchange(z[candidates_[k]], -INFINITY));
-    for (Index j = 0; j < size; j += kLanes)
-      highest = load(z + j) > highest ? load(z + j) : highest;
-    for (int i = 0; i < kLanes; ++i) top = std::max(top, highest[i]);
-    for (Index j = 0; j < size; j += kLanes) {
-      const Vec some = exp(load(z + j) - top);
-      store(p + j, some), rest += some;
-      __builtin_prefetch(next_ + j, 0, 2);  // This loop leaves the memory idle.
-    }
+    top = largest(z, size, top);
+    for_exponentials(
+        size, [&](Index j, Index) { return load(z + j) - top; },
+        [&, next = next_](Index j, Index, Vec some) {
+          store(p + j, some), rest += some;
+          __builtin_prefetch(next + j, 0, 2);  // This loop leaves the memory idle.
+        });
     for (int k = 0; k < kCandidates; k += kLanes) store(exps_ + k, exp(load(logits + k) - top));
     total_ = sum(rest);
     for (int k = 0; k < count_; ++k) total_ += exps_[k];

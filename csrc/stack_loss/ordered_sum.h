@@ -11,7 +11,8 @@ namespace fastweight {
 
 class OrderedSum {
  public:
-  OrderedSum(float* total, Index size) : total_(total), size_(size) {}
+  // Unless it `adds`, what `total` holds now is lost.
+  OrderedSum(float* total, Index size, bool adds) : total_(total), size_(size), adds_(adds) {}
 
   // Calls write(to, adds), which must store the term at `to`, or add it to what is there.
   template <class Write>
@@ -20,7 +21,7 @@ class OrderedSum {
     const bool is_due = turn == next_;
     lock.unlock();
     if (is_due) {
-      write(total_, turn > 0);
+      write(total_, adds_ || turn > 0);
       lock.lock(), ++next_;
     } else {
       Floats term(size_);
@@ -45,6 +46,7 @@ class OrderedSum {
  private:
   float* const total_;
   const Index size_;
+  const bool adds_;
   std::mutex mutex_;
   Index next_ = 0;
   std::map<Index, Floats> early_;

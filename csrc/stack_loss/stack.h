@@ -17,26 +17,42 @@ struct Parameter {
   Index rows, columns;
 };
 
+struct Options {
+  packed::Arithmetic arithmetic;
+  bool adds;  // To the gradients that the parameters have.
+};
+
 struct Vector {
   const float* const value;
   const Index size;
   OrderedSum gradient;
 
-  explicit Vector(const Parameter& from)
-      : value(from.value), size(from.rows * from.columns), gradient(from.gradient, size) {}
+  Vector(const Parameter& from, Options options)
+      : value(from.value), size(from.rows * from.columns), gradient(from.gradient, size, options.adds) {}
 };
 
 // y = x W', for W [outputs, inputs].
-struct Linear : Vector {
+class Linear : public Vector {
+ public:
   const Index outputs, inputs;
-  packed::Right forward, backward;
 
-  Linear(const Parameter& from, packed::Arithmetic arithmetic)
-      : Vector(from), outputs(from.rows), inputs(from.columns),
-        forward(arithmetic, inputs, outputs), backward(arithmetic, outputs, inputs) {}
+  Linear(const Parameter& from, Options options)
+      : Vector(from, options), outputs(from.rows), inputs(from.columns),
+        factors_{{options.arithmetic, inputs, outputs}, {options.arithmetic, outputs, inputs}} {}
 
-  void pack_forward() { forward.pack({value, inputs, true}, inputs, outputs); }
-  void pack_backward() { backward.pack({value, inputs}, outputs, inputs); }
+  // W' for the forward pass, or W for the backward one. The first thread to ask packs it.
+  const packed::Right& factor(bool is_backward) {
+    const std::lock_guard lock(packing_[is_backward]);
+    packed::Right& right = factors_[is_backward];
+    if (right.depth() == 0)
+      is_backward ? right.pack({value, inputs}, outputs, inputs)
+                  : right.pack({value, inputs, true}, inputs, outputs);
+    return right;
+  }
+
+ private:
+  packed::Right factors_[2];
+  std::mutex packing_[2];
 };
 
 struct Block {
@@ -46,9 +62,9 @@ struct Block {
   Vector taps, gate_bias;
   Linear out;
 
-  Block(const Parameter* from, packed::Arithmetic arithmetic)
-      : mixer_norm(from[0]), mlp_norm(from[1]), up(from[2], arithmetic), down(from[3], arithmetic),
-        project(from[4], arithmetic), taps(from[5]), gate_bias(from[6]), out(from[7], arithmetic) {}
+  Block(const Parameter* from, Options options)
+      : mixer_norm(from[0], options), mlp_norm(from[1], options), up(from[2], options), down(from[3], options),
+        project(from[4], options), taps(from[5], options), gate_bias(from[6], options), out(from[7], options) {}
 };
 
 struct Recall {
@@ -56,22 +72,22 @@ struct Recall {
   Linear into;
   Vector gate;
 
-  Recall(const Parameter* from, packed::Arithmetic arithmetic)
-      : trust(from[0]), into(from[1], arithmetic), gate(from[2]) {}
+  Recall(const Parameter* from, Options options)
+      : trust(from[0]), into(from[1], options), gate(from[2], options) {}
 };
 
 struct Stack {
-  const packed::Arithmetic arithmetic;
+  const Options options;
   Linear head;  // Its first rows are the embedding.
   Vector norm;
   std::deque<Block> blocks;
   std::optional<Recall> recall;
 
-  Stack(const Parameter* table, Index layers, bool has_recall, packed::Arithmetic products)
-      : arithmetic(products), head(table[0], products), norm(table[1]) {
+  Stack(const Parameter* table, Index layers, bool has_recall, Options chosen)
+      : options(chosen), head(table[0], options), norm(table[1], options) {
     table += 2;
-    for (; layers > 0; --layers, table += Block::kParameters) blocks.emplace_back(table, products);
-    if (has_recall) recall.emplace(table, products);
+    for (; layers > 0; --layers, table += Block::kParameters) blocks.emplace_back(table, options);
+    if (has_recall) recall.emplace(table, options);
   }
 
   std::vector<Linear*> matrices() {
@@ -82,10 +98,11 @@ struct Stack {
   }
 };
 
-// Its arrays have a row for each token, except for the seeds, of which each norm has one.
+// Its arrays have a row for each token, except for the seeds, of which each norm has one
+// under dropout. The gradients are those of `scale` times the loss.
 struct Batch {
   Index sequences, length, vocab, start_token;
-  double dropout, gate_floor;
+  double dropout, gate_floor, scale;
   const Index *seeds, *tokens, *targets;
   const Token (*candidates)[kCandidates];
   const Hit (*hits)[kCandidates][kSlots];

@@ -49,7 +49,7 @@ class Worker {
         grad_normed_(most_rows_ * d_), blended_(stack.recall ? most_rows_ * (d_ + kSummary) : 0),
         wide_(most_rows_ * std::max(spaced(stack.head.outputs), first_block_.project.outputs)),
         zeros_(state_size_ + history_size_), carried_(state_size_ + history_size_),
-        inputs_(stack.arithmetic, most_rows_,
+        inputs_(stack.options.arithmetic, most_rows_,
                 std::max({first_block_.down.inputs, width_, d_ + kSummary})) {
     std::fill_n(+zeros_, state_size_ + history_size_, 0.0f);
     for (const Block& block : stack.blocks) kept_.emplace_back(block, group_size, batch.length);
@@ -71,8 +71,8 @@ class Worker {
   }
 
  private:
-  void forward(const Linear& linear, packed::View x, packed::Result y) const {
-    packed::multiply(x, rows_, linear.forward, y);
+  void forward(Linear& linear, packed::View x, packed::Result y) const {
+    packed::multiply(x, rows_, linear.factor(false), y);
   }
 
   // `grad_x` may lie where `x` does.
@@ -82,7 +82,7 @@ class Worker {
       packed::multiply({grad_y.values, grad_y.stride, true}, linear.outputs, inputs_,
                        {to, linear.inputs, adds ? packed::kAdd : packed::kStore});
     });
-    packed::multiply(grad_y, rows_, linear.backward, grad_x);
+    packed::multiply(grad_y, rows_, linear.factor(true), grad_x);
   }
 
   // Zeros for `count` parts of a vector's gradient.
@@ -114,7 +114,9 @@ class Worker {
                {batch_.grad_blended + first_ * width, width});
   }
 
-  Index seed_of(Index norm) const { return Dropout::seed_from(batch_.seeds[norm], first_ * d_); }
+  Index seed_of(Index norm) const {
+    return batch_.seeds ? Dropout::seed_from(batch_.seeds[norm], first_ * d_) : 0;
+  }
 
   // Adds `branch_` to the stream.
   void norm_forward(Index norm, const float* stream, const Vector& weight, NormActivations& kept) {
@@ -132,7 +134,7 @@ class Worker {
   }
 
   const float* block_forward(Index layer, const float* stream) {
-    const Block& block = stack_.blocks[layer];
+    Block& block = stack_.blocks[layer];
     BlockActivations& kept = kept_[layer];
     const Index hidden = spaced(block.up.outputs);
     norm_forward(2 * layer, stream, block.mixer_norm, kept.mixer_norm);
@@ -183,13 +185,22 @@ class Worker {
       recall_gate(1, false, rows_, batch_.vocab, batch_.gate_floor, gate.value,
                   batch_.candidates + first_, batch_.hits + first_, batch_.summary + first_,
                   batch_.recent + first_, targets, wide_, losses, sums);
+      apply_scale(sums, blocks * gate.size);
       gate.gradient.add_rows(group_, sums, blocks);
     } else {
       const Floats weights(batch_.vocab + kLanes);
       for (Index row = 0; row < rows_; ++row)
         losses[row] = row_cross_entropy(wide_ + row * stride, batch_.vocab, targets[row], true, weights);
     }
+    // The scale goes on the narrow side of both products, which is less work than on the logits.
+    apply_scale(last_norm_.normed, rows_ * d_);
     backward(stack_.head, {last_norm_.normed, d_}, {wide_, stride}, {grad_normed_, d_});
+    apply_scale(grad_normed_, rows_ * d_);
+  }
+
+  void apply_scale(float* values, Index size) const {
+    const float scale = batch_.scale;
+    for (Index i = 0; i < size; ++i) values[i] *= scale;
   }
 
   Stack& stack_;
@@ -210,7 +221,7 @@ class Worker {
 };
 
 // The head's gradient is complete by now, and that of the embedding is added to it.
-void add_embedding_gradient(Index threads, const Stack& stack, const Batch& batch, float* gradient) {
+void add_embedding_gradient(const Stack& stack, const Batch& batch, float* gradient) {
   const Index rows = batch.sequences * batch.length, d = stack.head.inputs;
   const float scale = std::sqrt(float(d));
   for (Index row = 0; row < rows; ++row) {
@@ -222,41 +233,40 @@ void add_embedding_gradient(Index threads, const Stack& stack, const Batch& batc
   if (!stack.recall) return;
   const Index blocks = parts_of(rows, kBlock);
   const Floats sums(blocks * kFeatures);
-  recall_blend_backward(threads, false, rows, batch.vocab, d, stack.head.value,
+  recall_blend_backward(1, false, rows, batch.vocab, d, stack.head.value,
                         stack.recall->trust.value, batch.candidates, batch.hits, batch.grad_blended,
                         gradient, (float(*)[kFeatures]) + sums);
-  OrderedSum(stack.recall->trust.gradient, kFeatures).add_rows(0, sums, blocks);
+  OrderedSum(stack.recall->trust.gradient, kFeatures, stack.options.adds).add_rows(0, sums, blocks);
 }
 
 }  // namespace
 
-// Writes each token's loss, and the gradients of their sum to where `table` says. The sequences
-// start from an empty state. Without recall, the four arrays of evidence are null.
-EXPORT void stack_loss(Index threads, Index is_bfloat16, Index sequences, Index length, Index layers,
-                       Index vocab, Index start_token, double dropout, double gate_floor,
-                       const Parameter* table, const Index* seeds, const Index* tokens,
-                       const Index* targets, const Token (*candidates)[kCandidates],
+// Writes each token's loss, and gives the parameters in `table` the gradients of `scale` times their
+// sum. The sequences start from an empty state. Without recall, the evidence is null.
+EXPORT void stack_loss(Index threads, Index is_bfloat16, Index layers, Index vocab,
+                       Index start_token, double dropout, double gate_floor, const Parameter* table,
+                       Index adds, double scale, Index sequences, Index length, const Index* seeds,
+                       const Index* tokens, const Index* targets,
+                       const Token (*candidates)[kCandidates],
                        const Hit (*hits)[kCandidates][kSlots], const float (*summary)[kSummary],
                        const Token (*recent)[kRecent], float* losses) {
-  Stack stack(table, layers, candidates != nullptr, packed::arithmetic_for(is_bfloat16));
+  Stack stack(table, layers, candidates, {packed::arithmetic_for(is_bfloat16), bool(adds)});
   const Index rows = sequences * length, d = stack.head.inputs;
   const Floats grad_input(rows * d), grad_blended(stack.recall ? rows * (d + kSummary) : 0);
-  const Batch batch{sequences, length,     vocab, start_token, dropout, gate_floor, seeds,      tokens,
-                    targets,   candidates, hits,  summary,     recent,  losses,     grad_input, grad_blended};
+  const Batch batch{sequences, length,  vocab,  start_token, dropout,    gate_floor,
+                    scale,     seeds,   tokens, targets,     candidates, hits,
+                    summary,   recent,  losses, grad_input,  grad_blended};
 
   const std::vector<Linear*> matrices = stack.matrices();
-  parallel_for(2 * matrices.size(), threads, [&](Index task) {
-    task % 2 ? matrices[task / 2]->pack_backward() : matrices[task / 2]->pack_forward();
-  });
-
   const Index group_size = std::min(sequences, parts_of(kTokensInAGroup, length));
   const Index groups = parts_of(sequences, group_size);
-  std::atomic<Index> taken{0};
+  std::atomic<Index> packed{0}, taken{0};
   parallel_for(std::min(groups, threads), threads, [&](Index) {
+    for (Index i; (i = packed++) < 2 * Index(matrices.size());) matrices[i / 2]->factor(i % 2);
     Worker worker(stack, batch, group_size);
     for (Index group; (group = taken++) < groups;) worker.run(group);
   });
-  add_embedding_gradient(threads, stack, batch, table[0].gradient);
+  add_embedding_gradient(stack, batch, table[0].gradient);
 }
 
 }  // namespace fastweight::stack

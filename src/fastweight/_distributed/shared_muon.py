@@ -1,7 +1,8 @@
 """Muon for a training run, whose processes divide the orthogonalisation among them."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -9,8 +10,11 @@ from torch import Tensor
 
 from fastweight._distributed.process_group import ProcessGroup, all_gather
 from fastweight._model.network import Network, Role
+from fastweight._ops.forms import runs_natively
+from fastweight._ops.muon_step import GroupSettings, MuonStep, Trained
 from fastweight._ops.newton_schulz import orthogonalise
 from fastweight._optim.muon import Muon, in_buckets
+from fastweight._optim.named import Group
 from fastweight._optim.sharding import is_sharded
 from fastweight._plan.plan import Plan
 
@@ -53,6 +57,32 @@ class SharedMuon(Muon):
         self._owners = {matrix: rank for rank, hand in enumerate(hands) for matrix in hand}
         rounds = itertools.zip_longest(*map(in_buckets, hands), fillvalue=list[Tensor]())
         self._rounds = [list(itertools.chain(*buckets)) for buckets in rounds]
+        self._bound: tuple[list[int], MuonStep | None] = [], None
+
+    def step(self, closure: Callable[[], float] | None = None) -> Any:
+        if closure or (fused := self._fused_step()) is None:
+            return super().step(closure)
+        return fused([_settings_of(group) for group in self.param_groups])
+
+    def _fused_step(self) -> MuonStep | None:
+        """The kernel for all groups at once, which is bound anew only when a tensor has moved."""
+        if self._world_size > 1 or not self._fit_in_cache or self._is_skipped is not None:
+            return None
+        groups = [
+            [self._trained(each, group) for each in group["params"] if each.grad is not None]
+            for group in self.param_groups
+        ]
+        tensors = [x for group in groups for each in group for x in each if x is not None]
+        if not (tensors and tensors[0].is_cpu and runs_natively(tensors[0])):
+            return None
+        if (places := [each.data_ptr() for each in tensors]) != self._bound[0]:
+            fits = all(each.is_contiguous() and each.dtype == torch.float32 for each in tensors)
+            self._bound = places, MuonStep(groups) if fits else None
+        return self._bound[1]
+
+    def _trained(self, parameter: Any, group: Group) -> Trained:
+        state = self._state_of(parameter, group)
+        return Trained(parameter, parameter.grad, *(state[slot] for slot in self._slots(group)))
 
     def _buckets(self, matrices: list[Tensor]) -> Iterable[list[Tensor]]:
         """In each round every rank works on one bucket of its own. They are in the ranks' order.
@@ -110,6 +140,11 @@ class SharedMuon(Muon):
         dist.all_to_all_single(outward, inward, to_owners, from_ranks)
         flat = outward.split([part.numel() for part in parts])
         return [each.view(part.shape) for each, part in zip(flat, parts, strict=True)]
+
+
+def _settings_of(group: Group) -> GroupSettings:
+    beta1, beta2 = (group["momentum"], 0) if group["muon"] else group["betas"]
+    return GroupSettings(group["lr"], group["weight_decay"], beta1, beta2, group["eps"])
 
 
 def _cut(flat: Tensor, sizes: Sequence[int]) -> Sequence[Tensor]:

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import enum
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,9 @@ from fastweight._tokens.ngram_index import Spelling
 
 Features = Any
 """A tensor, or something else that can be indexed by batch and position as one can."""
+FusedPass = Callable[[Tensor, Tensor, Evidence | None, float], Tensor]
+"""Takes tokens, targets, evidence and a scale. Gives the summed loss, and adds the scale times its
+gradient to the parameters' gradients, which must be None or of its own making."""
 
 
 class Role(enum.Enum):
@@ -122,9 +125,9 @@ class Network(nn.Module, abc.ABC):
             features, targets = features[rows, last], targets[rows, last]
         return self.summed_loss(features, targets), state
 
-    def training_loss(self, tokens: Tensor, targets: Tensor, evidence: Evidence | None) -> Tensor:
-        """What `forward` gives for windows that start from no state, by the fastest way."""
-        return self(tokens, targets=targets, evidence=evidence)[0]
+    def fused_pass(self, window: int, dtype: torch.dtype) -> FusedPass | None:
+        """A faster way than `forward` and autograd to train on such windows, if there is one."""
+        return None
 
     def features_given(
         self, evidence: Evidence | None, tokens: Tensor, state: State, resets: Tensor

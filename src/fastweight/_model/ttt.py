@@ -2,21 +2,23 @@
 
 from collections.abc import Sequence
 
-from torch import Tensor, nn
+import torch
+from torch import nn
 
 from fastweight._model.block_stack import BlockStack
 from fastweight._model.decoder import Decoder, join_states
 from fastweight._model.mixers.delta import LayerState, TTTLayer
 from fastweight._model.mixers.registry import find_mixer
 from fastweight._model.native_decoding import native_layers
-from fastweight._model.network import LinearHeadNetwork, Role
+from fastweight._model.network import FusedPass, LinearHeadNetwork, Role
 from fastweight._model.shape import TTTShape
 from fastweight._model.state import State
 from fastweight._model.ttt_architecture import fits_one_call
 from fastweight._ops.decode import LayerWeights, TokenStep
 from fastweight._ops.forms import runs_natively
+from fastweight._ops.kernels import ACTIVATION_TYPES
 from fastweight._ops.recall_lookup import Evidence
-from fastweight._ops.stack_loss import RecallInputs, stack_loss
+from fastweight._ops.stack_loss import RecallWeights, StackLoss
 from fastweight._optim.sharding import is_sharded
 
 # Users' pickles look for `TTTLayer` and `LayerState` in this module.
@@ -46,30 +48,22 @@ class TTTNetwork(BlockStack, LinearHeadNetwork):
     def trained_roles(self) -> dict[str, Role]:
         return self._roles
 
-    def training_loss(self, tokens: Tensor, targets: Tensor, evidence: Evidence | None) -> Tensor:
-        if not self._trains_in_one_call(tokens.shape[1]):
-            return super().training_loss(tokens, targets, evidence)
-        layers, dropout = native_layers(self.shape, self.blocks), self.dropout * self.training
-        assert layers is not None
-        head, recall = self._head_and_recall(evidence, tokens)
-        start = self.shape.start_token
-        return stack_loss(
-            tokens, targets, head, self.norm, layers, recall, start_token=start, dropout=dropout
-        )
-
-    def _head_and_recall(
-        self, evidence: Evidence | None, tokens: Tensor
-    ) -> tuple[Tensor, RecallInputs | None]:
-        return self.head, None
-
-    def _trains_in_one_call(self, window: int) -> bool:
-        """The kernel goes round the blocks' `forward`, where sharding and compiling do their work."""
-        return (
-            fits_one_call(self.shape, window)
-            and self.head.is_cpu
-            and runs_natively(self.head, self.head)
-            and not is_sharded(self.head)
-            and not any("forward" in vars(block) for block in self.blocks)
+    def fused_pass(self, window: int, dtype: torch.dtype) -> FusedPass | None:
+        shape, head, recall = self.shape, self.head, self.recall
+        # The kernel goes round the blocks' `forward`, where sharding and compiling do their work.
+        is_wrapped = is_sharded(head) or any("forward" in vars(block) for block in self.blocks)
+        is_native = head.is_cpu and runs_natively(head, head) and dtype in ACTIVATION_TYPES
+        if is_wrapped or not (is_native and fits_one_call(shape, window)):
+            return None
+        return StackLoss(
+            head,
+            self.norm,
+            native_layers(shape, self.blocks) or (),
+            None if recall is None else RecallWeights(**dict(recall.named_parameters())),
+            start_token=shape.start_token,
+            dropout=self.dropout if self.training else 0.0,
+            gate_floor=float(shape.gate_floor),
+            is_bfloat16=dtype == torch.bfloat16,
         )
 
     def decoder(self, states: Sequence[State], evidence: Evidence | None = None) -> Decoder:

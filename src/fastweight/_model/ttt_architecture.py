@@ -143,7 +143,8 @@ def fits_one_call(shape: TTTShape, window: int) -> bool:
     return (
         set(shape.pattern) == {"delta"}
         and window <= _LONGEST_IN_ONE_CALL
-        and (13 * shape.layers * shape.d_model + shape.vocab_size) * shape.d_model <= _MOST_IN_ONE_CALL
+        and (13 * shape.layers * shape.d_model + shape.vocab_size) * shape.d_model
+        <= _MOST_IN_ONE_CALL
     )
 
 

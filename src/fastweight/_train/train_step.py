@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import math
 import zlib
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from torch import Tensor
 from fastweight._distributed.gradient_exchange import GradientExchange
 from fastweight._distributed.process_group import ProcessGroup
 from fastweight._errors import FastweightError
+from fastweight._model.network import FusedPass
 from fastweight._optim.named import scale_rates
 from fastweight._optim.precision import Precision
 from fastweight._optim.step import (
@@ -146,8 +148,7 @@ class TrainStep:
         self.exchange.begin_step(len(parts))
         self._seed_dropout()
         try:
-            batches = self._load(parts, len(samples))
-            loss += accumulate_gradients(self._summed_loss, batches, divisor, self.state.scaler)
+            loss += self._accumulate(self._load(parts, len(samples)), divisor)
         except FastweightError as error:
             failure = error
         except (RuntimeError, MemoryError) as error:
@@ -160,6 +161,19 @@ class TrainStep:
         if failure is not None:
             raise failure
         return loss
+
+    def _accumulate(self, batches: Iterator[MicroBatch], divisor: int) -> Tensor | float:
+        scaler = self.state.scaler
+        if (fused := self._fused_pass) is None:
+            return accumulate_gradients(self._summed_loss, batches, divisor, scaler)
+        return sum(fused(*batch, scaler.factor / divisor).item() for batch in batches) / divisor
+
+    @functools.cached_property
+    def _fused_pass(self) -> FusedPass | None:
+        """Chosen at the first step, when the network has been loaded and perhaps compiled."""
+        if self.plan.last_token_only:
+            return None
+        return self.state.network.fused_pass(self.plan.window, self.precision.dtype)
 
     def _own_parts(self, samples: list[Sample]) -> list[list[Sample]]:
         """One for each pass. In lockstep, the last is empty if only other processes have more."""
@@ -184,11 +198,13 @@ class TrainStep:
             torch.get_device_module(self.device).manual_seed(seed)
 
     def _summed_loss(self, batch: MicroBatch) -> Tensor:
-        network, (tokens, targets, evidence) = self.state.network, batch
         with self.precision.autocast(self.device), self.exchange.calling():
-            if self.plan.last_token_only:
-                return network(tokens, targets=targets, last_target_only=True, evidence=evidence)[0]
-            return network.training_loss(tokens, targets, evidence)
+            return self.state.network(
+                batch.inputs,
+                targets=batch.targets,
+                last_target_only=self.plan.last_token_only,
+                evidence=batch.evidence,
+            )[0]
 
 
 def update_counts(successful: int, overflowed: int) -> dict[str, float]:

@@ -24,7 +24,6 @@ from fastweight._ops.recall_gate import (
     log_probs,
 )
 from fastweight._ops.recall_lookup import Evidence, no_evidence
-from fastweight._ops.stack_loss import RecallInputs
 from fastweight._optim.sharding import local, part_like
 from fastweight._tokens.ngram_index import Spelling
 
@@ -70,13 +69,6 @@ class RecallingNetwork(TTTNetwork):
         evidence = (evidence or no_evidence(*tokens.shape)).to(tokens.device)
         hidden, state = self.features(tokens, state, resets, evidence)
         return RecalledFeatures(hidden, evidence), state
-
-    def _head_and_recall(
-        self, evidence: Evidence | None, tokens: Tensor
-    ) -> tuple[Tensor, RecallInputs]:
-        recall, evidence = self.recall, evidence or no_evidence(*tokens.shape)
-        inputs = RecallInputs(recall.trust, recall.into, recall.gate, self.shape.gate_floor, evidence)
-        return recall.extend_head(self.head), inputs
 
     def _gate_inputs(
         self, features: RecalledFeatures

@@ -1,6 +1,5 @@
-"""The kernel of csrc/stack_loss. Only the eager trainer calls it, so it is no operator."""
+"""The kernel of csrc/stack_loss. It writes to the weights' gradients, so it is no operator."""
 
-import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,80 +11,106 @@ from fastweight._ops import kernels
 from fastweight._ops.argument_checks import check, empty_like, sizes
 from fastweight._ops.decode import LayerWeights
 from fastweight._ops.delta_mixer import HEAD_SIZE, TAPS
-from fastweight._ops.head.portable import LossWithGradients
-from fastweight._ops.linear import compute_dtype
 from fastweight._ops.recall_blend import FEATURES
-from fastweight._ops.recall_gate.portable import CONTEXT, SIZES
-from fastweight._ops.recall_lookup import SUMMARY, Evidence
+from fastweight._ops.recall_gate.portable import CONTEXT, HIDDEN, SIZES
+from fastweight._ops.recall_lookup import SUMMARY, Evidence, no_evidence
 from fastweight._ops.recall_lookup.cpu import check_evidence
 
 
-class RecallInputs(NamedTuple):
+class RecallWeights(NamedTuple):
+    context: Tensor
     trust: Tensor
     into: Tensor
     gate: Tensor
-    floor: float
-    evidence: Evidence
 
 
-def stack_loss(
-    tokens: Tensor,
-    targets: Tensor,
-    head: Tensor,
-    norm: Tensor,
-    layers: Sequence[LayerWeights],
-    recall: RecallInputs | None,
-    *,
-    start_token: int,
-    dropout: float,
-) -> Tensor:
-    """The summed loss of `tokens` [B, T], read from an empty state. `head` starts with the embedding.
+class StackLoss:
+    """Checks the weights once, and then reads whatever they hold at each call.
 
-    Under bfloat16 autocast the factors of each product are rounded, and all else stays float32.
+    With `is_bfloat16` the factors of each matrix product are rounded, and all else stays float32.
     """
-    vocab = sizes("head", head, 2)[0] - (0 if recall is None else CONTEXT)
-    weights = [head, norm, *(x for each in layers for x in (*each[:-1], *each.mixer))]
-    weights += recall[:3] if recall else ()
-    for index, (weight, shape) in enumerate(zip(weights, _shapes(head, layers, vocab), strict=False)):
-        check(f"Weight {index}", weight, shape)
-    _check_batch(tokens, targets, vocab, dropout)
-    if recall is not None:
-        check_evidence(tokens.shape, *recall.evidence)
-    # One for each norm, as `add_norm` would draw them.
-    count = 2 * len(layers) + 1
-    seeds = torch.randint(1 << 32, (count,)) if dropout else tokens.new_zeros(count)
-    settings = (compute_dtype(head) == torch.bfloat16, *tokens.shape, len(layers), vocab)
-    settings += (start_token, float(dropout), float(recall.floor if recall else 0))
-    evidence = [x.contiguous() for x in recall.evidence] if recall else [None] * 4
 
-    def loss_and_gradients(*weights: Tensor) -> tuple[Tensor, ...]:
-        dense, gradients = [x.contiguous() for x in weights], [empty_like(x) for x in weights]
-        table = [
-            (kernels.address(weight), gradient.data_ptr(), *(*weight.shape, 1)[:2])
-            for weight, gradient in zip(dense, gradients, strict=True)
+    def __init__(
+        self,
+        embedding: Tensor,
+        norm: Tensor,
+        layers: Sequence[LayerWeights],
+        recall: RecallWeights | None,
+        *,
+        start_token: int,
+        dropout: float,
+        gate_floor: float,
+        is_bfloat16: bool,
+    ) -> None:
+        vocab, d = sizes("embedding", embedding, 2)
+        if not 0 <= dropout < 1:
+            raise InputError(f"A dropout of {dropout} must be in [0, 1).")
+        self._weights = [
+            embedding,
+            norm,
+            *(x for each in layers for x in (*each[:-1], *each.mixer)),
         ]
-        batch = (torch.tensor(table), seeds, tokens.contiguous(), targets.contiguous(), *evidence)
-        losses = head.new_empty(tokens.shape)
-        kernels.call("stack_loss", *settings, *batch, out=(losses,))
-        return losses.sum(), *gradients
+        shapes = [(vocab, d), (d,), *_block_shapes(layers[0], d) * len(layers)]
+        if recall is not None:
+            self._weights += recall
+            shapes += [(HIDDEN + 1, d), (FEATURES,), (d, d + SUMMARY), (sum(SIZES) + vocab,)]
+        for index, (weight, shape) in enumerate(zip(self._weights, shapes, strict=True)):
+            check(f"Weight {index}", weight, shape)
 
-    return LossWithGradients.apply(*weights, loss_and_gradients)
+        # The kernel reads these, which keep their memory whatever becomes of the parameters.
+        self._values = [each.detach() for each in self._weights]
+        self._gradients = [empty_like(each) for each in self._values]
+        rows = list(zip(self._values, self._gradients, strict=True))
+        self._copies: list[tuple[Tensor, Tensor]] = []
+        if recall is not None:  # The head has the embedding's rows, the context's, and padding.
+            head, grad_head = rows[0] = tuple(norm.new_zeros(2, vocab + CONTEXT, d))
+            del rows[-len(recall)]
+            for index, place in (
+                (0, slice(vocab)),
+                (-len(recall), slice(vocab, vocab + HIDDEN + 1)),
+            ):
+                self._copies.append((head[place], self._values[index]))
+                self._gradients[index] = grad_head[place]
+        table = [(*map(kernels.address, row), *(*row[0].shape, 1)[:2]) for row in rows]
+        self._table = torch.tensor(table, device="cpu")
+        self._vocab, self._dropout, self._norms = vocab, dropout, 2 * len(layers) + 1
+        self._settings = (is_bfloat16, len(layers), vocab, start_token, float(dropout), gate_floor)
+
+    def __call__(
+        self, tokens: Tensor, targets: Tensor, evidence: Evidence | None, scale: float
+    ) -> Tensor:
+        """The summed loss of `tokens` [B, T], which are read from an empty state.
+
+        The weights get `scale` times its gradient, added to any that an earlier call left them.
+        """
+        check("tokens", tokens, sizes("tokens", tokens, 2), torch.int64)
+        check("targets", targets, tokens.shape, torch.int64)
+        if not (tokens.numel() and 0 <= int(tokens.min()) <= int(tokens.max()) < self._vocab):
+            raise InputError("There must be tokens, and all of them in the vocabulary.")
+        found: Sequence[Tensor | None] = [None] * len(Evidence._fields)
+        if self._copies:
+            found = evidence = (evidence or no_evidence(*tokens.shape)).map(Tensor.contiguous)
+            check_evidence(tokens.shape, *evidence)
+            for place, weight in self._copies:
+                place.numpy()[:] = weight.numpy()  # Torch would wake its threads for this.
+        # One for each norm, as `add_norm` would draw them.
+        seeds = torch.randint(1 << 32, (self._norms,), device="cpu") if self._dropout else None
+        adds, losses = (
+            self._weights[0].grad is self._gradients[0],
+            self._values[0].new_empty(tokens.shape),
+        )
+        batch = (*tokens.shape, seeds, tokens.contiguous(), targets.contiguous(), *found)
+        kernels.call(
+            "stack_loss", *self._settings, self._table, adds, float(scale), *batch, out=(losses,)
+        )
+        for weight, gradient in zip(self._weights, self._gradients, strict=True):
+            weight.grad = gradient
+        return losses.sum()
 
 
-def _shapes(head: Tensor, layers: Sequence[LayerWeights], vocab: int) -> list[tuple[int, ...]]:
-    """Those of the weights, in the order of `Stack` in stack.h. The last three are recall's."""
-    d, hidden, heads = head.shape[1], len(layers[0].up), len(layers[0].mixer[2]) // 2
+def _block_shapes(layer: LayerWeights, d: int) -> list[tuple[int, ...]]:
+    """Those that every block must have, in the order of `Block` in stack.h."""
+    hidden, heads = len(layer.up), len(layer.mixer[2]) // 2
     width = heads * HEAD_SIZE
-    block = [(d,), (d,), (hidden, d), (d, hidden)]
-    block += [(4 * width + 2 * heads, d), (TAPS, 3 * width), (2 * heads,), (d, width)]
-    recall = [(FEATURES,), (d, d + SUMMARY), (sum(SIZES) + vocab,)]
-    return [head.shape, (d,), *itertools.chain(*[block] * len(layers)), *recall]
-
-
-def _check_batch(tokens: Tensor, targets: Tensor, vocab: int, dropout: float) -> None:
-    check("tokens", tokens, sizes("tokens", tokens, 2), torch.int64)
-    check("targets", targets, tokens.shape, torch.int64)
-    if not (tokens.numel() and 0 <= int(tokens.min()) <= int(tokens.max()) < vocab):
-        raise InputError("There must be tokens, and all of them in the vocabulary.")
-    if not 0 <= dropout < 1:
-        raise InputError(f"A dropout of {dropout} must be in [0, 1).")
+    mixer = [(4 * width + 2 * heads, d), (TAPS, 3 * width), (2 * heads,), (d, width)]
+    return [(d,), (d,), (hidden, d), (d, hidden), *mixer]
