@@ -47,7 +47,10 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'fastweight' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"fastweight._api.{_HOMES[name]}"), name)
+    from fastweight._plan.threads import sharing_the_processor
+
+    with sharing_the_processor():
+        return getattr(importlib.import_module(f"fastweight._api.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -69,14 +69,21 @@ def test_a_terminal_gets_a_live_bar(notes):
     )
 
 
-def test_training_starts_without_torchs_slow_modules(notes):
+def test_the_text_is_read_before_torch_loads_and_gives_the_same_run(notes):
     script = """
 import sys
 from fastweight._cli.app import run
-assert run(["train", "notes", "--out", "run", "--steps", "2"]) == 0
+sys.addaudithook(lambda event, given: event == "open" and "notes/" in str(given[0])
+                 and "torch" in sys.modules and print("torch came before", given[0]))
+assert run(["train", "notes", "--out", "run", "--steps", "2", "--device", "cpu"]) == 0
 print([name for name in ("torch._dynamo", "sympy", "matplotlib") if name in sys.modules])
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
+    api.train("notes", out="plain", steps=2, device="cpu")
+    for name in ("best/model.safetensors", "best/tokenizer.json", "run.json"):
+        assert (notes.parent / "run" / name).read_bytes() == (
+            notes.parent / "plain" / name
+        ).read_bytes()
 
 
 def test_prepare_then_train_then_use_from_python(notes):

@@ -65,8 +65,9 @@ def train_with(
     progress: Progress,
     started: float,
     callbacks: Sequence[Callback] = (),
+    is_prepared: bool = False,
 ) -> TrainResult:
     paths = [corpus] if isinstance(corpus, str | os.PathLike) else corpus
     names = [expand_home(path) for path in paths]
     run = RunFolder(Path(expand_home(out)))
-    return launch(Request(names, run, settings, progress, started, callbacks))
+    return launch(Request(names, run, settings, progress, started, callbacks, is_prepared))

@@ -12,6 +12,7 @@ from fastweight._cli.reading import UnknownFlagError
 from fastweight._cli.startup import mark_start
 from fastweight._cli.terminal import abandon, is_closed_terminal, show_error, show_notices
 from fastweight._errors import FastweightError, InputError
+from fastweight._plan.threads import sharing_the_processor
 
 # The module and function of each command, imported only when it runs, and its line in the help.
 COMMANDS = {
@@ -64,7 +65,7 @@ def run(arguments: list[str]) -> int:
     """Run one command line and return its exit status. A command returns its own, or None for 0."""
     mark_start()
     try:
-        with show_notices():
+        with show_notices(), sharing_the_processor():
             app = _build_app(arguments[:1])
             status = app(_attach_stdin(arguments), exit_on_error=False, print_error=False)
         sys.stdout.flush()

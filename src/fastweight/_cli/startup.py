@@ -2,9 +2,10 @@
 
 import contextlib
 import gc
+import importlib
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 _started = time.monotonic()
 
@@ -30,3 +31,16 @@ def quick_imports() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+
+
+@contextlib.contextmanager
+def loading_torch() -> Iterator[Callable[[], object]]:
+    """Gives a call that starts to import torch on another thread. The exit waits for that."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    def load() -> None:
+        with quick_imports():
+            importlib.import_module("torch")
+
+    with ThreadPoolExecutor(1, "fastweight-import") as worker:
+        yield lambda: worker.submit(load)  # If it fails, so will the next import, and say why.

@@ -4,10 +4,12 @@ import dataclasses
 import shlex
 import signal
 import textwrap
+from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fastweight._cli.flags import Config, Corpus, Out, with_settings
-from fastweight._cli.startup import command_started, quick_imports
+from fastweight._cli.startup import command_started, loading_torch, quick_imports
 from fastweight._cli.terminal import (
     JsonFlag,
     even_without_a_terminal,
@@ -17,6 +19,8 @@ from fastweight._cli.terminal import (
     terminal_progress,
 )
 from fastweight._config import Settings
+from fastweight._files import expand_home
+from fastweight._progress import Progress
 
 if TYPE_CHECKING:
     from fastweight._train.run_summary import TrainResult
@@ -31,10 +35,12 @@ def train(
 ) -> int:
     """Prepare, train and resume: the same command does all three."""
     parsed = Settings.parse(settings, config)
+    progress, started = terminal_progress(), command_started()
+    is_prepared = _prepare_while_torch_loads(corpus, out, parsed, progress)
     with quick_imports():
         from fastweight._api.training import train_with
 
-    result = train_with(corpus, out, parsed, terminal_progress(), command_started())
+    result = train_with(corpus, out, parsed, progress, started, is_prepared=is_prepared)
     if is_rank_zero():
         _summarise(result)
         if json:
@@ -42,6 +48,24 @@ def train(
                 show_json(dataclasses.asdict(result) | {"run": str(result.run)})
     is_signal = result.stop_reason.startswith("SIG")
     return 128 + signal.Signals[result.stop_reason] if is_signal else 0
+
+
+def _prepare_while_torch_loads(
+    corpus: Sequence[Corpus], out: Out, settings: Settings, progress: Progress
+) -> bool:
+    """False if the trainer has to do it."""
+    from fastweight._plan.preparation_limits import warning_if_late
+    from fastweight._storage.run_folder import RunFolder
+    from fastweight._train.early_tokens import can_prepare_early, prepare_early
+
+    run, started = RunFolder(Path(expand_home(out))), command_started()
+    if not (corpus and can_prepare_early(run, settings)):
+        return False
+    # Only once the text is read: readers import libraries, and two importing threads can deadlock.
+    with warning_if_late(settings.time, started), loading_torch() as start_loading:
+        paths = [expand_home(path) for path in corpus]
+        prepare_early(run, paths, settings, progress, started, start_loading)
+    return True
 
 
 def _summarise(result: "TrainResult") -> None:

@@ -1,9 +1,12 @@
-"""How much memory a container or a batch job has left."""
+"""How much memory and processor time a container or a batch job has."""
 
 import contextlib
-import itertools
+import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
+
+_ROOT, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 class _ControlFiles(NamedTuple):
@@ -28,20 +31,34 @@ _CGROUP_V1 = _ControlFiles(
 )
 
 
-def container_headroom(
-    root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
-) -> float:
-    """The least room under the limits of this process's control group or any above it."""
-    room = float("inf")
+def _groups(controller: str, root: Path, membership: Path) -> Iterator[tuple[Path, bool]]:
+    """The folders of this process's group and of all above it, and whether each is of version 1."""
     for line in membership.read_text().splitlines() if membership.exists() else []:
         _, controllers, group = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        top, files = (root / "memory", _CGROUP_V1) if controllers else (root, _CGROUP_V2)
-        own = Path(group.lstrip("/"))
-        for each, name in itertools.product((own, *own.parents), files.limits):
+        if not controllers or controller in controllers.split(","):
+            top, own = root / controller if controllers else root, Path(group.lstrip("/"))
+            yield from ((top / each, bool(controllers)) for each in (own, *own.parents))
+
+
+def cpu_quota(root: Path = _ROOT, membership: Path = _MEMBERSHIP) -> float:
+    """How many cores' worth of time this process may use. Infinite if there is no quota."""
+    cores = math.inf
+    for group, is_v1 in _groups("cpu", root, membership):
+        names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if is_v1 else ("cpu.max",)
+        with contextlib.suppress(OSError, ValueError):  # No such group here, or no limit.
+            quota, period = map(int, " ".join((group / x).read_text() for x in names).split())
+            cores = min(cores, quota / period if quota > 0 else math.inf)
+    return cores
+
+
+def container_headroom(root: Path = _ROOT, membership: Path = _MEMBERSHIP) -> float:
+    """The least room under the limits of this process's control group or any above it."""
+    room = float("inf")
+    for group, is_v1 in _groups("memory", root, membership):
+        files = _CGROUP_V1 if is_v1 else _CGROUP_V2
+        for name in files.limits:
             with contextlib.suppress(OSError, ValueError):  # No such group here, or no limit.
-                room = min(room, int((top / each / name).read_text()) - _held(top / each, files))
+                room = min(room, int((group / name).read_text()) - _held(group, files))
     return room
 
 

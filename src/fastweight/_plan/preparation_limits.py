@@ -12,6 +12,7 @@ from collections.abc import Iterator
 import psutil
 
 from fastweight._config import Settings
+from fastweight._plan.threads import usable_cores
 from fastweight._progress import log
 from fastweight._tokens.tokenizer_training import SampleLimit
 
@@ -25,8 +26,20 @@ _SECONDS_PER_WORD_BYTE, _SECONDS_PER_SAMPLE_BYTE = 2e-6, 0.2e-6
 _SHARE_FOR_THE_TOKENIZER = 0.1
 _LEAST_SAMPLE = SampleLimit(text_bytes=2 * _MIB, word_bytes=1 << 17)
 _READ_BYTES_PER_SECOND, _ENCODED_BYTES_PER_CORE_SECOND = 150e6, 4e6
+_FLOPS_PER_CORE_SECOND, _MOST_USEFUL_CORES = 6e10, 16
 _MOST_SHARE_FOR_STARTING = 0.75
 _PREPARE_FIRST = "Allow more time, or run `fastweight prepare` first."
+
+
+def time_left(seconds: float, started: float) -> float:
+    """To plan for. A run that starts late still gets a model, since it may be extended."""
+    return max(seconds - (time.monotonic() - started), seconds / 4)
+
+
+def usual_cpu_work(seconds: float) -> float:
+    """The training FLOPs that recent cores do in this time. It is near enough to choose tokens by,
+    for the vocabulary grows only as its fourth root."""
+    return seconds * _FLOPS_PER_CORE_SECOND * min(usable_cores(), _MOST_USEFUL_CORES)
 
 
 def sample_limit(settings: Settings, device_type: str) -> SampleLimit | None:
@@ -54,7 +67,7 @@ def sample_limit(settings: Settings, device_type: str) -> SampleLimit | None:
 
 def warn_if_too_much_text(seconds: float | None, training_bytes: int, val_bytes: int) -> None:
     """All of the text is read, and all of --val is tokenized, however short the run."""
-    encoding_rate = _ENCODED_BYTES_PER_CORE_SECOND * (psutil.cpu_count() or 1)
+    encoding_rate = _ENCODED_BYTES_PER_CORE_SECOND * usable_cores()
     needed = (training_bytes + val_bytes) / _READ_BYTES_PER_SECOND + val_bytes / encoding_rate
     if seconds is not None and needed > _MOST_SHARE_FOR_STARTING * seconds:
         log.warning(

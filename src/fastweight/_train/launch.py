@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import gc
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ from fastweight._plan import resuming, sizing
 from fastweight._plan.counters import Counters
 from fastweight._plan.hardware import Hardware
 from fastweight._plan.plan import Plan
-from fastweight._plan.preparation_limits import warning_if_late
+from fastweight._plan.preparation_limits import time_left, usual_cpu_work, warning_if_late
 from fastweight._plan.recipe import Recipe
 from fastweight._plan.run_file import RunFile, claim, has_spare
 from fastweight._progress import Progress, log
@@ -55,6 +55,8 @@ class Request:
     started: float
     """When the command began, by `time.monotonic`."""
     callbacks: Sequence[Callback] = ()
+    is_prepared: bool = False
+    """Whether this command has already read the corpus into the run."""
 
     @property
     def is_piped(self) -> bool:
@@ -121,7 +123,8 @@ def _train(request: Request, group: ProcessGroup, check_tokens: bool) -> TrainRe
     on_rank_zero = functools.partial(group.on_rank_zero, is_slow=True)
     on_all_ranks = functools.partial(group.on_all_ranks, is_slow=True)
     stored = on_rank_zero(lambda: RunFile.read(run))
-    seconds = settings.time if stored.plan is None and group.is_rank_zero else None
+    is_preparing = stored.plan is None and group.is_rank_zero and not request.is_prepared
+    seconds = settings.time if is_preparing else None
     with warning_if_late(seconds, request.started):
         checkpoint = on_rank_zero(lambda: latest_checkpoint(run))
         requested = settings if stored.plan is None else resuming.revise(stored.plan, settings)
@@ -207,14 +210,16 @@ def _plan_new_run(
         settings, hardware.device.type, None, fixed, hardware.processes, hardware.default_work()
     )
     recipe.check()  # Before the slow part.
-    left = _time_left(request)
-    if settings.time is not None:
-        recipe = dataclasses.replace(recipe, work=hardware.work_within(left))
-    cache, stored = open_corpus(
-        request.run, stored, request.corpus, recipe, tokenizer, request.progress, check=check_tokens
-    )
-    if recipe.work is not None:
-        recipe = dataclasses.replace(recipe, work=recipe.work * _time_left(request) / left)
+    if request.is_prepared and not check_tokens:
+        cache = TokenCache.open(request.run.data)
+    else:
+        is_usual = hardware.device.type == "cpu" and hardware.processes == 1
+        for_text = _within_time(
+            recipe, request, usual_cpu_work if is_usual else hardware.work_within
+        )
+        reading = (request.run, stored, request.corpus, for_text, tokenizer, request.progress)
+        cache, stored = open_corpus(*reading, check=check_tokens)
+    recipe = _within_time(recipe, request, hardware.work_within)
     documents = "1 document" if cache.documents == 1 else f"{cache.documents:,} documents"
     log.info(
         f"Text:   {documents}, {cache.bytes:,} bytes; "
@@ -226,10 +231,10 @@ def _plan_new_run(
     return dataclasses.replace(stored, plan=plan)
 
 
-def _time_left(request: Request) -> float:
-    """To plan for. A run that starts late still gets a model, since it may be extended."""
-    seconds = request.settings.time or 0
-    return max(seconds - (time.monotonic() - request.started), seconds / 4)
+def _within_time(recipe: Recipe, request: Request, work_in: Callable[[float], float]) -> Recipe:
+    if (seconds := request.settings.time) is None:
+        return recipe
+    return dataclasses.replace(recipe, work=work_in(time_left(seconds, request.started)))
 
 
 def _plan_resume(

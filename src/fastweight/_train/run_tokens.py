@@ -2,7 +2,7 @@
 
 import dataclasses
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +63,7 @@ def open_corpus(
     progress: Progress,
     *,
     check: bool = False,
+    before_tokenizing: Callable[[], object] = lambda: None,
 ) -> tuple[TokenCache, RunFile]:
     """The cache, and the run file with the settings that it was read with.
 
@@ -85,7 +86,9 @@ def open_corpus(
         if tokenizer is not None:
             data.pop("vocab_size", None)
         request = _token_settings(run, stored, data, recipe, tokenizer)
-        cache, is_new = _reuse_or_build(run, stored, paths, data, request, recipe, progress, check)
+        cache, is_new = _reuse_or_build(
+            run, stored, paths, data, request, recipe, progress, check, before_tokenizing
+        )
         data = _with_time_limit(data, request.max_tokens, cache, recipe)
         if is_new and stored.plan is None:
             data = _with_way_to_tokenizer(data, request)
@@ -131,6 +134,7 @@ def _reuse_or_build(
     recipe: Recipe,
     progress: Progress,
     check: bool,
+    before_tokenizing: Callable[[], object],
 ) -> tuple[TokenCache, bool]:
     """The cache, and whether it had to be built."""
     plan = stored.plan
@@ -158,6 +162,7 @@ def _reuse_or_build(
             if plan is None:
                 warn_if_too_much_text(recipe.settings.time, *preparation.stored_bytes)
             vocab_size = _default_vocab_size(recipe, plan, preparation.training_bytes)
+            before_tokenizing()
             cache = preparation.build(vocab_size, plan.data if plan else None)
         except ChangedTextError as error:
             raise InputError(f"{error}{_way_to_fine_tune(run, paths, data)}") from None
