@@ -27,7 +27,7 @@ function(add_kernels name)
   add_library(${name} MODULE ${sources})
   target_compile_features(${name} PRIVATE cxx_std_17)
   target_include_directories(${name} PRIVATE csrc)
-  target_compile_options(${name} PRIVATE -O3 -Wall -Wextra -Wno-psabi -fno-math-errno
+  target_compile_options(${name} PRIVATE -Wall -Wextra -Wno-psabi -fno-math-errno
                                          -ffp-contract=fast ${ARGN})
   set_target_properties(${name} PROPERTIES PREFIX "kernels-" SUFFIX ".so"
                                            CXX_VISIBILITY_PRESET hidden)

@@ -3,6 +3,8 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*/*)
 STDLIB = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('stdlib'))")
+# pip would compile all of these too, and on one core. Like pip, we let a file fail to compile.
+RARELY_IMPORTED := /tests/|/testing/_internal/|/transformers/models/(?!auto/)[^/]+/(?!__init__)
 
 .PHONY: demo test lint setup
 
@@ -38,7 +40,8 @@ $(BIN)/python:
 
 .venv/installed-dev: $(BUILD_INPUTS) | $(BIN)/python
 	@echo "Installing fastweight and its checks into .venv. The first time takes a few minutes."
-	$(INSTALL) '.[dev]' --quiet
+	$(INSTALL) '.[dev]' --quiet --no-compile
+	$(BIN)/python -m compileall -qq -j0 -x '$(RARELY_IMPORTED)' .venv/lib/*/site-packages || true
 	touch $@ .venv/installed
 
 # The Hugging Face export is also tested under the oldest release that it supports.

@@ -40,7 +40,10 @@ def source(tmp_path_factory):
 
 @pytest.mark.parametrize("has_compiler", [True, False])
 def test_a_wheel_trains_and_generates(source, tmp_path, has_compiler):
-    compiler = {} if has_compiler else {"CXX": str(tmp_path / "absent")}
+    # Optimising would take most of a minute, and the other tests use optimised kernels.
+    compiler = (
+        {"SKBUILD_CMAKE_BUILD_TYPE": "None"} if has_compiler else {"CXX": str(tmp_path / "absent")}
+    )
     wheel = build("wheel", source, tmp_path / "dist", **compiler)
     venv.create(tmp_path / "env")
     paths = sysconfig.get_paths(vars={"base": tmp_path / "env", "platbase": tmp_path / "env"})
