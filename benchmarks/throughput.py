@@ -1,17 +1,12 @@
-"""Tokens per second: against the matmul peak, with a long window, and on two processes."""
+"""Tokens per second: with a long window, and on two processes."""
 
 import os
 import statistics
 import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import torch
-from safetensors.torch import load_file
-
-from benchmarks.commands import FASTWEIGHT, fastweight, python, torchrun, with_peak_memory
-from fastweight._ops.linear import matmul
+from benchmarks.commands import FASTWEIGHT, python, torchrun, with_peak_memory
 
 SHAPE = (
     "--d-model",
@@ -25,52 +20,6 @@ SHAPE = (
     "--eval-every",
     10**6,
 )
-
-
-def matmul_peaks() -> dict:
-    """The best GFLOP/s seen in float32: of `torch.mm`, and of the library that fastweight picks."""
-    peaks = {"torch.mm": 0.0, "fastest": 0.0}
-    for rows, inner, columns in ((2048, 256, 1024), (2048, 1024, 256), (2048, 2048, 2048)):
-        a, b = torch.randn(rows, inner), torch.randn(columns, inner).T
-        for name, product in (("torch.mm", torch.mm), ("fastest", matmul)):
-            for _ in range(8):
-                start = time.perf_counter()
-                product(a, b)
-                speed = 2e-9 * rows * inner * columns / (time.perf_counter() - start)
-                peaks[name] = max(peaks[name], speed)
-    return peaks | {"fastest": max(peaks.values())}
-
-
-def sustained_gflops(seconds: float = 2) -> float:
-    """Well under the peak, this shows that the machine is shared or throttled."""
-    a, start, count = torch.randn(1024, 1024), time.perf_counter(), 0
-    while (spent := time.perf_counter() - start) < seconds:
-        torch.mm(a, a)
-        count += 1
-    return 2e-9 * len(a) ** 3 * count / spent
-
-
-def efficiency_once(corpus: Path, steps: int) -> dict:
-    before = matmul_peaks()
-    with tempfile.TemporaryDirectory() as run:
-        flags = ("--batch-size", 16, "--window", 128, "--optimizer", "adamw", "--precision", "fp32")
-        result = fastweight("train", corpus, "--out", run, *SHAPE, *flags, "--steps", steps)
-        weights = load_file(Path(run, "best", "model.safetensors"))
-    peaks = {name: max(before[name], after) for name, after in matmul_peaks().items()}
-    matrices = sum(w.numel() for name, w in weights.items() if w.ndim == 2 and "taps" not in name)
-    gflops = 6e-9 * matrices * result["tokens_per_second"]
-    return {
-        "tokens_per_second": result["tokens_per_second"],
-        "gflops": gflops,
-        "peak_gflops": peaks,
-        "sustained_gflops": sustained_gflops(),
-        "shares": {name: gflops / peak for name, peak in peaks.items()},
-    }
-
-
-def measure_efficiency(corpus: Path, steps: int = 50, rounds: int = 3) -> dict:
-    runs = [efficiency_once(corpus, steps) for _ in range(rounds)]
-    return {"share": statistics.median(run["shares"]["torch.mm"] for run in runs), "runs": runs}
 
 
 def measure_windows(corpus: Path, steps: int = 12) -> dict:
