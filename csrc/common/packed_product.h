@@ -38,7 +38,9 @@ INLINE void multiply_add(Vec& total, Vec a, Vec b) {
     total += (Vec)((Bits)a << 16) * (Vec)((Bits)b << 16);
   } else {  // As assembly it needs no compiler flag, so one library serves all of AVX-512.
 #if defined(HAS_BFLOAT16_INSTRUCTION)
-    asm("vdpbf16ps %2, %1, %0" : "+v"(total) : "v"(a), "v"(b));
+    Vec own = total;  // An element of an array as the operand would keep the whole array in memory.
+    asm("vdpbf16ps %2, %1, %0" : "+v"(own) : "v"(a), "v"(b));
+    total = own;
 #endif
   }
 }
@@ -175,7 +177,8 @@ void multiply_words(View left, Index rows, const Right& right, Result out) {
     Index row = 0;
     for (; rows - row >= kTileRows && (kTileRows == 8 || rows - row != 8); row += kTileRows)
       multiply_rows<arithmetic, kTileRows>(left, right, out, row, first, stop);
-    for (; rows - row >= 4; row += 4) multiply_rows<arithmetic, 4>(left, right, out, row, first, stop);
+    for (; rows - row >= 4; row += 4)
+      multiply_rows<arithmetic, 4>(left, right, out, row, first, stop);
     for (; row < rows; ++row) multiply_rows<arithmetic, 1>(left, right, out, row, first, stop);
   }
 }
@@ -189,10 +192,11 @@ inline View paired(View from, Index rows, Index depth, float* words) {
     const float* const high = from.values + line * from.stride;
     const Index to_low = from.is_transposed ? half * from.stride : half;
     const Index lows = !from.is_transposed ? depth - half : line + half < depth ? width : 0;
-    for_lanes(width, LANES(j, n) {
-      const Vec low = j < lows ? load_some(high + to_low + j, lows - j) : Vec{};
-      store(words + line * stride + j, paired(load_some(high + j, n), low));
-    });
+    for_lanes(
+        width, LANES(j, n) {
+          const Vec low = j < lows ? load_some(high + to_low + j, lows - j) : Vec{};
+          store(words + line * stride + j, paired(load_some(high + j, n), low));
+        });
   }
   return {words, stride, from.is_transposed};
 }

@@ -25,18 +25,20 @@ void muon(const Parameter& p, const Group& group) {
   const float share = 1 - group.beta1, kept = 1 - group.rate * group.weight_decay;
   const float rate = group.rate * std::sqrt(std::max(1.0, double(p.rows) / p.columns));
   const Floats direction(size);
-  for_lanes(size, LANES(j, n) {
-    const Vec gradient = load_some(p.gradient + j, n), before = load_some(p.average + j, n);
-    const Vec average = before + share * (gradient - before);
-    store_some(p.average + j, average, n);
-    store_some(direction + j, average + share * (gradient - average), n);
-  });
+  for_lanes(
+      size, LANES(j, n) {
+        const Vec gradient = load_some(p.gradient + j, n), before = load_some(p.average + j, n);
+        const Vec average = before + share * (gradient - before);
+        store_some(p.average + j, average, n);
+        store_some(direction + j, average + share * (gradient - average), n);
+      });
   const Index matrix[] = {reinterpret_cast<Index>(+direction), p.rows, p.columns};
   orthogonalise_all(1, 1, matrix);
-  for_lanes(size, LANES(j, n) {
-    const Vec weight = kept * load_some(p.weight + j, n) - rate * load_some(direction + j, n);
-    store_some(p.weight + j, weight, n);
-  });
+  for_lanes(
+      size, LANES(j, n) {
+        const Vec weight = kept * load_some(p.weight + j, n) - rate * load_some(direction + j, n);
+        store_some(p.weight + j, weight, n);
+      });
 }
 
 void adamw(const Parameter& p, const Group& group) {
@@ -45,15 +47,16 @@ void adamw(const Parameter& p, const Group& group) {
   const float unbiased = 1 / std::sqrt(1 - std::pow(group.beta2, step));
   const float share = 1 - group.beta1, square_share = 1 - group.beta2;
   const float kept = 1 - group.rate * group.weight_decay;
-  for_lanes(p.rows * p.columns, LANES(j, n) {
-    const Vec gradient = load_some(p.gradient + j, n);
-    Vec average = load_some(p.average + j, n), squares = load_some(p.squares + j, n);
-    average += share * (gradient - average);
-    squares += square_share * (gradient * gradient - squares);
-    store_some(p.average + j, average, n), store_some(p.squares + j, squares, n);
-    const Vec direction = average / (root(squares) * unbiased + epsilon);
-    store_some(p.weight + j, kept * load_some(p.weight + j, n) - rate * direction, n);
-  });
+  for_lanes(
+      p.rows * p.columns, LANES(j, n) {
+        const Vec gradient = load_some(p.gradient + j, n);
+        Vec average = load_some(p.average + j, n), squares = load_some(p.squares + j, n);
+        average += share * (gradient - average);
+        squares += square_share * (gradient * gradient - squares);
+        store_some(p.average + j, average, n), store_some(p.squares + j, squares, n);
+        const Vec direction = average / (root(squares) * unbiased + epsilon);
+        store_some(p.weight + j, kept * load_some(p.weight + j, n) - rate * direction, n);
+      });
 }
 
 }  // namespace

@@ -28,7 +28,9 @@ struct Vector {
   OrderedSum gradient;
 
   Vector(const Parameter& from, Options options)
-      : value(from.value), size(from.rows * from.columns), gradient(from.gradient, size, options.adds) {}
+      : value(from.value),
+        size(from.rows * from.columns),
+        gradient(from.gradient, size, options.adds) {}
 };
 
 // y = x W', for W [outputs, inputs].
@@ -37,7 +39,9 @@ class Linear : public Vector {
   const Index outputs, inputs;
 
   Linear(const Parameter& from, Options options)
-      : Vector(from, options), outputs(from.rows), inputs(from.columns),
+      : Vector(from, options),
+        outputs(from.rows),
+        inputs(from.columns),
         factors_{{options.arithmetic, inputs, outputs}, {options.arithmetic, outputs, inputs}} {}
 
   // W' for the forward pass, or W for the backward one. The first thread to ask packs it.
@@ -63,8 +67,14 @@ struct Block {
   Linear out;
 
   Block(const Parameter* from, Options options)
-      : mixer_norm(from[0], options), mlp_norm(from[1], options), up(from[2], options), down(from[3], options),
-        project(from[4], options), taps(from[5], options), gate_bias(from[6], options), out(from[7], options) {}
+      : mixer_norm(from[0], options),
+        mlp_norm(from[1], options),
+        up(from[2], options),
+        down(from[3], options),
+        project(from[4], options),
+        taps(from[5], options),
+        gate_bias(from[6], options),
+        out(from[7], options) {}
 };
 
 struct Recall {
@@ -92,7 +102,8 @@ struct Stack {
 
   std::vector<Linear*> matrices() {
     std::vector<Linear*> all = {&head};
-    for (Block& each : blocks) all.insert(all.end(), {&each.up, &each.down, &each.project, &each.out});
+    for (Block& each : blocks)
+      all.insert(all.end(), {&each.up, &each.down, &each.project, &each.out});
     if (recall) all.push_back(&recall->into);
     return all;
   }

@@ -41,14 +41,24 @@ struct BlockActivations {
 class Worker {
  public:
   Worker(Stack& stack, const Batch& batch, Index group_size)
-      : stack_(stack), batch_(batch), group_size_(group_size), most_rows_(group_size * batch.length),
-        d_(stack.head.inputs), first_block_(stack.blocks[0]), width_(first_block_.out.inputs),
+      : stack_(stack),
+        batch_(batch),
+        group_size_(group_size),
+        most_rows_(group_size * batch.length),
+        d_(stack.head.inputs),
+        first_block_(stack.blocks[0]),
+        width_(first_block_.out.inputs),
         history_size_(group_size * first_block_.taps.size),
-        state_size_(group_size * width_ * kHeadSize), last_norm_(most_rows_, d_),
-        resets_(new bool[most_rows_]), branch_(most_rows_ * d_), grad_stream_(most_rows_ * d_),
-        grad_normed_(most_rows_ * d_), blended_(stack.recall ? most_rows_ * (d_ + kSummary) : 0),
+        state_size_(group_size * width_ * kHeadSize),
+        last_norm_(most_rows_, d_),
+        resets_(new bool[most_rows_]),
+        branch_(most_rows_ * d_),
+        grad_stream_(most_rows_ * d_),
+        grad_normed_(most_rows_ * d_),
+        blended_(stack.recall ? most_rows_ * (d_ + kSummary) : 0),
         wide_(most_rows_ * std::max(spaced(stack.head.outputs), first_block_.project.outputs)),
-        zeros_(state_size_ + history_size_), carried_(state_size_ + history_size_),
+        zeros_(state_size_ + history_size_),
+        carried_(state_size_ + history_size_),
         inputs_(stack.options.arithmetic, most_rows_,
                 std::max({first_block_.down.inputs, width_, d_ + kSummary})) {
     std::fill_n(+zeros_, state_size_ + history_size_, 0.0f);
@@ -96,9 +106,11 @@ class Worker {
     for (Index row = 0; row < rows_; ++row) {
       const Index token = batch_.tokens[first_ + row];
       resets_[row] = token == batch_.start_token;
-      for_lanes(d_, LANES(j, n) {
-        store_some(branch_ + row * d_ + j, scale * load_some(stack_.head.value + token * d_ + j, n), n);
-      });
+      for_lanes(
+          d_, LANES(j, n) {
+            store_some(branch_ + row * d_ + j,
+                       scale * load_some(stack_.head.value + token * d_ + j, n), n);
+          });
     }
     if (!stack_.recall) return;
     recall_blend_forward(1, false, rows_, batch_.vocab, d_, stack_.head.value,
@@ -140,8 +152,8 @@ class Worker {
     norm_forward(2 * layer, stream, block.mixer_norm, kept.mixer_norm);
     forward(block.project, {kept.mixer_norm.normed, d_}, {kept.projected, block.project.outputs});
     mixer_forward(1, false, sequences_, batch_.length, width_ / kHeadSize, kept.projected,
-                  block.taps.value, block.gate_bias.value, resets_.get(), zeros_, zeros_, kept.mixed,
-                  carried_, carried_ + history_size_, kept.checkpoints);
+                  block.taps.value, block.gate_bias.value, resets_.get(), zeros_, zeros_,
+                  kept.mixed, carried_, carried_ + history_size_, kept.checkpoints);
     forward(block.out, {kept.mixed, width_}, {branch_, d_});
     norm_forward(2 * layer + 1, kept.mixer_norm.total, block.mlp_norm, kept.mlp_norm);
     forward(block.up, {kept.mlp_norm.normed, d_}, {kept.hidden, hidden, packed::kSquaredRelu});
@@ -164,7 +176,8 @@ class Worker {
     float* const grad_gate_bias = grad_taps + sequences_ * block.taps.size;
     mixer_backward(1, false, sequences_, batch_.length, width_ / kHeadSize, kept.projected,
                    block.taps.value, block.gate_bias.value, resets_.get(), zeros_, kept.checkpoints,
-                   kept.mixed, carried_, carried_ + history_size_, wide_, grad_taps, grad_gate_bias);
+                   kept.mixed, carried_, carried_ + history_size_, wide_, grad_taps,
+                   grad_gate_bias);
     block.taps.gradient.add_rows(group_, grad_taps, sequences_);
     block.gate_bias.gradient.add_rows(group_, grad_gate_bias, sequences_);
 
@@ -190,7 +203,8 @@ class Worker {
     } else {
       const Floats weights(batch_.vocab + kLanes);
       for (Index row = 0; row < rows_; ++row)
-        losses[row] = row_cross_entropy(wide_ + row * stride, batch_.vocab, targets[row], true, weights);
+        losses[row] =
+            row_cross_entropy(wide_ + row * stride, batch_.vocab, targets[row], true, weights);
     }
     // The scale goes on the narrow side of both products, which is less work than on the logits.
     apply_scale(last_norm_.normed, rows_ * d_);
@@ -226,23 +240,26 @@ void add_embedding_gradient(const Stack& stack, const Batch& batch, float* gradi
   const float scale = std::sqrt(float(d));
   for (Index row = 0; row < rows; ++row) {
     float* const to = gradient + batch.tokens[row] * d;
-    for_lanes(d, LANES(j, n) {
-      store_some(to + j, load_some(to + j, n) + scale * load_some(batch.grad_input + row * d + j, n), n);
-    });
+    for_lanes(
+        d, LANES(j, n) {
+          store_some(to + j,
+                     load_some(to + j, n) + scale * load_some(batch.grad_input + row * d + j, n),
+                     n);
+        });
   }
   if (!stack.recall) return;
   const Index blocks = parts_of(rows, kBlock);
   const Floats sums(blocks * kFeatures);
-  recall_blend_backward(1, false, rows, batch.vocab, d, stack.head.value,
-                        stack.recall->trust.value, batch.candidates, batch.hits, batch.grad_blended,
-                        gradient, (float(*)[kFeatures]) + sums);
+  recall_blend_backward(1, false, rows, batch.vocab, d, stack.head.value, stack.recall->trust.value,
+                        batch.candidates, batch.hits, batch.grad_blended, gradient,
+                        (float (*)[kFeatures]) + sums);
   OrderedSum(stack.recall->trust.gradient, kFeatures, stack.options.adds).add_rows(0, sums, blocks);
 }
 
 }  // namespace
 
-// Writes each token's loss, and gives the parameters in `table` the gradients of `scale` times their
-// sum. The sequences start from an empty state. Without recall, the evidence is null.
+// Writes each token's loss, and gives the parameters in `table` the gradients of `scale` times
+// their sum. The sequences start from an empty state. Without recall, the evidence is null.
 EXPORT void stack_loss(Index threads, Index is_bfloat16, Index layers, Index vocab,
                        Index start_token, double dropout, double gate_floor, const Parameter* table,
                        Index adds, double scale, Index sequences, Index length, const Index* seeds,
@@ -253,9 +270,9 @@ EXPORT void stack_loss(Index threads, Index is_bfloat16, Index layers, Index voc
   Stack stack(table, layers, candidates, {packed::arithmetic_for(is_bfloat16), bool(adds)});
   const Index rows = sequences * length, d = stack.head.inputs;
   const Floats grad_input(rows * d), grad_blended(stack.recall ? rows * (d + kSummary) : 0);
-  const Batch batch{sequences, length,  vocab,  start_token, dropout,    gate_floor,
-                    scale,     seeds,   tokens, targets,     candidates, hits,
-                    summary,   recent,  losses, grad_input,  grad_blended};
+  const Batch batch{sequences, length, vocab,  start_token, dropout,     gate_floor,
+                    scale,     seeds,  tokens, targets,     candidates,  hits,
+                    summary,   recent, losses, grad_input,  grad_blended};
 
   const std::vector<Linear*> matrices = stack.matrices();
   const Index group_size = std::min(sequences, parts_of(kTokensInAGroup, length));

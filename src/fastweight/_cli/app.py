@@ -61,9 +61,9 @@ def _attach_stdin(arguments: list[str]) -> list[str]:
     return arguments
 
 
-def run(arguments: list[str]) -> int:
+def run(arguments: list[str], started: float | None = None) -> int:
     """Run one command line and return its exit status. A command returns its own, or None for 0."""
-    mark_start()
+    mark_start(started)
     try:
         with show_notices(), sharing_the_processor():
             app = _build_app(arguments[:1])

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 _started = time.monotonic()
 
 
-def mark_start() -> None:
+def mark_start(started: float | None) -> None:
     global _started
-    _started = time.monotonic()
+    _started = time.monotonic() if started is None else started
 
 
 def command_started() -> float:

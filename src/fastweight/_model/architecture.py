@@ -86,6 +86,10 @@ class Architecture(abc.ABC, Generic[OwnShape]):
         """The memory for weights that `count_parameters` leaves out."""
         return 0
 
+    def packed_bytes(self, shape: OwnShape, window: int) -> float:
+        """What a CPU's fused pass holds besides, however few windows it is given."""
+        return 0
+
     def own_tokenizer(self, shape: OwnShape) -> Tokenizer | None:
         """The tokenizer that comes with the shape, if one does."""
         return None

@@ -13,7 +13,7 @@ from fastweight._model.native_decoding import native_layers
 from fastweight._model.network import FusedPass, LinearHeadNetwork, Role
 from fastweight._model.shape import TTTShape
 from fastweight._model.state import State
-from fastweight._model.ttt_architecture import fits_one_call
+from fastweight._model.ttt_architecture import has_fused_pass
 from fastweight._ops.decode import LayerWeights, TokenStep
 from fastweight._ops.forms import runs_natively
 from fastweight._ops.kernels import ACTIVATION_TYPES
@@ -53,7 +53,7 @@ class TTTNetwork(BlockStack, LinearHeadNetwork):
         # The kernel goes round the blocks' `forward`, where sharding and compiling do their work.
         is_wrapped = is_sharded(head) or any("forward" in vars(block) for block in self.blocks)
         is_native = head.is_cpu and runs_natively(head, head) and dtype in ACTIVATION_TYPES
-        if is_wrapped or not (is_native and fits_one_call(shape, window)):
+        if is_wrapped or not (is_native and has_fused_pass(shape, window)):
             return None
         return StackLoss(
             head,

@@ -23,8 +23,9 @@ _RECALL_FLOPS, _EVIDENCE_BYTES = 4e5, 2100
 # Training teaches the gate nothing about tokens that the corpus lacks, whose log-probabilities sink
 # far below all others. With a floor they look like rare ones, and are copied as those are.
 _RECALL_FLOOR = -8.0
-# Of the window and the weights. Each thread reads all weights for every window or two.
-_LONGEST_IN_ONE_CALL, _MOST_IN_ONE_CALL = 256, 6e6
+# The fused pass gives each thread whole windows, so long ones would leave most threads idle. Past
+# these weights it gains under a tenth, which is not worth the memory for their packed copies.
+_LONGEST_FUSED_WINDOW, _MOST_FUSED_WEIGHTS = 256, 6e6
 
 
 class TTTArchitecture(Architecture[TTTShape]):
@@ -34,6 +35,7 @@ class TTTArchitecture(Architecture[TTTShape]):
     training_settings = ("recall",)
     tokens_per_weight = 5.0
     adamw_lr = 0.01
+    scoring_cost = 0.5  # Only training has a fused pass.
 
     def build(self, shape: TTTShape, dropout: float) -> "TTTNetwork":
         from fastweight._model.recall.recalling_network import RecallingNetwork
@@ -127,6 +129,10 @@ class TTTArchitecture(Architecture[TTTShape]):
         blocks = shape.d_model * (shape.layers * block + backward) + mixers
         return execution.fragmentation * (blocks + recall)
 
+    def packed_bytes(self, shape: TTTShape, window: int) -> float:
+        """The weights in two layouts, and a gradient's worth of terms that came before their turn."""
+        return 12 * self.count_parameters(shape) if has_fused_pass(shape, window) else 0
+
     def transformers_module(self, shape: TTTShape) -> str:
         for name in shape.pattern:
             if not find_mixer(name).is_exportable:
@@ -138,14 +144,12 @@ class TTTArchitecture(Architecture[TTTShape]):
         return "fastweight._model.modeling_fastweight"
 
 
-def fits_one_call(shape: TTTShape, window: int) -> bool:
-    """Whether a CPU's kernel for whole passes knows this network, and is the faster way."""
-    return (
-        set(shape.pattern) == {"delta"}
-        and window <= _LONGEST_IN_ONE_CALL
-        and (13 * shape.layers * shape.d_model + shape.vocab_size) * shape.d_model
-        <= _MOST_IN_ONE_CALL
-    )
+def has_fused_pass(shape: TTTShape, window: int) -> bool:
+    """Whether a CPU trains this network in one native call."""
+    if set(shape.pattern) != {"delta"} or window > _LONGEST_FUSED_WINDOW:
+        return False
+    block = find_mixer("delta").work(shape).matrix_weights + _mlp_weights(shape)
+    return shape.layers * block + shape.vocab_size * shape.d_model <= _MOST_FUSED_WEIGHTS
 
 
 def _pattern(options: Options) -> list[str]:

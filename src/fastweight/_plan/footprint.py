@@ -84,6 +84,8 @@ def estimate_footprint(plan: Plan, hardware: Hardware) -> Footprint:
     if device.type == "cpu":  # Mapped pages count, for a budget is about the resident size.
         held += plan.indexed_tokens * BYTES_PER_TOKEN
     is_float16 = hardware.precision is Precision.FP16
+    if has_kernels and shards == 1 and not is_float16:
+        held += architecture_of(shape).packed_bytes(shape, plan.window)
     execution = Execution(
         element, has_kernels, is_float16, is_on_triton, device.type == "cpu" and shards > 1
     )

@@ -11,7 +11,7 @@ from fastweight._optim.precision import Precision
 from fastweight._plan.recipe import WORK_OF_A_CPU
 
 # A training step reaches about this share of the speed of bare matrix products.
-_EFFICIENCY = {"cpu": 0.65, "cuda": 0.2, "mps": 0.15}  # Only the CPU's was measured.
+_EFFICIENCY = {"cpu": 0.75, "cuda": 0.2, "mps": 0.15}  # Only the CPU's was measured.
 # With no length given, a run has at most several minutes on two cores, or four hours on a GPU.
 _DEFAULT_WORK = {"cpu": WORK_OF_A_CPU, "mps": 4 * WORK_OF_A_CPU}
 _DEFAULT_GPU_SECONDS = 4 * 3600

@@ -22,7 +22,7 @@ _BYTES_PER_TOKEN = 2.8
 _MOST_WEIGHTS_PER_DISTINCT_TOKEN = 3.0
 WORK_OF_A_CPU = 5e13
 """In FLOPs: several minutes on two recent cores."""
-_DEFAULT_EPOCHS, _MOST_USEFUL_EPOCHS = 8, 16
+_FEWEST_EPOCHS_FOR_DROPOUT, _DEFAULT_EPOCHS, _MOST_USEFUL_EPOCHS = 7, 8, 16
 _FEWEST_DEFAULT_STEPS = 200
 _TOKENS_FOR_A_GATE, _TOKENS_TO_FILL_A_GPU = 1 << 16, 1 << 14
 _STEPS_OF_A_LONG_RUN, _STEPS_OF_A_GATE = 5000, 1000
@@ -65,10 +65,18 @@ class Recipe:
     def has_frozen_base(self) -> bool:
         return self.architecture.has_frozen_base
 
-    @property
-    def betas(self) -> tuple[float, float]:
+    def betas(self, optimizer: str, steps: int) -> tuple[float, float]:
         """A gate on a base gets only a hundred or so steps, and more momentum overshoots."""
-        return 0.5 if self.has_frozen_base else 0.9, 0.95
+        if self.has_frozen_base:
+            return 0.5, 0.95
+        return (0.8, 0.99) if self._is_short(optimizer, steps) else (0.9, 0.95)
+
+    def decay_share(self, optimizer: str, steps: int) -> float:
+        return 0.5 if self._is_short(optimizer, steps) else 0.7
+
+    def _is_short(self, optimizer: str, steps: int) -> bool:
+        """Whether it is like the runs on which the first choice of the two rules above was fitted."""
+        return optimizer == "muon" and steps < _STEPS_OF_A_LONG_RUN and not self.has_frozen_base
 
     def validation_windows(self, steps: int, batch_size: int) -> int | None:
         """A base is so slow that only a sample is scored, about a sixteenth of what is trained."""
@@ -87,8 +95,8 @@ class Recipe:
         return self.architecture.make_shape(fields, self.window(size[0]))
 
     def window(self, d_model: int) -> int:
-        """A small model gains more from many short windows than from a few long ones."""
-        usual = max(64 if self.device_type == "cpu" else 256, _power_of_two(d_model / 2))
+        """A small model gains more from many short windows, but code needs a certain length."""
+        usual = max(128 if self.device_type == "cpu" else 256, _power_of_two(d_model / 2))
         usual = max(usual, self.architecture.shortest_window(self.options))
         return self.settings.window or self.architecture.window or usual
 
@@ -128,7 +136,7 @@ class Recipe:
             filled = min(self.processes, int(useful / _STEPS_OF_A_LONG_RUN / _TOKENS_TO_FILL_A_GPU))
             least = _TOKENS_TO_FILL_A_GPU * max(1, filled)
         is_large = useful >= scaling_laws.FEWEST_TOKENS
-        best = scaling_laws.batch_tokens(useful) if is_large else 1.2 * math.sqrt(useful)
+        best = scaling_laws.batch_tokens(useful) if is_large else 1.4 * math.sqrt(useful)
         return max(1, max(least, _power_of_two(best)) // window)
 
     def tokens(self, size: Size, vocab_size: int, distinct_tokens: float) -> float:
@@ -175,10 +183,10 @@ class Recipe:
         return max(_FEWEST_DEFAULT_STEPS, round(tokens / tokens_per_step))
 
     def dropout(self, epochs: float) -> float:
-        """None until the text repeats, then more with each doubling of the repeats."""
-        if self.has_frozen_base:
+        """None until the text repeats often, then more with each doubling of the repeats."""
+        if self.has_frozen_base or epochs < _FEWEST_EPOCHS_FOR_DROPOUT:
             return 0.0
-        return round(min(0.3, max(0.0, 0.05 * math.log2(max(1.0, epochs) / 2))), 2)
+        return round(min(0.3, 0.05 * math.log2(epochs / 2)), 2)
 
     def rates(
         self, size: Size, optimizer: str, steps: int, tokens_per_step: int
