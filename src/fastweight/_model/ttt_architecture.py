@@ -130,7 +130,7 @@ class TTTArchitecture(Architecture[TTTShape]):
         return execution.fragmentation * (blocks + recall)
 
     def packed_bytes(self, shape: TTTShape, window: int) -> float:
-        """The weights in two layouts, and a gradient's worth of terms that came before their turn."""
+        """The weights in two layouts, and a gradient's worth of terms that wait their turn."""
         return 12 * self.count_parameters(shape) if has_fused_pass(shape, window) else 0
 
     def transformers_module(self, shape: TTTShape) -> str:

@@ -75,7 +75,7 @@ class Recipe:
         return 0.5 if self._is_short(optimizer, steps) else 0.7
 
     def _is_short(self, optimizer: str, steps: int) -> bool:
-        """Whether it is like the runs on which the first choice of the two rules above was fitted."""
+        """Whether it is like the runs that the recipe was fitted on. Others get usual values."""
         return optimizer == "muon" and steps < _STEPS_OF_A_LONG_RUN and not self.has_frozen_base
 
     def validation_windows(self, steps: int, batch_size: int) -> int | None:
