@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.commands import FASTWEIGHT, fastweight
+from benchmarks.commands import FASTWEIGHT, fastweight, python
 from benchmarks.corpora import require_split
 from benchmarks.speed import SIZES, WITHOUT_PAUSES, Size
 
@@ -29,12 +29,8 @@ USES = {
 }
 
 
-def speed_of(*arguments: object) -> float:
-    """The last argument is the Python that is given the others."""
-    command = [str(each) for each in (arguments[-1], *arguments[:-1])]
-    return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)[
-        "tokens_per_second"
-    ]
+def use_speed(name: str, run: str, text: Path, interpreter: str) -> float:
+    return python("-c", USES[name], run, text, interpreter=interpreter)["tokens_per_second"]
 
 
 @functools.cache
@@ -43,13 +39,15 @@ def has_recall(interpreter: str) -> bool:
 
 
 def training_speed(corpus: Path, flags: list, interpreter: str) -> float:
-    if not has_recall(interpreter):  # The first release has no flag to turn it off.
-        flags = [word for word in flags if word not in ("--recall", "off")]
+    if "off" in flags and not has_recall(interpreter):  # Then it has no flag to turn it off.
+        place = flags.index("--recall")
+        flags = flags[:place] + flags[place + 2 :]
     with tempfile.TemporaryDirectory() as run:
         Path(run, "val").write_text("A few words.\n")  # More would take longer than the steps.
         paths = (corpus, "--out", Path(run, "run"), "--val", Path(run, "val"))
         options = (*flags, *WITHOUT_PAUSES, "--precision", "fp32", "--json")
-        return speed_of(*FASTWEIGHT, "train", *paths, *options, interpreter)
+        command = (*FASTWEIGHT, "train", *paths, *options)
+        return python(*command, interpreter=interpreter)["tokens_per_second"]
 
 
 def main() -> None:
@@ -72,7 +70,7 @@ def main() -> None:
         for name in options.only or names:
             if name in USES:
                 fastweight("train", train, "--out", run, *trainings["60 s"])
-                speed = functools.partial(speed_of, "-c", USES[name], run, val)
+                speed = functools.partial(use_speed, name, run, val)
             else:
                 speed = functools.partial(training_speed, train, trainings.get(name, AXIOM))
             ratios = sorted(

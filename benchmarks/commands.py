@@ -17,10 +17,12 @@ def torchrun(processes: int) -> tuple:
     return ("-m", "torch.distributed.run", *address, "--nproc-per-node", processes)
 
 
-def python(*arguments: object, environment: dict[str, str] | None = None) -> dict:
+def python(
+    *arguments: object, environment: dict[str, str] | None = None, interpreter: str = sys.executable
+) -> dict:
     """Run a program that prints one JSON object, and add its wall clock and its stderr to that."""
     start = time.perf_counter()
-    command = [sys.executable, *map(str, arguments)]
+    command = [interpreter, *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, env=environment)
     seconds = time.perf_counter() - start
     if done.returncode:

@@ -65,6 +65,14 @@ def measure_recall_modes(train: Path, test: Path, seeds: int) -> dict:
     }
 
 
+def measure_a100_loss(train: Path, test: Path, seeds: int) -> dict:
+    """The times within which we aim to reach nanoGPT's published 1.4697."""
+    return {
+        "6 s": over_seeds(seeds, train, test, 6),
+        "40 s, no recall": over_seeds(seeds, train, test, 40, *NO_RECALL),
+    }
+
+
 def measure_axiom_gradients(train: Path, test: Path, seconds: float = 15) -> dict:
     modes = {"plain": (), "gated": ("--stabilize", "--learned-gate", "--inner-lr", 0.1)}
     return {

@@ -31,15 +31,16 @@ class Size(NamedTuple):
 
 # What the recipe picks for the standard library on two cores, and then two for reference.
 SIZES = {
-    "10 s": Size(64, 1, 1024, 16, 64, "corpus", 200),
-    "60 s": Size(96, 2, 2048, 32, 64, "corpus", 60),
-    "10 min": Size(192, 3, 4096, 64, 64, "corpus", 12),
-    "10 s, no recall": Size(64, 2, 1024, 8, 128, "off", 200),
-    "60 s, no recall": Size(128, 2, 2048, 16, 128, "off", 50),
-    "10 min, no recall": Size(192, 3, 4096, 32, 128, "off", 12),
+    "10 s": Size(64, 1, 1024, 8, 128, "corpus", 200),
+    "60 s": Size(64, 2, 2048, 16, 128, "corpus", 70),
+    "10 min": Size(128, 3, 4096, 32, 128, "corpus", 14),
+    "10 s, no recall": Size(64, 1, 1024, 8, 128, "off", 250),
+    "60 s, no recall": Size(96, 2, 2048, 16, 128, "off", 60),
+    "10 min, no recall": Size(128, 3, 4096, 32, 128, "off", 14),
     "96×2": Size(96, 2, 1024, 32, 64, "off", 100),
     "256×4": Size(256, 4, 4096, 16, 128, "off", 12),
 }
+_THREAD_VARIABLES = ("OMP_", "GOMP_", "MKL_")
 WITHOUT_PAUSES = ("--eval-every", 10**6, "--checkpoint-every", 10**6)
 
 
@@ -75,7 +76,6 @@ def share_of_peak(corpus: Path, size: Size, precision: str) -> dict:
 
 
 def measure_shares(corpus: Path) -> dict:
-    fastweight.train  # noqa: B018 (it loads torch with the package's own settings)
     from fastweight.optim import choose_precision
 
     return {
@@ -96,7 +96,9 @@ def busy_process() -> Iterator[None]:
 
 def default_over(other: dict[str, str], corpus: Path, flags: tuple, rounds: int) -> dict:
     """The speed with no variables set, as a share of that with `other`."""
-    clean = {name: value for name, value in os.environ.items() if "OMP_" not in name}
+    clean = {
+        name: value for name, value in os.environ.items() if not name.startswith(_THREAD_VARIABLES)
+    }
 
     def speed(variables: dict[str, str]) -> float:
         with tempfile.TemporaryDirectory() as run:
@@ -111,5 +113,5 @@ def measure_sharing(corpus: Path, rounds: int = 5) -> dict:
     flags = (*SIZES["60 s"].flags(), *WITHOUT_PAUSES)
     with busy_process():
         busy = default_over({"OMP_NUM_THREADS": "1"}, corpus, flags, rounds)
-    # GNU OpenMP's own default.
+    # GNU OpenMP's own default. Setting it also turns off the watch for contention.
     return {"busy": busy, "idle": default_over({"GOMP_SPINCOUNT": "300000"}, corpus, flags, rounds)}

@@ -44,6 +44,7 @@ def list_parts(runs: dict[str, tuple[Path, Path, Path]], out: Path, seeds: int) 
     axiom = (train, val, 130, "--arch", "axiom")
     return {
         "recall_modes": ("quality.measure_recall_modes", train, val, seeds),
+        "a100_loss": ("quality.measure_a100_loss", train, val, seeds),
         "compressors": ("compressors.measure", runs),
         "completion": ("completion.measure", runs),
         "recall_speed": ("recall_costs.measure_speed", {x: runs[x] for x in ("plays", "stdlib")}),

@@ -260,13 +260,14 @@ void add_embedding_gradient(const Stack& stack, const Batch& batch, float* gradi
 
 // Writes each token's loss, and gives the parameters in `table` the gradients of `scale` times
 // their sum. The sequences start from an empty state. Without recall, the evidence is null.
+// If memory `ran_out`, the results are of no use.
 EXPORT void stack_loss(Index threads, Index is_bfloat16, Index layers, Index vocab,
                        Index start_token, double dropout, double gate_floor, const Parameter* table,
                        Index adds, double scale, Index sequences, Index length, const Index* seeds,
                        const Index* tokens, const Index* targets,
                        const Token (*candidates)[kCandidates],
                        const Hit (*hits)[kCandidates][kSlots], const float (*summary)[kSummary],
-                       const Token (*recent)[kRecent], float* losses) {
+                       const Token (*recent)[kRecent], float* losses, bool* ran_out) try {
   Stack stack(table, layers, candidates, {packed::arithmetic_for(is_bfloat16), bool(adds)});
   const Index rows = sequences * length, d = stack.head.inputs;
   const Floats grad_input(rows * d), grad_blended(stack.recall ? rows * (d + kSummary) : 0);
@@ -278,12 +279,20 @@ EXPORT void stack_loss(Index threads, Index is_bfloat16, Index layers, Index voc
   const Index group_size = std::min(sequences, parts_of(kTokensInAGroup, length));
   const Index groups = parts_of(sequences, group_size);
   std::atomic<Index> packed{0}, taken{0};
+  std::atomic<bool> has_failed{false};
   parallel_for(std::min(groups, threads), threads, [&](Index) {
-    for (Index i; (i = packed++) < 2 * Index(matrices.size());) matrices[i / 2]->factor(i % 2);
-    Worker worker(stack, batch, group_size);
-    for (Index group; (group = taken++) < groups;) worker.run(group);
+    try {
+      for (Index i; (i = packed++) < 2 * Index(matrices.size());) matrices[i / 2]->factor(i % 2);
+      Worker worker(stack, batch, group_size);
+      for (Index group; (group = taken++) < groups;) worker.run(group);
+    } catch (const std::bad_alloc&) {  // No exception may leave a thread, nor reach Python.
+      has_failed = true, taken = groups;
+    }
   });
-  add_embedding_gradient(stack, batch, table[0].gradient);
+  *ran_out = has_failed;
+  if (!has_failed) add_embedding_gradient(stack, batch, table[0].gradient);
+} catch (const std::bad_alloc&) {
+  *ran_out = true;
 }
 
 }  // namespace fastweight::stack

@@ -47,9 +47,9 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'fastweight' has no attribute {name!r}")
-    from fastweight._plan.threads import sharing_the_processor
+    from fastweight._plan.threads import threads_within_quota
 
-    with sharing_the_processor():
+    with threads_within_quota():
         return getattr(importlib.import_module(f"fastweight._api.{_HOMES[name]}"), name)
 
 

@@ -8,7 +8,10 @@ import sys
 import pytest
 
 import fastweight as api
+from fastweight._api import training
+from fastweight._files import RUN_FILE
 from support.commands import COMMAND, fastweight, fastweight_json, fastweight_process, refusal
+from support.faults import in_each_pass
 from support.runs import TINY, metrics, snapshot, write_corpus
 
 
@@ -80,10 +83,22 @@ print([name for name in ("torch._dynamo", "sympy", "matplotlib") if name in sys.
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
     api.train("notes", out="plain", steps=2, device="cpu")
-    for name in ("best/model.safetensors", "best/tokenizer.json", "run.json"):
+    for name in ("best/model.safetensors", "best/tokenizer.json", RUN_FILE):
         assert (notes.parent / "run" / name).read_bytes() == (
             notes.parent / "plain" / name
         ).read_bytes()
+
+
+def test_the_run_stays_locked_from_the_preparation_to_the_training(notes, monkeypatch):
+    refusals, train_with = [], training.train_with
+
+    def intruding(*arguments, **keywords):
+        refusals.append(refusal("prepare", "notes", "--out", "run"))
+        return train_with(*arguments, **keywords)
+
+    monkeypatch.setattr(training, "train_with", intruding)
+    fastweight_json("train", "notes", "--out", "run", "--steps", 1, "--device", "cpu")
+    assert "Another fastweight process" in refusals[0]
 
 
 def test_prepare_then_train_then_use_from_python(notes):
@@ -215,15 +230,8 @@ def test_other_things_are_not_taken_for_a_run(notes):
     assert not (notes / ".lock").exists()
 
 
-def test_python_saves_and_then_lets_ctrl_c_through(notes, monkeypatch):
-    from fastweight._ops.recall_gate import gated_loss
-
-    def interrupted(*arguments):
-        os.kill(os.getpid(), 2)
-        return gated_loss(*arguments)
-
-    monkeypatch.setattr("fastweight._model.recall.recalling_network.gated_loss", interrupted)
-    with pytest.raises(KeyboardInterrupt):
+def test_python_saves_and_then_lets_ctrl_c_through(notes):
+    with in_each_pass(lambda *_: os.kill(os.getpid(), 2)), pytest.raises(KeyboardInterrupt):
         api.train(notes, "run", steps=50)
     facts = fastweight_json("info", "run")
     assert (facts["step"], facts["stop_reason"]) == (1, "SIGINT")

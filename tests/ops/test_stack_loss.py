@@ -1,5 +1,7 @@
 import copy
+import sys
 
+import psutil
 import pytest
 import torch
 from hypothesis import example, given, settings
@@ -125,3 +127,20 @@ def test_a_token_outside_the_vocabulary_is_refused(with_kernels, token):
     tokens = torch.tensor([[1, token]])
     with pytest.raises(InputError, match="vocabulary"):
         random_network(VOCABULARY).fused_pass(2, torch.float32)(tokens, tokens, None, 1.0)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit")
+def test_a_failed_allocation_is_a_memory_error_and_the_next_pass_works(with_kernels):
+    import resource
+
+    network = random_network(VOCABULARY, 256, 1)
+    fused, tokens = network.fused_pass(256, torch.float32), torch.ones(4096, 256, dtype=torch.int64)
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    # The gradient of the input alone takes a gibibyte.
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**27, limits[1]))
+    try:
+        with pytest.raises(MemoryError):
+            fused(tokens, tokens, None, 1.0)
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+    assert fused(tokens[:1], tokens[:1], None, 1.0).isfinite()

@@ -79,7 +79,7 @@ def test_sharding_lowers_the_estimate_and_a_tight_budget_exchanges_each_pass(cor
 
 @pytest.mark.parametrize("length", [("--steps", 500), ("--epochs", 3), ()])
 def test_only_timed_runs_depend_on_the_machines_speed(corpus, tmp_path, monkeypatch, length):
-    monkeypatch.delattr(Hardware, "work_within")
+    monkeypatch.setattr(Hardware, "work_within", None)
     outcome = fastweight("train", corpus, "--out", tmp_path, *length, "--stop-after", 1)
     assert outcome.status == 0
     assert re.search(r"Model: .* parameters \(a larger one would", outcome.stderr)

@@ -42,27 +42,52 @@ def test_cores_are_limited_by_the_quota_and_the_affinity(monkeypatch, quota, all
     assert threads.usable_cores() == cores
 
 
-PROGRAM = """
+def output_of(program, **variables):
+    clean = {name: value for name, value in os.environ.items() if "OMP_" not in name}
+    return subprocess.check_output(
+        [sys.executable, "-c", program], env=clean | variables, text=True
+    )
+
+
+UNDER_A_QUOTA = """
 import os, fastweight
 from fastweight._plan import threads
 threads.cpu_quota = lambda: 0.5
-before = dict(os.environ)
 fastweight.load
 import torch
-added = os.environ.keys() - before
-print(torch.get_num_threads(), added & {"GOMP_SPINCOUNT", "OMP_NUM_THREADS", "MKL_NUM_THREADS"})
+print(torch.get_num_threads(), "MKL_NUM_THREADS" in os.environ)
 """
 
 
 @linux_only
-@pytest.mark.parametrize(
-    ("given", "count", "spins"),
-    [({}, 1, 1000), ({"OMP_NUM_THREADS": "2", "OMP_WAIT_POLICY": "PASSIVE"}, 2, 0)],
-)
-def test_torch_gets_the_settings_unless_the_user_has_chosen(given, count, spins):
-    clean = {name: value for name, value in os.environ.items() if "OMP_" not in name}
-    environment = clean | given | {"OMP_DISPLAY_ENV": "VERBOSE", "MKL_DYNAMIC": "FALSE"}
-    command = [sys.executable, "-c", PROGRAM]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
-    assert done.stdout == f"{count} set()\n"
-    assert f"GOMP_SPINCOUNT = '{spins}'" in done.stderr
+@pytest.mark.parametrize(("given", "count"), [({}, 1), ({"OMP_NUM_THREADS": "2"}, 2)])
+def test_torch_keeps_to_the_quota_unless_the_user_has_chosen(given, count):
+    assert output_of(UNDER_A_QUOTA, MKL_DYNAMIC="FALSE", **given) == f"{count} False\n"
+
+
+BESIDE_A_BUSY_PROCESS = """
+import os, subprocess, sys, time, torch
+from fastweight._plan import contention
+
+def comes_true(condition, meanwhile):
+    deadline = time.monotonic() + 60
+    while not condition() and time.monotonic() < deadline:
+        meanwhile()
+    return condition()
+
+def threads():
+    return len(os.listdir("/proc/self/task"))
+
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+with contention.yielding_when_contended():
+    usual = threads()
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+        print(comes_true(lambda: threads() >= usual + 2, lambda: sum(range(1000))))
+        busy.kill()
+    print(comes_true(lambda: threads() <= usual, lambda: time.sleep(0.3)))
+"""
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="waits are not counted")
+def test_a_team_of_sleepers_comes_and_goes_with_a_busy_process():
+    assert output_of(BESIDE_A_BUSY_PROCESS) == "True\nTrue\n"

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fastweight._model.network import Network
+from fastweight._model.ttt import TTTNetwork
 
 # With these flags, the optimizer is handed the plain gradient of the mean loss.
 UNALTERED_GRADIENTS = ("--dropout", 0, "--clip-norm", 0)
@@ -23,12 +24,20 @@ def steps_in_float64():
     """
     found, batch = SimpleNamespace(losses=[], gradient_errors=defaultdict(list)), SimpleNamespace()
 
-    forward = Network.forward
+    forward, fused_pass = Network.forward, TTTNetwork.fused_pass
 
     def note_batch(network, inputs, *rest, **keywords):
         if keywords.get("targets") is not None:
             batch.network, batch.inputs, batch.keywords = network, inputs, keywords
         return forward(network, inputs, *rest, **keywords)
+
+    def noting_pass(network, *settings):
+        def note_and_run(inputs, targets, evidence, scale):
+            batch.network, batch.inputs = network, inputs
+            batch.keywords = {"targets": targets, "evidence": evidence}
+            return fused(inputs, targets, evidence, scale)
+
+        return (fused := fused_pass(network, *settings)) and note_and_run
 
     def compare(*_):
         network = batch.network
@@ -46,5 +55,6 @@ def steps_in_float64():
     with (
         register_optimizer_step_pre_hook(compare),
         mock.patch.object(Network, "forward", note_batch),
+        mock.patch.object(TTTNetwork, "fused_pass", noting_pass),
     ):
         yield found

@@ -14,6 +14,7 @@ from fastweight._optim.sharding import is_sharded
 from fastweight._train import launch, loop, training_state
 from fastweight._train.train_step import TrainStep
 from support import mixers
+from support.faults import without_fused_pass
 
 PROBED_UP = (4 * 48, 48)
 """The shape of each block's `up` at the width for which `few_whole_blocks` works."""
@@ -60,6 +61,7 @@ def exchange_once_during_the_backward_pass():
         events.append("x" * (tensor.numel() > 1000))
 
     with (
+        without_fused_pass(),
         before(Block, "forward", note_block),
         before(dist, "all_reduce", note_sum),
         before(sharded, "reduce_scatter", note_sum),

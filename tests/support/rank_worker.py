@@ -8,7 +8,6 @@ import signal
 import sys
 import time
 from pathlib import Path
-from unittest import mock
 
 import torch
 
@@ -16,8 +15,8 @@ import support.mixers  # noqa: F401 (it registers them)
 from fastweight._cli.app import run
 from fastweight._distributed.process_group import join_process_group
 from fastweight._model.block_stack import Block
-from fastweight._ops.recall_gate import gated_loss
 from support import rank_probes
+from support.faults import in_each_pass, without_fused_pass
 
 
 def infinite_gradient(hidden, call):
@@ -77,21 +76,25 @@ def out_folder():
 def with_fault(fault):
     calls = itertools.count(1)
 
-    def faulty_loss(hidden, *rest):
+    def count(hidden, targets):
         if hidden.shape[1] > 2:  # FSDP rehearses a pass on two tokens.
             fault(hidden, next(calls))
-        return gated_loss(hidden, *rest)
 
-    return mock.patch("fastweight._model.recall.recalling_network.gated_loss", faulty_loss)
+    return in_each_pass(count)
 
 
 def context_for(name, rank):
     if name and hasattr(rank_probes, name):
         return getattr(rank_probes, name)()
+    if name == "out_of_memory_in_a_block":  # The fused pass calls no block.
+        stack = contextlib.ExitStack()
+        stack.enter_context(without_fused_pass())
+        if rank == 1:
+            stack.enter_context(out_of_memory_in_a_block())
+        return stack
     if not name or not (rank == 1 or name == "killed_in_a_slow_step"):
         return contextlib.nullcontext()
-    fault = globals()[name]
-    return fault() if fault is out_of_memory_in_a_block else with_fault(fault)
+    return with_fault(globals()[name])
 
 
 print("restart count", os.environ["TORCHELASTIC_RESTART_COUNT"], file=sys.stderr)

@@ -1,17 +1,19 @@
 """The loop beside a GPU: steps read late, batches made early, saves in the background."""
 
+import contextlib
 import math
 import threading
+from unittest import mock
 
 import pytest
 import torch
 
 import fastweight as api
 from fastweight._errors import FastweightError
-from fastweight._ops.recall_gate import gated_loss
 from fastweight._train import loop, training_state, validation
 from fastweight._train.train_step import TrainStep
 from fastweight._train.window_recall import WindowRecall
+from support.faults import in_each_pass
 from support.runs import assert_same_run, checkpoints, metrics, tensors, write_corpus
 from support.tolerances import MEAN_LOSS_ROUNDING
 
@@ -24,7 +26,8 @@ def run_ahead(monkeypatch):
     return lambda: monkeypatch.setattr(loop, "runs_ahead", lambda device: True)
 
 
-def spoil_steps(monkeypatch, steps):
+@contextlib.contextmanager
+def spoiling(steps):
     """Makes the gradient of these steps infinite."""
     take_step, current = TrainStep.__call__, []
 
@@ -32,13 +35,14 @@ def spoil_steps(monkeypatch, steps):
         current[:] = [train_step.state.counters.step + 1]
         return take_step(train_step, share)
 
-    def loss(*inputs):
-        return gated_loss(*inputs) * (math.inf if current[0] in steps else 1)
+    with (
+        mock.patch.object(TrainStep, "__call__", noting),
+        in_each_pass(lambda *_: math.inf if current[0] in steps else 1),
+    ):
+        yield
 
-    monkeypatch.setattr(TrainStep, "__call__", noting)
-    monkeypatch.setattr("fastweight._model.recall.recalling_network.gated_loss", loss)
 
-
+@spoiling({2, 7, 8, 10})
 @pytest.mark.parametrize(
     "settings",
     [
@@ -49,10 +53,9 @@ def spoil_steps(monkeypatch, steps):
     ids=str,
 )
 def test_it_gives_the_same_bytes_with_skips_saves_and_a_pause(
-    corpus, tmp_path, monkeypatch, run_ahead, settings
+    corpus, tmp_path, run_ahead, settings
 ):
     settings = TINY | {"epochs": 1.1, "eval_every": 9, "checkpoint_every": 5} | settings
-    spoil_steps(monkeypatch, {2, 7, 8, 10})
     api.train(corpus, tmp_path / "plain", **settings)
     run_ahead()
     seen = []
@@ -65,12 +68,11 @@ def test_it_gives_the_same_bytes_with_skips_saves_and_a_pause(
     assert [line["step"] for line in seen if line["skipped"]] == [2, 7, 8, 10]
 
 
-def test_it_stops_at_the_same_step_when_nothing_is_finite(corpus, tmp_path, monkeypatch, run_ahead):
+def test_it_stops_at_the_same_step_when_nothing_is_finite(corpus, tmp_path, run_ahead):
     run_ahead()
     api.train(corpus, tmp_path, steps=100, stop_after=10, eval_every=10, **TINY)
     before = tensors(tmp_path)
-    spoil_steps(monkeypatch, range(11, 100))
-    with pytest.raises(FastweightError, match="up to step 35"):
+    with spoiling(range(11, 100)), pytest.raises(FastweightError, match="up to step 35"):
         api.train(out=tmp_path, eval_every=100)
     assert list(tensors(tmp_path).values()) == list(before.values())
 

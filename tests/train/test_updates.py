@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 import math
 import random
@@ -13,6 +14,7 @@ from fastweight._ops.recall_gate import gated_loss, log_probs
 from fastweight._tokens.token_cache import TokenCache
 from fastweight._train import validation
 from support.commands import fastweight, fastweight_json, refusal
+from support.faults import in_each_pass
 from support.float64_steps import UNALTERED_GRADIENTS, steps_in_float64
 from support.runs import TINY, checkpoints, metrics, snapshot, tensors, write_corpus
 from support.tolerances import MEAN_LOSS_ROUNDING
@@ -27,9 +29,9 @@ def losses(run):
 
 
 @pytest.fixture
-def patch_loss(monkeypatch):
-    loss = "fastweight._model.recall.recalling_network.gated_loss"
-    return lambda function: monkeypatch.setattr(loss, function)
+def inject():
+    with contextlib.ExitStack() as stack:
+        yield lambda fault: stack.enter_context(in_each_pass(fault))
 
 
 def test_it_learns_and_reports_the_loss_that_eval_finds(corpus, tmp_path):
@@ -58,9 +60,9 @@ def test_random_symbols_are_never_scored_below_their_entropy(tmp_path):
     assert math.log(8) - 0.002 < found < math.log(8) + 0.05
 
 
-def test_an_epoch_trains_on_every_token_once(corpus, tmp_path, patch_loss):
+def test_an_epoch_trains_on_every_token_once(corpus, tmp_path, inject):
     seen = []
-    patch_loss(lambda *arguments: seen.append(arguments[-1]) or gated_loss(*arguments))
+    inject(lambda hidden, targets: seen.append(targets))
     assert train(corpus, tmp_path, "--epochs", 2)["stop_reason"] == "epochs"
     stream = TokenCache.open(tmp_path / "data").train
     targets = torch.cat(seen).flatten()
@@ -79,7 +81,7 @@ def test_micro_batches_give_the_same_gradient(corpus, tmp_path, last_token_only)
     torch.testing.assert_close(*moments, rtol=1e-3, atol=1e-6)
 
 
-def test_last_token_only_computes_one_row_of_logits_a_window(corpus, tmp_path, patch_loss):
+def test_last_token_only_computes_one_row_of_logits_a_window(corpus, tmp_path, monkeypatch):
     def checked(hidden, *rest):
         *gate, targets = rest
         assert hidden.shape == (6, 32)
@@ -88,7 +90,7 @@ def test_last_token_only_computes_one_row_of_logits_a_window(corpus, tmp_path, p
         return gated_loss(hidden, *rest)
 
     means = []
-    patch_loss(checked)
+    monkeypatch.setattr("fastweight._model.recall.recalling_network.gated_loss", checked)
     train(corpus, tmp_path, "--steps", 30, "--last-token-only", "--precision", "fp32")
     assert losses(tmp_path) == pytest.approx(means, abs=MEAN_LOSS_ROUNDING)
 
@@ -112,10 +114,10 @@ def test_half_precision_tracks_float64_at_the_same_weights(corpus, tmp_path, pre
     assert epsilon / 2 < max(errors.values()) < 4 * epsilon, errors
 
 
-def test_non_finite_steps_touch_nothing_and_many_stop_the_run(corpus, tmp_path, patch_loss):
+def test_non_finite_steps_touch_nothing_and_many_stop_the_run(corpus, tmp_path, inject):
     train(corpus, tmp_path, "--steps", 100, "--stop-after", 10, "--eval-every", 10)
     before = tensors(tmp_path)
-    patch_loss(lambda *arguments: gated_loss(*arguments) * math.nan)
+    inject(lambda *_: math.nan)
     outcome = fastweight("train", "--out", tmp_path)
     assert outcome.status == 1
     assert "Step 11 was skipped" in outcome.stderr
@@ -135,30 +137,29 @@ def test_a_run_that_ends_without_a_model_fails(corpus, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_float32_is_advised_only_to_those_without_it(corpus, tmp_path, patch_loss, precision):
-    patch_loss(lambda *arguments: gated_loss(*arguments) * math.nan)
+def test_float32_is_advised_only_to_those_without_it(corpus, tmp_path, inject, precision):
+    inject(lambda *_: math.nan)
     outcome = fastweight("train", corpus, "--out", tmp_path, *TINY, "--precision", precision)
     assert outcome.status == 1
     assert ("--precision fp32" in outcome.stderr) == (precision != "fp32")
 
 
-def test_out_of_memory_halves_the_micro_batch_and_repeats_the_batch(corpus, tmp_path, patch_loss):
+def test_out_of_memory_halves_the_micro_batch_and_repeats_the_batch(corpus, tmp_path, inject):
     options = ("--steps", 8, "--dropout", 0.1)
     train(corpus, tmp_path / "small", *options, "--micro-batch", 1)
 
-    def greedy(hidden, *rest):
+    def greedy(hidden, targets):
         if len(hidden) > 1:  # In the backward pass, when the head already has its gradient.
             hidden.register_hook(lambda gradient: torch.empty(1 << 60, dtype=torch.uint8))
-        return gated_loss(hidden, *rest)
 
-    patch_loss(greedy)
+    inject(greedy)
     outcome = fastweight("train", corpus, "--out", tmp_path / "halved", *TINY, *options)
     assert outcome.stderr.count("Out of memory") == 2
     assert tensors(tmp_path / "halved") == tensors(tmp_path / "small")
 
 
-def test_other_errors_are_raised(corpus, tmp_path, patch_loss):
-    patch_loss(lambda hidden, *rest: hidden @ rest[-1])
+def test_other_errors_are_raised(corpus, tmp_path, inject):
+    inject(lambda hidden, targets: hidden @ targets)
     with pytest.raises(RuntimeError):
         train(corpus, tmp_path, "--steps", 2)
 

@@ -10,6 +10,7 @@ from typing import Any
 from fastweight._config import Settings
 from fastweight._errors import InputError
 from fastweight._files import expand_home
+from fastweight._plan.contention import yielding_when_contended
 from fastweight._progress import SILENT, Progress
 from fastweight._storage.model_paths import StrPath
 from fastweight._storage.run_folder import RunFolder
@@ -42,7 +43,8 @@ def train(
     if out is None:
         raise InputError("Name the run's folder, as in train('notes/', out='run').")
     parsed = Settings.parse(settings, config)
-    result = train_with(corpus, out, parsed, SILENT, started, _listed(callbacks))
+    with yielding_when_contended():
+        result = train_with(corpus, out, parsed, SILENT, started, _listed(callbacks))
     if result.stop_reason in ("SIGINT", "SIGTERM", "SIGHUP"):
         signal.raise_signal(STOP_SIGNALS[result.stop_reason])
     return result

@@ -12,7 +12,8 @@ from fastweight._cli.reading import UnknownFlagError
 from fastweight._cli.startup import mark_start
 from fastweight._cli.terminal import abandon, is_closed_terminal, show_error, show_notices
 from fastweight._errors import FastweightError, InputError
-from fastweight._plan.threads import sharing_the_processor
+from fastweight._plan.contention import yielding_when_contended
+from fastweight._plan.threads import threads_within_quota
 
 # The module and function of each command, imported only when it runs, and its line in the help.
 COMMANDS = {
@@ -65,7 +66,7 @@ def run(arguments: list[str], started: float | None = None) -> int:
     """Run one command line and return its exit status. A command returns its own, or None for 0."""
     mark_start(started)
     try:
-        with show_notices(), sharing_the_processor():
+        with show_notices(), threads_within_quota(), yielding_when_contended():
             app = _build_app(arguments[:1])
             status = app(_attach_stdin(arguments), exit_on_error=False, print_error=False)
         sys.stdout.flush()

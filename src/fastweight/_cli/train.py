@@ -1,10 +1,11 @@
 """`fastweight train`."""
 
+import contextlib
 import dataclasses
 import shlex
 import signal
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -36,11 +37,11 @@ def train(
     """Prepare, train and resume: the same command does all three."""
     parsed = Settings.parse(settings, config)
     progress, started = terminal_progress(), command_started()
-    is_prepared = _prepare_while_torch_loads(corpus, out, parsed, progress)
-    with quick_imports():
-        from fastweight._api.training import train_with
+    with _prepared_while_torch_loads(corpus, out, parsed, progress) as is_prepared:
+        with quick_imports():
+            from fastweight._api.training import train_with
 
-    result = train_with(corpus, out, parsed, progress, started, is_prepared=is_prepared)
+        result = train_with(corpus, out, parsed, progress, started, is_prepared=is_prepared)
     if is_rank_zero():
         _summarise(result)
         if json:
@@ -50,22 +51,26 @@ def train(
     return 128 + signal.Signals[result.stop_reason] if is_signal else 0
 
 
-def _prepare_while_torch_loads(
+@contextlib.contextmanager
+def _prepared_while_torch_loads(
     corpus: Sequence[Corpus], out: Out, settings: Settings, progress: Progress
-) -> bool:
-    """False if the trainer has to do it."""
+) -> Iterator[bool]:
+    """Gives True and holds the run's claim, or gives False if the trainer has to do both."""
     from fastweight._plan.preparation_limits import warning_if_late
+    from fastweight._plan.run_file import claim
     from fastweight._storage.run_folder import RunFolder
     from fastweight._train.early_tokens import can_prepare_early, prepare_early
 
     run, started = RunFolder(Path(expand_home(out))), command_started()
     if not (corpus and can_prepare_early(run, settings)):
-        return False
-    # Only once the text is read: readers import libraries, and two importing threads can deadlock.
-    with warning_if_late(settings.time, started), loading_torch() as start_loading:
-        paths = [expand_home(path) for path in corpus]
-        prepare_early(run, paths, settings, progress, started, start_loading)
-    return True
+        yield False
+        return
+    with claim(run):
+        # Not before the text is read: readers import libraries, and two importers can deadlock.
+        with warning_if_late(settings.time, started), loading_torch() as start_loading:
+            paths = [expand_home(path) for path in corpus]
+            prepare_early(run, paths, settings, progress, started, start_loading)
+        yield True
 
 
 def _summarise(result: "TrainResult") -> None:

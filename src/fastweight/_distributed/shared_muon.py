@@ -62,22 +62,25 @@ class SharedMuon(Muon):
     def step(self, closure: Callable[[], float] | None = None) -> Any:
         if closure or (fused := self._fused_step()) is None:
             return super().step(closure)
-        return fused([_settings_of(group) for group in self.param_groups])
+        if not self._is_skipped:
+            fused([_settings_of(group) for group in self.param_groups])
+        return None
 
     def _fused_step(self) -> MuonStep | None:
         """The kernel for all groups at once, which is bound anew only when a tensor has moved."""
-        if self._world_size > 1 or not self._fit_in_cache or self._is_skipped is not None:
+        first = self.param_groups[0]["params"][0]
+        if not (
+            self._world_size == 1 and self._fit_in_cache and first.is_cpu and runs_natively(first)
+        ):
             return None
         groups = [
             [self._trained(each, group) for each in group["params"] if each.grad is not None]
             for group in self.param_groups
         ]
         tensors = [x for group in groups for each in group for x in each if x is not None]
-        if not (tensors and tensors[0].is_cpu and runs_natively(tensors[0])):
-            return None
         if (places := [each.data_ptr() for each in tensors]) != self._bound[0]:
             fits = all(each.is_contiguous() and each.dtype == torch.float32 for each in tensors)
-            self._bound = places, MuonStep(groups) if fits else None
+            self._bound = places, MuonStep(groups) if tensors and fits else None
         return self._bound[1]
 
     def _trained(self, parameter: Any, group: Group) -> Trained:

@@ -1,4 +1,4 @@
-"""How many threads a process should use, and how they wait. Torch reads both as it loads."""
+"""How many threads a process should use. Torch heeds its affinity, but not its quota."""
 
 import contextlib
 import math
@@ -10,9 +10,6 @@ import psutil
 
 from fastweight._plan.control_groups import cpu_quota
 
-# GNU OpenMP's own 300,000 rounds last for milliseconds, and keep a core from the thread that is
-# waited for. These are enough to bridge the Python between two operations.
-_SPINS_BEFORE_SLEEPING = 1000
 _COUNT_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 
 
@@ -25,19 +22,17 @@ def usable_cores() -> int:
 
 
 @contextlib.contextmanager
-def sharing_the_processor() -> Iterator[None]:
-    """For the code that first imports torch. What the user's environment sets is left alone."""
-    added = {}
-    if "torch" not in sys.modules:
-        if not os.environ.keys() & {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"}:
-            added["GOMP_SPINCOUNT"] = str(_SPINS_BEFORE_SLEEPING)
-        if not os.environ.keys() & set(_COUNT_VARIABLES) and math.isfinite(cpu_quota()):
-            added = added | dict.fromkeys(_COUNT_VARIABLES, str(usable_cores()))
-    os.environ.update(added)
+def threads_within_quota() -> Iterator[None]:
+    """For the code that first imports torch. A number that the user has set is left alone."""
+    is_chosen = "torch" in sys.modules or os.environ.keys() & set(_COUNT_VARIABLES)
+    if is_chosen or math.isinf(cpu_quota()):
+        yield
+        return
+    os.environ.update(dict.fromkeys(_COUNT_VARIABLES, str(usable_cores())))
     try:
         yield
-    finally:
-        if added and (torch := sys.modules.get("torch")):
+        if torch := sys.modules.get("torch"):
             torch.get_num_threads()  # MKL reads its variable at the first call.
-        for name in added:  # Other programs that this one starts make their own choice.
+    finally:
+        for name in _COUNT_VARIABLES:  # Other programs that this one starts make their own choice.
             os.environ.pop(name, None)

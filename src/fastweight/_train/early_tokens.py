@@ -9,7 +9,7 @@ from pathlib import Path
 from fastweight._config import Settings
 from fastweight._plan.preparation_limits import time_left, usual_cpu_work
 from fastweight._plan.recipe import Recipe
-from fastweight._plan.run_file import RunFile, claim
+from fastweight._plan.run_file import RunFile
 from fastweight._progress import Progress
 from fastweight._storage.run_folder import RunFolder
 from fastweight._tokens.corpus_index import ensure_index
@@ -39,16 +39,15 @@ def prepare_early(
     started: float,
     before_tokenizing: Callable[[], object],
 ) -> None:
-    """Leaves the tokens and the index that the trainer itself would have made."""
-    with claim(run):
-        stored, recipe = RunFile.read(run), Recipe(settings, "cpu", None)
-        tokenizer = given_tokenizer(settings)
-        recipe.check()
-        if settings.time is not None:
-            work = usual_cpu_work(time_left(settings.time, started))
-            recipe = dataclasses.replace(recipe, work=work)
-        cache, _ = open_corpus(
-            run, stored, paths, recipe, tokenizer, progress, before_tokenizing=before_tokenizing
-        )
-        if recipe.recall != "off":
-            ensure_index(cache, progress)
+    """Makes the tokens and the index as the trainer itself would. Hold the run's claim."""
+    stored, recipe = RunFile.read(run), Recipe(settings, "cpu", None)
+    tokenizer = given_tokenizer(settings)
+    recipe.check()
+    if settings.time is not None:
+        work = usual_cpu_work(time_left(settings.time, started))
+        recipe = dataclasses.replace(recipe, work=work)
+    cache, _ = open_corpus(
+        run, stored, paths, recipe, tokenizer, progress, before_tokenizing=before_tokenizing
+    )
+    if recipe.recall != "off":
+        ensure_index(cache, progress)

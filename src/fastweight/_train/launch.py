@@ -56,7 +56,7 @@ class Request:
     """When the command began, by `time.monotonic`."""
     callbacks: Sequence[Callback] = ()
     is_prepared: bool = False
-    """Whether this command has already read the corpus into the run."""
+    """Whether this command has claimed the run, and read the corpus into it."""
 
     @property
     def is_piped(self) -> bool:
@@ -76,7 +76,8 @@ def launch(request: Request) -> TrainResult:
         group.working_on("the preparation"),
         contextlib.ExitStack() as stack,
     ):
-        group.on_rank_zero(lambda: stack.enter_context(claim(request.run)), is_slow=True)
+        if not request.is_prepared:
+            group.on_rank_zero(lambda: stack.enter_context(claim(request.run)), is_slow=True)
         check_tokens = False
         while True:
             try:

@@ -65,10 +65,8 @@ class StackLoss:
         if recall is not None:  # The head has the embedding's rows, the context's, and padding.
             head, grad_head = rows[0] = tuple(norm.new_zeros(2, vocab + CONTEXT, d))
             del rows[-len(recall)]
-            for index, place in (
-                (0, slice(vocab)),
-                (-len(recall), slice(vocab, vocab + HIDDEN + 1)),
-            ):
+            places = {0: slice(vocab), -len(recall): slice(vocab, vocab + HIDDEN + 1)}
+            for index, place in places.items():
                 self._copies.append((head[place], self._values[index]))
                 self._gradients[index] = grad_head[place]
         table = [(*map(kernels.address, row), *(*row[0].shape, 1)[:2]) for row in rows]
@@ -95,14 +93,16 @@ class StackLoss:
                 place.numpy()[:] = weight.numpy()  # Torch would wake its threads for this.
         # One for each norm, as `add_norm` would draw them.
         seeds = torch.randint(1 << 32, (self._norms,), device="cpu") if self._dropout else None
-        adds, losses = (
-            self._weights[0].grad is self._gradients[0],
+        adds = self._weights[0].grad is self._gradients[0]
+        settings = (*self._settings, self._table, adds, float(scale), *tokens.shape)
+        batch = (seeds, tokens.contiguous(), targets.contiguous(), *found)
+        losses, ran_out = (
             self._values[0].new_empty(tokens.shape),
+            tokens.new_zeros((), dtype=torch.bool),
         )
-        batch = (*tokens.shape, seeds, tokens.contiguous(), targets.contiguous(), *found)
-        kernels.call(
-            "stack_loss", *self._settings, self._table, adds, float(scale), *batch, out=(losses,)
-        )
+        kernels.call("stack_loss", *settings, *batch, out=(losses, ran_out))
+        if ran_out:
+            raise MemoryError("The fused pass could not allocate its memory.")
         for weight, gradient in zip(self._weights, self._gradients, strict=True):
             weight.grad = gradient
         return losses.sum()
