@@ -19,13 +19,15 @@ if TYPE_CHECKING:
     from fastweight._model.ttt import TTTNetwork
 
 # For each token: the lookup and the gate, counted by the time that they take, and what they keep.
-_RECALL_FLOPS, _EVIDENCE_BYTES = 4e5, 2100
+_RECALL_FLOPS, _EVIDENCE_BYTES = 5e5, 2100
 # Training teaches the gate nothing about tokens that the corpus lacks, whose log-probabilities sink
 # far below all others. With a floor they look like rare ones, and are copied as those are.
 _RECALL_FLOOR = -8.0
 # The fused pass gives each thread whole windows, so long ones would leave most threads idle. Past
 # these weights it gains under a tenth, which is not worth the memory for their packed copies.
 _LONGEST_FUSED_WINDOW, _MOST_FUSED_WEIGHTS = 256, 6e6
+# For each token and layer: all of a fused pass but its products, counted by the time that it takes.
+_FUSED_FLOPS_PER_FEATURE = 2500
 
 
 class TTTArchitecture(Architecture[TTTShape]):
@@ -113,10 +115,11 @@ class TTTArchitecture(Architecture[TTTShape]):
     def work(self, shape: TTTShape) -> Work:
         mixers = [(n, kind.work(shape)) for kind, n in _layers(shape)]
         recall = 0 if shape.recall == "off" else _RECALL_FLOPS + 6 * shape.d_model**2
-        return Work(
-            sum(n * (_mlp_weights(shape) + work.matrix_weights) for n, work in mixers),
-            sum(n * (1500 * shape.d_model + work.other_flops) for n, work in mixers) + recall,
-        )
+        other = sum(n * (1500 * shape.d_model + work.other_flops) for n, work in mixers)
+        if has_fused_pass(shape, _LONGEST_FUSED_WINDOW):
+            other = _FUSED_FLOPS_PER_FEATURE * shape.d_model * shape.layers
+        weights = sum(n * (_mlp_weights(shape) + work.matrix_weights) for n, work in mixers)
+        return Work(weights, other + recall)
 
     def activation_bytes(self, shape: TTTShape, execution: Execution) -> float:
         element = execution.element
