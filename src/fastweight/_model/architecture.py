@@ -86,7 +86,7 @@ class Architecture(abc.ABC, Generic[OwnShape]):
         """The memory for weights that `count_parameters` leaves out."""
         return 0
 
-    def packed_bytes(self, shape: OwnShape, window: int) -> float:
+    def packed_bytes(self, shape: OwnShape, window: int) -> int:
         """What a CPU's fused pass holds besides, however few windows it is given."""
         return 0
 

@@ -132,7 +132,7 @@ class TTTArchitecture(Architecture[TTTShape]):
         blocks = shape.d_model * (shape.layers * block + backward) + mixers
         return execution.fragmentation * (blocks + recall)
 
-    def packed_bytes(self, shape: TTTShape, window: int) -> float:
+    def packed_bytes(self, shape: TTTShape, window: int) -> int:
         """The weights in two layouts, and a gradient's worth of terms that wait their turn."""
         return 12 * self.count_parameters(shape) if has_fused_pass(shape, window) else 0
 

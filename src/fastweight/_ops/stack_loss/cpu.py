@@ -72,7 +72,14 @@ class StackLoss:
         table = [(*map(kernels.address, row), *(*row[0].shape, 1)[:2]) for row in rows]
         self._table = torch.tensor(table, device="cpu")
         self._vocab, self._dropout, self._norms = vocab, dropout, 2 * len(layers) + 1
-        self._settings = (is_bfloat16, len(layers), vocab, start_token, float(dropout), gate_floor)
+        self._settings: tuple[float, ...] = (
+            is_bfloat16,
+            len(layers),
+            vocab,
+            start_token,
+            float(dropout),
+            gate_floor,
+        )
 
     def __call__(
         self, tokens: Tensor, targets: Tensor, evidence: Evidence | None, scale: float
@@ -94,13 +101,11 @@ class StackLoss:
         # One for each norm, as `add_norm` would draw them.
         seeds = torch.randint(1 << 32, (self._norms,), device="cpu") if self._dropout else None
         adds = self._weights[0].grad is self._gradients[0]
-        settings = (*self._settings, self._table, adds, float(scale), *tokens.shape)
-        batch = (seeds, tokens.contiguous(), targets.contiguous(), *found)
-        losses, ran_out = (
-            self._values[0].new_empty(tokens.shape),
-            tokens.new_zeros((), dtype=torch.bool),
-        )
-        kernels.call("stack_loss", *settings, *batch, out=(losses, ran_out))
+        arguments: list[kernels.Argument] = [*self._settings, self._table, adds, float(scale)]
+        arguments += [*tokens.shape, seeds, tokens.contiguous(), targets.contiguous(), *found]
+        losses = self._values[0].new_empty(tokens.shape)
+        ran_out = losses.new_zeros((), dtype=torch.bool)
+        kernels.call("stack_loss", *arguments, out=(losses, ran_out))
         if ran_out:
             raise MemoryError("The fused pass could not allocate its memory.")
         for weight, gradient in zip(self._weights, self._gradients, strict=True):
