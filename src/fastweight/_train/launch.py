@@ -211,16 +211,20 @@ def _plan_new_run(
         settings, hardware.device.type, None, fixed, hardware.processes, hardware.default_work()
     )
     recipe.check()  # Before the slow part.
+    left = time_left(settings.time or 0, request.started)
+    speed = functools.cache(lambda: hardware.work_within(left) / left)  # It takes up to 2 s.
+
+    def measured_work(seconds: float) -> float:
+        return seconds * speed()
+
     if request.is_prepared and not check_tokens:
         cache = TokenCache.open(request.run.data)
     else:
         is_usual = hardware.device.type == "cpu" and hardware.processes == 1
-        for_text = _within_time(
-            recipe, request, usual_cpu_work if is_usual else hardware.work_within
-        )
+        for_text = _within_time(recipe, request, usual_cpu_work if is_usual else measured_work)
         reading = (request.run, stored, request.corpus, for_text, tokenizer, request.progress)
         cache, stored = open_corpus(*reading, check=check_tokens)
-    recipe = _within_time(recipe, request, hardware.work_within)
+    recipe = _within_time(recipe, request, measured_work)
     documents = "1 document" if cache.documents == 1 else f"{cache.documents:,} documents"
     log.info(
         f"Text:   {documents}, {cache.bytes:,} bytes; "
