@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -50,20 +50,6 @@ def _has_triton(device: torch.device) -> bool:
 def on_device_of(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
     """Triton launches on the current device. Autograd sets that itself for a backward pass."""
     return torch.cuda.device(tensor.device) if tensor.is_cuda else contextlib.nullcontext()
-
-
-def differentiable_gradients(
-    portable: Form, inputs: Sequence[Any], grads: Sequence[Tensor]
-) -> tuple[Tensor | None, ...]:
-    """The backward pass for `create_graph`, since the kernels have no second derivatives."""
-    wanted = [isinstance(x, Tensor) and x.requires_grad for x in inputs]
-    # Through views, or an input that was computed from another would count twice for that one.
-    inputs = [x.view_as(x) if wants else x for x, wants in zip(inputs, wanted, strict=True)]
-    pairs = zip(_as_tuple(portable(*inputs)), grads, strict=True)
-    outputs, grads = zip(*(pair for pair in pairs if pair[0].requires_grad), strict=True)
-    leaves = [x for x, wants in zip(inputs, wanted, strict=True) if wants]
-    found = iter(torch.autograd.grad(outputs, leaves, grads, create_graph=True, allow_unused=True))
-    return tuple(next(found) if wants else None for wants in wanted)
 
 
 def agrees(

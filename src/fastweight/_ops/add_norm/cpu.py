@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from fastweight._errors import InputError
 from fastweight._ops import kernels
 from fastweight._ops.argument_checks import check, empty_like, sizes
 from fastweight._ops.kernels import ACTIVATION_TYPES, ROWS_IN_A_BLOCK
 from fastweight._ops.operators import define, define_differentiable
+from fastweight._ops.second_derivatives import refuse_second_derivatives
 
 
 def add_norm(
@@ -96,8 +96,8 @@ class _AddNorm(torch.autograd.Function):
         return total, normed
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivatives()
         *saved, seed = ctx.saved_tensors
         grad_stream, grad_branch, grad_weight = _backward(*saved, *grads, ctx.dropout, seed)
         grad_stream = grad_stream if ctx.needs_input_grad[0] else None

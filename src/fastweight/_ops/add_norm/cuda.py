@@ -6,9 +6,9 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from fastweight._ops.add_norm import portable
+from fastweight._ops.second_derivatives import refuse_second_derivatives
 from fastweight._ops.triton_math import inverse_rms
 from fastweight._ops.triton_support import on_device_of
 
@@ -113,8 +113,8 @@ class _AddNorm(torch.autograd.Function):
         return total, normed
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad_total: Any, grad_normed: Any) -> tuple[Tensor | None, ...]:
+        refuse_second_derivatives()
         total, weight, seed = ctx.saved_tensors
         grad_branch = torch.empty_like(total, dtype=ctx.dtype)
         grad_stream = torch.empty_like(total) if ctx.needs_input_grad[0] else None

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from fastweight._errors import InputError
 from fastweight._ops import kernels
 from fastweight._ops.argument_checks import check, sizes
 from fastweight._ops.axiom.inner import Inner
 from fastweight._ops.operators import define, define_differentiable
+from fastweight._ops.second_derivatives import refuse_second_derivatives
 
 _SAVED_ROWS = 4  # kSavedRows in csrc/axiom/token.h
 _ROW_MULTIPLE = 16  # `padded` in csrc/axiom/matrix.h
@@ -111,8 +111,8 @@ class _AxiomRule(torch.autograd.Function):
         return output, final
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad_output: Tensor, grad_final: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivatives()
         with_state = ctx.needs_input_grad[3] and not ctx.cut_gradient
         upstream = (grad_output, None if ctx.cut_gradient else grad_final)
         settings = (ctx.eps, ctx.stabilize, with_state)

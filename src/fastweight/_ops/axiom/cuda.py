@@ -11,11 +11,11 @@ import torch
 import torch.nn.functional as F
 import triton
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from fastweight._ops.axiom import portable
 from fastweight._ops.axiom.inner import KEY_EPS, STATE_LIMIT, Inner
 from fastweight._ops.axiom.write_kernels import writes_backward, writes_forward
+from fastweight._ops.second_derivatives import refuse_second_derivatives
 from fastweight._ops.triton_support import on_device_of
 from fastweight._progress import log
 
@@ -128,8 +128,8 @@ class _Writes(torch.autograd.Function):
         return writes
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad_writes: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivatives()
         writes, predictions, *inputs = ctx.saved_tensors
         _, targets, rates, keeps, learner = inputs
         grad_pending, *grads = (

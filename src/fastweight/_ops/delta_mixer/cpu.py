@@ -4,15 +4,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from fastweight._errors import InputError
 from fastweight._ops import kernels
 from fastweight._ops.argument_checks import check, empty_like, sizes
+from fastweight._ops.delta_mixer import portable
 from fastweight._ops.delta_mixer.portable import HEAD_SIZE, TAPS
 from fastweight._ops.delta_rule.cpu import checkpoints_shape
 from fastweight._ops.kernels import ACTIVATION_TYPES
 from fastweight._ops.operators import define, define_differentiable
+from fastweight._ops.second_derivatives import differentiable_gradients
 
 
 def mix(
@@ -97,13 +98,15 @@ class _Mix(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
         *inputs, forward = arguments
         *outputs, checkpoints = forward(*inputs)
-        ctx.save_for_backward(*inputs[:-1], checkpoints)
+        ctx.save_for_backward(*inputs, checkpoints)
         return tuple(outputs)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        projected, taps, gate_bias, history, state = _backward(*ctx.saved_tensors, *grads)
+        *inputs, checkpoints = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return *differentiable_gradients(portable.mix, inputs, grads), None
+        projected, taps, gate_bias, history, state = _backward(*inputs[:-1], checkpoints, *grads)
         return projected, taps, gate_bias, None, history, state, None
 
 

@@ -14,7 +14,8 @@ from fastweight._ops.delta_mixer.convolution_kernels import (
 from fastweight._ops.delta_mixer.cpu import check_inputs
 from fastweight._ops.delta_mixer.portable import HEAD_SIZE
 from fastweight._ops.delta_mixer.rule_kernels import rule_backward, rule_forward
-from fastweight._ops.triton_support import differentiable_gradients, on_device_of
+from fastweight._ops.second_derivatives import differentiable_gradients
+from fastweight._ops.triton_support import on_device_of
 
 # Not tuned on a card yet.
 CHUNK = 32

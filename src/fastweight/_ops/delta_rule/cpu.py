@@ -5,12 +5,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from fastweight._errors import InputError
 from fastweight._ops import kernels
 from fastweight._ops.argument_checks import check, empty_like, sizes
+from fastweight._ops.delta_rule import portable
 from fastweight._ops.operators import define, define_differentiable
+from fastweight._ops.second_derivatives import differentiable_gradients
 
 HEAD_SIZES = (32, 64, 128)
 _CHUNK = 16  # kChunk in csrc/common/recurrence.h
@@ -87,13 +88,15 @@ class _DeltaRule(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
         *inputs, forward = arguments
         out, state, *saved = forward(*inputs)
-        ctx.save_for_backward(*inputs[:4], *saved)
+        ctx.save_for_backward(*inputs, *saved)
         return out, state
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return *_backward(*ctx.saved_tensors, *grads), None
+        *inputs, forget, checkpoints = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return *differentiable_gradients(portable.delta_rule, inputs, grads), None
+        return *_backward(*inputs[:4], forget, checkpoints, *grads), None
 
 
 _delta_rule = define_differentiable(

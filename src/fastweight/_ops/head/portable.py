@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fastweight._ops.linear.portable import compute_dtype
+from fastweight._ops.second_derivatives import refuse_second_derivatives
 
 IGNORED = -100
 """A target that has no loss."""
@@ -85,8 +86,8 @@ class LossWithGradients(torch.autograd.Function):
         return loss
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivatives()
         return *(each * grad for each in ctx.saved_tensors), *[None] * ctx.without_gradient
 
 

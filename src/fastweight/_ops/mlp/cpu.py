@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from fastweight._ops import kernels
 from fastweight._ops.argument_checks import check, empty_like, sizes
@@ -13,6 +12,7 @@ from fastweight._ops.kernels import ACTIVATION_TYPES
 from fastweight._ops.linear.cpu import as_matrix, multiply, multiply_rows
 from fastweight._ops.linear.portable import compute_dtype
 from fastweight._ops.operators import define, define_differentiable
+from fastweight._ops.second_derivatives import refuse_second_derivatives
 
 
 def mlp(x: Tensor, up: Tensor, down: Tensor) -> Tensor:
@@ -75,8 +75,8 @@ class _Mlp(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivatives()
         return *_backward(*ctx.saved_tensors, grad), None
 
 

@@ -6,9 +6,9 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from fastweight._ops.linear.portable import compute_dtype
+from fastweight._ops.second_derivatives import refuse_second_derivatives
 from fastweight._ops.triton_support import on_device_of
 
 _BLOCK = 2048
@@ -52,8 +52,8 @@ class _Mlp(torch.autograd.Function):
         return hidden @ down.T
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        refuse_second_derivatives()
         x, up, down, hidden = ctx.saved_tensors
         grad_hidden = (grad @ down).to(hidden.dtype)
         _launch(squared_relu_backward, hidden, grad_hidden)

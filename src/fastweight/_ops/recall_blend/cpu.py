@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from fastweight._ops import kernels
 from fastweight._ops.argument_checks import check, sizes
@@ -16,6 +15,7 @@ from fastweight._ops.operators import define, define_differentiable
 from fastweight._ops.recall_blend.portable import FEATURES
 from fastweight._ops.recall_lookup.cpu import check_evidence
 from fastweight._ops.recall_lookup.portable import SUMMARY, Evidence
+from fastweight._ops.second_derivatives import refuse_second_derivatives
 
 
 def blend(embedding: Tensor, trust: Tensor, evidence: Evidence) -> Tensor:
@@ -76,8 +76,8 @@ class _Blend(torch.autograd.Function):
         return forward(*inputs)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivatives()
         return *_backward(*ctx.saved_tensors, grad), None, None, None, None, None
 
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 import triton
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from fastweight._ops.second_derivatives import refuse_second_derivatives
 from fastweight._ops.triton_support import on_device_of
 from fastweight._ops.window_attention import portable
 from fastweight._ops.window_attention.attention_kernels import (
@@ -71,8 +71,8 @@ class _Attend(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor, Tensor, None]:
+        refuse_second_derivatives()
         projected, _, turns, qk, first_key, attended, log_totals = saved = ctx.saved_tensors
         batch, length, _, heads, size = projected.shape
         grad_projected, grad_attended, mean_grads = (
