@@ -2,8 +2,10 @@
 
 import contextlib
 import json
+import os
 import signal
 import socket
+import subprocess
 import time
 
 import openai
@@ -11,9 +13,8 @@ import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from starlette.datastructures import Headers
 
-from fastweight._serve import limits
+from fastweight._serve import limits, peers
 from fastweight._serve.access import Access
 from fastweight._serve.responses import RequestError
 from support.commands import refusal
@@ -159,12 +160,16 @@ def test_each_name_of_loopback_is_allowed(server, host):
     assert server.request("/v1/models", Host=host).status == 200
 
 
+def scope_for(host):
+    return {"headers": [(b"host", host.encode())], "client": None, "server": None}
+
+
 def test_off_loopback_any_address_is_allowed_but_only_known_names():
     access = Access(None, {"box"}, allows_any_address=True)
     for host in ("192.0.2.1:8012", "[2001:db8::1]", "box:1"):
-        access.check(Headers({"host": host}), needs_key=False)
+        access.check(scope_for(host), is_private=False)
     with pytest.raises(RequestError, match="--allow-host"):
-        access.check(Headers({"host": "site.example"}), needs_key=False)
+        access.check(scope_for("site.example"), is_private=False)
 
 
 def test_the_key_may_come_from_the_environment(run):
@@ -192,3 +197,65 @@ def test_a_stream_is_made_of_events_and_ends_as_clients_expect(server):
     *events, done, rest = server.request(COMPLETIONS, {"stream": True}).raw.split(b"\n\n")
     assert (done, rest) == (b"data: [DONE]", b"")
     assert json.loads(events[-1].removeprefix(b"data: "))["choices"][0]["finish_reason"]
+
+
+@contextlib.contextmanager
+def socket_of_another_user(family=socket.AF_INET):
+    if getattr(os, "geteuid", lambda: 1)():
+        pytest.skip("needs root, to act as another user")
+    os.seteuid(65534)
+    try:
+        link = socket.socket(family)
+    finally:
+        os.seteuid(0)
+    with link:
+        yield link
+
+
+@pytest.mark.parametrize(("path", "status"), [("/v1/models", b"403"), ("/health", b"200")])
+def test_another_user_is_refused(server, path, status):
+    with socket_of_another_user() as link:
+        link.connect(("127.0.0.1", server.port))
+        link.sendall(f"GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n".encode())
+        assert link.recv(100).split()[1] == status
+
+
+@pytest.mark.parametrize("check", [peers.ask_the_kernel, peers.search_own_processes])
+@pytest.mark.parametrize("host", ["127.0.0.1", "::1", "::ffff:127.0.0.1"])
+def test_a_connection_is_the_owners_only_while_the_owner_holds_it(check, host):
+    family = socket.AF_INET6 if host == "::1" else socket.AF_INET
+    try:
+        listener = socket.create_server((host.removeprefix("::ffff:"), 0), family=family)
+        link = socket.create_connection((host, listener.getsockname()[1]))
+    except OSError:
+        pytest.skip("needs IPv6")
+    with listener, link, listener.accept()[0] as accepted:
+        ends = accepted.getpeername()[:2], accepted.getsockname()[:2]
+        assert check(*ends)
+        if not os.geteuid() and check is peers.search_own_processes:
+            with subprocess.Popen(["cat"], stdin=link, user=65534) as other:
+                link.close()
+                is_owners = check(*ends)
+                other.kill()
+            assert not is_owners
+        link.close()
+        assert not check(*ends)
+
+
+def test_headers_that_never_end_are_timed_out(server):
+    beginnings = (
+        b"",
+        b"GET /health HTTP/1.1\r\nHo",
+        b"GET /health HTTP/1.1\r\nHost: [::1]\r\n\r\n",
+    )
+    links = [socket.create_connection(("127.0.0.1", server.port), 120) for _ in beginnings]
+    with server.begin(COMPLETIONS, {"max_tokens": 1}, length=18) as slow_body:
+        for link, beginning in zip(links, beginnings, strict=True):
+            link.sendall(beginning)
+        assert links[-1].recv(999).startswith(b"HTTP/1.1 200")
+        links[-1].sendall(b"GET /")
+        for link in links:
+            with link, link.makefile("rb") as replies:
+                assert replies.read() in (b"", b'{"status":"ok"}')
+        slow_body.sendall(b" ")
+        assert slow_body.recv(100).startswith(b"HTTP/1.1 200")

@@ -7,7 +7,9 @@ import re
 from collections.abc import Collection
 
 from starlette.datastructures import Headers
+from starlette.types import Scope
 
+from fastweight._serve.peers import OwnerCheck
 from fastweight._serve.responses import RequestError
 
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([^\[\]:]+))(?::\d*)?")
@@ -20,8 +22,11 @@ class Access:
     """In lower case. Loopback addresses are always allowed."""
     allows_any_address: bool
     """A page that rebinds its own name to us cannot send an address as the Host."""
+    is_owner: OwnerCheck | None = None
+    """Takes the place of a key."""
 
-    def check(self, headers: Headers, *, needs_key: bool) -> None:
+    def check(self, scope: Scope, *, is_private: bool) -> None:
+        headers = Headers(scope=scope)
         host = headers.get("host", "").lower()
         if not self._is_our_host(host):
             raise RequestError(
@@ -29,7 +34,14 @@ class Access:
             )
         if headers.get("origin", f"http://{host}").lower() != f"http://{host}":
             raise RequestError("Requests from web pages are refused.", 403)
-        if needs_key and self.api_key is not None:
+        ends = scope["client"], scope["server"]  # A client that has hung up may have no address.
+        if is_private and self.is_owner and not (all(ends) and self.is_owner(*ends)):
+            raise RequestError(
+                "Without a key, this server answers only the user who started it. To let others "
+                "in, start it with --api-key.",
+                403,
+            )
+        if is_private and self.api_key is not None:
             scheme, _, key = headers.get("authorization", "").partition(" ")
             is_right = hmac.compare_digest(key.strip().encode("latin-1"), self.api_key.encode())
             if scheme.lower() != "bearer" or not is_right:

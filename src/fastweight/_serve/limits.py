@@ -1,7 +1,7 @@
 """What the server refuses. docs/serving.md lists the same numbers."""
 
 BODY_BYTES = 4 << 20
-BODY_SECONDS = 30
+HEADER_SECONDS, BODY_SECONDS = 10, 30
 PROMPT_TOKENS = 1 << 17
 """Over all of a request's prompts, suffixes and extra files, and over all that it echoes."""
 MAX_TOKENS = 4096

@@ -1,14 +1,19 @@
 """Opening the server's socket, and running it until a signal comes."""
 
+import asyncio
 import ipaddress
 import socket
 from collections.abc import Callable, Sequence
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from fastweight._errors import InputError
+from fastweight._progress import log
+from fastweight._serve import limits
 from fastweight._serve.access import Access
+from fastweight._serve.peers import find_owner_check
 
 KEY_VARIABLE = "FASTWEIGHT_API_KEY"
 _SECONDS_TO_FINISH = 3
@@ -39,12 +44,41 @@ def listen(
     # Accepted sockets inherit it. Without it, a reply's body waits 40 ms behind its headers.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     names = ["localhost", host, *allowed_hosts, *([] if is_loopback else [socket.gethostname()])]
-    return listener, Access(api_key, {name.lower() for name in names}, not is_loopback)
+    is_owner = None
+    if api_key is None and (is_owner := find_owner_check(listener)) is None:
+        log.warning(
+            "This system does not tell who is connecting, so each of its users can read the corpus "
+            "through the server. If it has others, give --api-key."
+        )
+    return listener, Access(api_key, {name.lower() for name in names}, not is_loopback, is_owner)
 
 
 def url_of(listener: socket.socket) -> str:
     address, port, *_ = listener.getsockname()
     return f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+
+
+class _ImpatientProtocol(H11Protocol):
+    """uvicorn waits for a request's headers for ever, and each wait holds a file descriptor."""
+
+    _deadline: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._await_headers()
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        self._await_headers()
+
+    def _await_headers(self) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+        self._deadline = self.loop.call_later(limits.HEADER_SECONDS, self._close_if_waiting)
+
+    def _close_if_waiting(self) -> None:
+        if self.cycle is None or self.cycle.response_complete:
+            self.transport.close()
 
 
 def run_server(application: ASGIApp, listener: socket.socket, on_stop: Callable[[], None]) -> None:
@@ -58,6 +92,7 @@ def run_server(application: ASGIApp, listener: socket.socket, on_stop: Callable[
     config = uvicorn.Config(
         application,
         interface="asgi3",
+        http=_ImpatientProtocol,
         lifespan="off",
         ws="none",
         log_level="warning",

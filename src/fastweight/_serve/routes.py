@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 from starlette.applications import Starlette
-from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
@@ -62,7 +61,7 @@ class Application:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_probe = scope["path"] == "/health"
         try:
-            self._access.check(Headers(scope=scope), needs_key=not is_probe)
+            self._access.check(scope, is_private=not is_probe)
             if self._open_requests >= limits.OPEN_REQUESTS and not is_probe:
                 message = f"{limits.OPEN_REQUESTS} requests are open already. Try again shortly."
                 raise RequestError(message, 429)
