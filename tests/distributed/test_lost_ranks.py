@@ -4,11 +4,14 @@ import contextlib
 import json
 import re
 import signal
+import threading
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
 
+from fastweight._distributed import process_group
 from support.commands import fastweight_json
 from support.runs import TINY, metrics, wait_for_steps
 from support.torchrun import WORKER, finish, free_port, start_python, start_torchrun
@@ -97,3 +100,25 @@ def test_a_warning_signal_to_torchrun_saves_and_frees_the_run(corpus, tmp_path, 
     step = facts["step"]
     assert step == metrics(tmp_path)[-1]["step"]
     assert fastweight_json("train", "--out", tmp_path, "--stop-after", step + 1)["step"] == step + 1
+
+
+@pytest.mark.parametrize("abort_hangs", [False, True])
+def test_a_failure_under_nccl_does_not_wait_for_the_others(monkeypatch, abort_hangs):
+    """NCCL is imitated: its orderly end never returns once a rank is lost."""
+    never, imitation = threading.Event(), mock.Mock()
+    imitation.is_initialized.return_value = False
+    imitation.get_backend.return_value = "cpu:gloo,cuda:nccl"
+    imitation.destroy_process_group.side_effect = lambda group: never.wait()
+    abort = imitation.distributed_c10d._abort_process_group
+    abort.side_effect = never.wait if abort_hangs else None
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for name, value in {
+        "dist": imitation,
+        "_start_default_group": id,
+        "_SECONDS_TO_LEAVE": 1,
+    }.items():
+        monkeypatch.setattr(process_group, name, value)
+    with pytest.raises(process_group.LostRankError), process_group.join_process_group():
+        raise process_group.LostRankError
+    never.set()
+    assert (abort.call_count, imitation.destroy_process_group.call_count) == (1, 0)

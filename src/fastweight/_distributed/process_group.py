@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import functools
 import os
 import threading
 import time
@@ -20,7 +21,7 @@ Result = TypeVar("Result")
 
 RANK_TIMEOUT = 300.0
 _LONGEST_TIMEOUT = 365 * 86400.0  # gloo's clock overflows on much more.
-_PULSE_SECONDS = 0.5
+_PULSE_SECONDS, _SECONDS_TO_LEAVE = 0.5, 10.0
 # gloo says the second of a collective that was under way when another timed out.
 _TIMEOUT_PHRASES = ("timed out", "application timeout")
 
@@ -187,12 +188,27 @@ def join_process_group(timeout: float | None = None) -> Iterator[ProcessGroup]:
         raise _lost(int(os.environ.get("RANK", 0)), whom, "the start", waited) from error
     _calm_gloo_threads()
     group = ProcessGroup(gloo, timeout, store)
+    leave = functools.partial(_leave, None if is_ours else gloo)
     try:
         yield group
+    except BaseException:
+        # NCCL's orderly end waits for every rank, and even its abort has been seen to hang.
+        with contextlib.suppress(TimeoutError):
+            with_deadline(_SECONDS_TO_LEAVE, functools.partial(leave, has_failed=True))
+        raise
+    else:
+        leave(has_failed=False)
     finally:
-        dist.destroy_process_group(None if is_ours else gloo)
         # A traceback would keep gloo's threads alive, and one still at work aborts Python's exit.
+        del leave
         group._gloo = gloo = None
+
+
+def _leave(group: dist.ProcessGroup | None, *, has_failed: bool) -> None:
+    if has_failed and group is None and "nccl" in dist.get_backend():
+        dist.distributed_c10d._abort_process_group()
+    else:
+        dist.destroy_process_group(group)
 
 
 def _calm_gloo_threads() -> None:
