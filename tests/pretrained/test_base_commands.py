@@ -235,3 +235,24 @@ def test_a_stored_run_finds_its_base_by_name_and_revision(tmp_path, monkeypatch)
     shutil.rmtree(snapshot)
     assert f"is needed at revision {bases.REVISION}" in refusal("generate", run)
     assert "is not a folder" in refusal("train", tmp_path, "--base", "a/b", "--out", tmp_path / "r")
+
+
+@pytest.mark.parametrize(
+    ("fields", "is_special"),
+    [
+        ({}, True),
+        ({"eos_token_id": [299, 0], "bos_token_id": None}, True),
+        ({"eos_token_id": None}, False),
+    ],
+)
+def test_the_end_token_may_have_any_name(text, tmp_path, fields, is_special):
+    losses = []
+    for name in ("<|endoftext|>", "<|end of sentence|>"):
+        base = bases.make_base(tmp_path / f"base-{len(name)}", **fields)
+        spec = json.loads((base / "tokenizer.json").read_text().replace("<|endoftext|>", name))
+        spec["added_tokens"][0]["special"] = is_special
+        (base / "tokenizer.json").write_text(json.dumps(spec))
+        run = api.train(text, base.with_suffix(".run"), base=base, steps=20, stop_after=18).run
+        api.train(text, run)
+        losses.append(api.load(run).evaluate(text=HELD_OUT).loss)
+    assert losses[0] == losses[1]

@@ -1,5 +1,9 @@
 """The base and the gate on it, against transformers and plain PyTorch."""
 
+import dataclasses
+import json
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -10,6 +14,8 @@ from hypothesis import strategies as st
 from fastweight._errors import InputError
 from fastweight._model.architectures import architecture_of, shape_on_base
 from fastweight._model.building import build_network
+from fastweight._model.pretrained.base_files import find_base, find_unchanged_base
+from fastweight._model.pretrained.base_loading import load_causal_model
 from fastweight._ops.recall_gate import CONTEXT as GATE_CONTEXT
 from fastweight._ops.recall_gate import new_gate_weights, portable
 from fastweight._ops.recall_gate.frozen_head import (
@@ -151,3 +157,37 @@ def test_the_gate_on_given_logits_matches_autograd(kernels):
 def test_a_base_that_would_give_wrong_predictions_is_refused(kind, fields, tmp_path):
     with pytest.raises(InputError, match=f"is a {kind} model, which fastweight cannot run"):
         network_on(make_base(tmp_path, kind, **fields))
+
+
+def sharded(folder, seed, size):
+    """The base's weights, saved beside whatever the folder holds."""
+    source = make_base(folder.with_name(f"source-{seed}"), seed=seed)
+    model = transformers.AutoModelForCausalLM.from_pretrained(source)
+    model.save_pretrained(source / "shards", max_shard_size=size)
+    shutil.copy(source / "tokenizer.json", source / "shards")
+    return shutil.copytree(source / "shards", folder, dirs_exist_ok=True)
+
+
+@pytest.mark.parametrize("stale_size", ["3KB", "30KB"])
+@pytest.mark.parametrize("is_renamed", [False, True])
+def test_only_the_shards_of_the_index_are_loaded(tmp_path, stale_size, is_renamed):
+    folder = sharded(sharded(tmp_path / "base", 1, stale_size), 2, "20KB")
+    index = folder / "model.safetensors.index.json"
+    if is_renamed:
+        for name in set(json.loads(index.read_text())["weight_map"].values()):
+            (folder / name).rename(folder / f"other-{name}")
+        index.write_text(index.read_text().replace('"model-', '"other-model-'))
+    found = load_causal_model(find_base(str(folder))).state_dict()
+    expected = transformers.AutoModelForCausalLM.from_pretrained(folder).state_dict()
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_two_sets_of_shards_serve_only_a_run_that_began_on_both(tmp_path, caplog):
+    folder = sharded(sharded(tmp_path / "base", 1, "3KB"), 2, "20KB")
+    merged = find_base(str(folder))._replace(weights=sorted(folder.glob("*.safetensors")))
+    earlier = dataclasses.replace(shape_on_base(str(folder)), base_sha256=merged.sha256())
+    assert find_unchanged_base(earlier) == merged
+    assert "stale shards" in caplog.text
+    (folder / "model.safetensors.index.json").unlink()
+    with pytest.raises(InputError, match="Several files"):
+        shape_on_base(str(folder))

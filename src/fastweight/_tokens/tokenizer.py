@@ -90,9 +90,14 @@ class Tokenizer:
         return tokenizer
 
     @classmethod
-    def load_pretrained(cls, path: Path, model: str) -> Self:
-        """That of a frozen model, which must be taken as it is, even if it changes rare text."""
-        tokenizer = cls(_read_backend(path, path))
+    def load_pretrained(cls, path: Path, model: str, end_ids: Sequence[object]) -> Self:
+        """That of a frozen model, which must be taken as it is, even if it changes rare text.
+
+        `end_ids` are those of the tokens with which its configuration ends or begins a text.
+        """
+        tokenizer = cls(backend := _read_backend(path, path))
+        if tokenizer.start_token is None:
+            tokenizer = cls(_with_usual_name(backend, end_ids))
         changed = tokenizer._find_changed_text()
         if changed in PLAIN_PROBES:
             raise InputError(
@@ -258,6 +263,25 @@ def _read_backend(path: Path, source: str | Path) -> tokenizers.Tokenizer:
             f"{source} is not a usable tokenizer ({error}). Give a Hugging Face "
             "tokenizer.json, or leave out --tokenizer to train one."
         ) from error
+
+
+def _with_usual_name(backend: tokenizers.Tokenizer, ids: Sequence[object]) -> tokenizers.Tokenizer:
+    """Renames the first of these that is an added token, so that a saved copy finds it by name."""
+    spec, vocabulary = json.loads(backend.to_str()), backend.get_vocab()
+    added = (token for id in ids for token in spec["added_tokens"] if token["id"] == id)
+    if (token := next(added, None)) is None:
+        return backend
+    old = token["content"]
+    new = next(name for name in START_TOKEN_NAMES if name == old or name not in vocabulary)
+    token |= {"content": new, "special": True}
+    model = spec["model"]
+    if isinstance(model["vocab"], dict):
+        model["vocab"] = {new if x == old else x: id for x, id in model["vocab"].items()}
+    else:
+        model["vocab"] = [[new if x == old else x, score] for x, score in model["vocab"]]
+    if model.get("unk_token") == old:
+        model["unk_token"] = new
+    return tokenizers.Tokenizer.from_str(json.dumps(spec))
 
 
 def _locate(source: str | Path) -> Path:

@@ -1,18 +1,21 @@
 """Finding a base's files, and telling that they are those that a run began with."""
 
 import functools
+import json
 import os
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fastweight._errors import InputError
 from fastweight._files import file_sha256
 from fastweight._model.shape import PretrainedShape
+from fastweight._progress import log
 from fastweight._tokens.tokenizer import Tokenizer
 from fastweight._versioned_files import hash_json
 
 _CONFIG, _TOKENIZER = "config.json", "tokenizer.json"
 _WEIGHTS, _WEIGHT_SHARDS = "model.safetensors", "model*-of-*.safetensors"
+_INDEX = "model.safetensors.index.json"
 
 
 class BaseFiles(NamedTuple):
@@ -30,13 +33,17 @@ class BaseFiles(NamedTuple):
             raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
 
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer.load_pretrained(self.folder / _TOKENIZER, self.name)
+        config, ids = _read_json(self.folder / _CONFIG), list[object]()
+        for named in (config.get("eos_token_id"), config.get("bos_token_id")):
+            ids += named if isinstance(named, list) else [named]
+        return Tokenizer.load_pretrained(self.folder / _TOKENIZER, self.name, ids)
 
 
 def find_base(name: str, revision: str | None = None) -> BaseFiles:
     """`name` is the absolute path of a folder, or else a repository on Hugging Face."""
     is_folder = os.path.isabs(name)
-    folder = Path(name) if is_folder else _download(name, revision)
+    wanted = [_CONFIG, _TOKENIZER, _WEIGHTS, _WEIGHT_SHARDS, _INDEX]
+    folder = Path(name) if is_folder else _download(name, revision, wanted)
     if not folder.is_dir():
         raise InputError(
             f"There is no folder {name} with the base model. Check the path. If a run's base has "
@@ -48,7 +55,9 @@ def find_base(name: str, revision: str | None = None) -> BaseFiles:
                 f"The base {name} has no {needed}. Give a Hugging Face model that has one. A run "
                 "of fastweight goes with --init-from."
             )
-    weights = list(folder.glob(_WEIGHTS)) or sorted(folder.glob(_WEIGHT_SHARDS))
+    weights = _find_weights(folder)
+    if not (is_folder or all(path.is_file() for path in weights)):
+        _download(name, folder.name, [str(path.relative_to(folder)) for path in weights])
     if not weights:
         raise InputError(
             f"The base {name} has no {_WEIGHTS}. Pickled weights, such as pytorch_model.bin, can "
@@ -57,21 +66,48 @@ def find_base(name: str, revision: str | None = None) -> BaseFiles:
     return BaseFiles(name, folder, None if is_folder else folder.name, weights)
 
 
+def _find_weights(folder: Path) -> list[Path]:
+    """Those that transformers loads. Saving a model again leaves its former shards behind."""
+    if (folder / _WEIGHTS).is_file():
+        return [folder / _WEIGHTS]
+    if (index := folder / _INDEX).is_file():
+        places = _read_json(index).get("weight_map")
+        names: list[Any] = list(places.values()) if isinstance(places, dict) else [places]
+        if not all(isinstance(x, str) and x == Path(x).name for x in names):
+            raise InputError(f"{index} does not list the files beside it. Restore it.")
+        return [folder / name for name in sorted(set(names))]
+    return sorted(folder.glob(_WEIGHT_SHARDS))
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return {**json.loads(path.read_bytes())}
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"Cannot read {path} ({error}). Restore it.") from error
+
+
 def find_unchanged_base(shape: PretrainedShape) -> BaseFiles:
     files = find_base(shape.base, shape.base_revision)
-    if files.sha256() != shape.base_sha256:
+    if files.sha256() == shape.base_sha256:
+        return files
+    # Releases that ignored the index trained on all the shards, and the gate fits only those.
+    merged = files._replace(weights=sorted(files.folder.glob(_WEIGHT_SHARDS)))
+    if merged.sha256() != shape.base_sha256:
         raise InputError(
             f"The base {shape.base} has changed since this model was trained on it. Restore its "
             f"files in {files.folder}, or train a new run on it."
         )
-    return files
+    log.warning(
+        "This model was trained on a mix of %s and stale shards beside it. Train a new one.",
+        shape.base,
+    )
+    return merged
 
 
-def _download(name: str, revision: str | None) -> Path:
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    patterns = [_CONFIG, _TOKENIZER, _WEIGHTS, _WEIGHT_SHARDS]
     try:
         if revision is None:
             return Path(snapshot_download(name, allow_patterns=patterns))

@@ -28,12 +28,17 @@ def describe_base(files: BaseFiles) -> PretrainedShape:
             f"The base {files.name} predicts {config.vocab_size:,} tokens, but its tokenizer has "
             f"{tokenizer.vocab_size:,}. Give another --base."
         )
-    parameters = 0
+    sizes: dict[str, int] = {}
     with _explaining_errors(files):
         for path in files.weights:
             with safetensors.safe_open(path, "pt") as tensors:
                 names = tensors.keys()
-                parameters += sum(math.prod(tensors.get_slice(x).get_shape()) for x in names)
+                if twice := sizes.keys() & names:
+                    raise InputError(
+                        f"Several files of the base {files.name} hold {min(twice)}. Delete its "
+                        "stale shards, or restore its model.safetensors.index.json."
+                    )
+                sizes |= {x: math.prod(tensors.get_slice(x).get_shape()) for x in names}
     own_limits = filter(None, (getattr(config, name, None) for name in _NAMES_OF_THE_CONTEXT))
     return PretrainedShape(
         vocab_size=tokenizer.vocab_size,
@@ -43,7 +48,7 @@ def describe_base(files: BaseFiles) -> PretrainedShape:
         base=files.name,
         base_revision=files.revision,
         base_sha256=files.sha256(),
-        base_parameters=parameters,
+        base_parameters=sum(sizes.values()),
         context=min([_LONGEST_CONTEXT, *own_limits]),
     )
 
