@@ -69,6 +69,7 @@ def list_parts(runs: dict[str, tuple[Path, Path, Path]], out: Path, seeds: int) 
         "limits": ("limits.measure", train, code),
         "sampler": ("sampler.measure",),
         "prepare": ("prepare.measure",),
+        "blanking": ("blanking.measure",),
         "reading": ("reading.measure",),
         "axiom": ("axiom.measure",),
         "axiom_loss": ("quality.over_seeds", 1, *axiom),

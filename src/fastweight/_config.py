@@ -182,6 +182,7 @@ class Settings:
     separator: str | None = _setting("Data", _LINE, "In plain text, a line that is only this ends a document.")
     encoding: str | None = _setting("Data", _NAME, "The files' encoding, instead of detecting it.")
     raw: bool | None = _setting("Data", SWITCH, "Keep CRLF and CR line ends.")
+    keep_secrets: bool | None = _setting("Data", SWITCH, "Read files such as .env, and leave keys, tokens and passwords in the text.")
     strict: bool | None = _setting("Data", SWITCH, "Fail on any file or record that would be skipped.")
 
     arch: str | None = _setting("Model", _choice("ttt", "axiom"), "ttt (the default) or axiom.")

@@ -15,6 +15,8 @@ from fastweight._errors import FastweightError, InputError
 STAGING_SUFFIX = ".partial"
 RUN_FILE = "fastweight-run.json"
 """Marks a run folder, both to open it and to keep it out of a corpus."""
+PRIVATE_FILE, PRIVATE_FOLDER = 0o600, 0o700
+"""The modes of whatever holds the user's text."""
 _RENAME_PAUSES = (0.01, 0.04, 0.15, 0.8, 2.0, 4.0)
 _CURES: dict[int | None, str] = {
     None: "Free some space or fix the permissions",  # safetensors does not pass the number on.
@@ -93,11 +95,14 @@ def may_replace(path: Path, is_ours: Callable[[Path], bool]) -> bool:
     return not path.exists() or (path.is_file() and (not path.stat().st_size or is_ours(path)))
 
 
-def write_atomic(path: Path, data: bytes) -> None:
+def write_atomic(path: Path, data: bytes, *, is_private: bool = False) -> None:
     """Replace a file so that a reader finds either the old content or the new, never a part."""
     staged = staging_path(path)
     with explain_write_errors(path):
         try:
+            if is_private:
+                staged.unlink(missing_ok=True)  # One that a kill left would keep its mode.
+                staged.touch(PRIVATE_FILE)
             with staged.open("wb") as file:
                 file.write(data)
                 file.flush()
@@ -116,7 +121,7 @@ def require_empty(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def staged_folder(path: Path) -> Iterator[Path]:
+def staged_folder(path: Path, *, is_private: bool = False) -> Iterator[Path]:
     """Yield an empty folder that becomes `path`, whole, when the block ends without an error.
 
     `path` must not exist, or be empty: no system can rename over a folder that has content.
@@ -124,7 +129,7 @@ def staged_folder(path: Path) -> Iterator[Path]:
     staged = staging_path(path)
     with explain_write_errors(path):
         shutil.rmtree(staged, ignore_errors=True)
-        staged.mkdir(parents=True)
+        staged.mkdir(PRIVATE_FOLDER if is_private else 0o777, parents=True)
         try:
             yield staged
             for each in sorted(staged.rglob("*")):

@@ -24,9 +24,11 @@ def with_checksum(content: Mapping[str, Any]) -> dict[str, Any]:
     return {**content, "checksum": hash_json(content)}
 
 
-def pop_checksum(content: dict[str, Any]) -> bool:
+def pop_checksum(content: dict[str, Any], is_required: bool) -> bool:
     """Take it out, and say whether the rest matches it. Early versions of a format have none."""
-    return "checksum" not in content or content.pop("checksum") == hash_json(content)
+    if "checksum" not in content:
+        return not is_required
+    return bool(content.pop("checksum") == hash_json(content))
 
 
 def write_versioned(path: Path, kind: str, version: int, content: Mapping[str, Any]) -> None:
@@ -34,9 +36,12 @@ def write_versioned(path: Path, kind: str, version: int, content: Mapping[str, A
 
 
 def read_versioned(
-    path: Path, kind: str, newest_version: int, cure: str = RESTORE
+    path: Path, kind: str, newest_version: int, cure: str = RESTORE, *, checksum_since: float = 1
 ) -> dict[str, Any]:
-    """Read what `write_versioned` wrote. `cure` is the advice if it is damaged or missing."""
+    """Read what `write_versioned` wrote. `cure` is the advice if it is damaged or missing.
+
+    From the version `checksum_since` on, a file that has no checksum is damaged.
+    """
     try:
         content = json.loads(path.read_bytes())
     except FileNotFoundError as error:
@@ -51,7 +56,7 @@ def read_versioned(
         or type(content.get("version")) is not int
     ):
         raise DamagedFileError(f"{path} is damaged, or is not a {kind} file. {cure}")
-    is_whole = pop_checksum(content)
+    is_whole = pop_checksum(content, content["version"] >= checksum_since)
     refuse_newer_version(path, content["version"], newest_version, None if is_whole else cure)
     if not is_whole:
         raise DamagedFileError(

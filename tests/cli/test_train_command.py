@@ -37,7 +37,7 @@ def test_one_command_from_a_folder_to_a_model(notes, tmp_path):
     outcome = fastweight_process("train", "notes", "--out", "run", "--json")
     assert outcome.status == 0, outcome.stderr
     result = json.loads(outcome.stdout)
-    assert result["stop_reason"] == "steps"
+    assert result["stop_reason"] in ("steps", "overfit")  # Rounding decides, on so little text.
     assert result["tokens_per_second"] > 0
     for expected in ("Model:", "Plan:", "bits/byte", "Sample:", "Next: fastweight generate run"):
         assert expected in outcome.stderr

@@ -126,7 +126,7 @@ def folder(request, tmp_path):
 
 @pytest.mark.parametrize("adapt", [False, 1e-3])
 def test_a_model_scores_and_generates_as_on_the_cpu(folder, adapt):
-    cpu, gpu = api.load(folder, device="cpu"), api.load(folder, precision="fp32")
+    cpu, gpu = api.load(folder, device="cpu"), api.load(folder, device="cuda", precision="fp32")
     assert "cuda" in repr(gpu)
     found, expected = (list(model.score(text=prose(20), adapt=adapt)) for model in (gpu, cpu))
     assert [x.bits for x in found] == pytest.approx([x.bits for x in expected], abs=0.01)
@@ -135,12 +135,15 @@ def test_a_model_scores_and_generates_as_on_the_cpu(folder, adapt):
 
 
 def test_a_model_reads_in_bfloat16_by_default(folder):
-    half, full = (api.load(folder, precision=x).evaluate(text=prose(20)) for x in ("auto", "fp32"))
+    half, full = (
+        api.load(folder, device="cuda", precision=x).evaluate(text=prose(20))
+        for x in ("auto", "fp32")
+    )
     assert 0 < abs(half.loss / full.loss - 1) < 0.01
 
 
 def test_streams_that_take_turns_do_not_mix(folder):
-    model, prompts = api.load(folder), ("the lamp", "a ferry")
+    model, prompts = api.load(folder, device="cuda"), ("the lamp", "a ferry")
     streams = [model.stream(prompt, max_tokens=30, seed=1) for prompt in prompts]
     texts = ["", ""]
     for _ in range(32):

@@ -8,9 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastweight
+from fastweight._api.model import Model
 from fastweight._inference.scoring.lines import KEPT_BYTES, Line, runs, split_lines
+from fastweight._inference.scoring.ranking import Ranking
 from fastweight._inference.scoring.spans import encode_documents, score_spans
 from fastweight._text.documents import Document
+from fastweight._tokens.tokenizer import Tokenizer
 from support import axiom
 from support.models import plain_losses, prose, tokenizer, trained_model
 from support.tolerances import SUM_ROUNDING
@@ -98,3 +101,25 @@ def test_a_line_is_plain_data():
     stored = json.loads(json.dumps(dataclasses.asdict(line)))
     assert stored.keys() == {"path", "number", "text", "bytes", "bits"}
     assert fastweight.Line(**stored) == line
+
+
+@pytest.fixture(scope="module")
+def lossy_model(tmp_path_factory):
+    """Like SmolLM2's, its tokenizer lacks a few bytes. Like Pythia's, it composes accents."""
+    spec, path = json.loads(tokenizer().to_json()), tmp_path_factory.mktemp("lossy") / "a.json"
+    for byte in ("ñ", "\u0104"):  # 0xF1 and 0x04
+        spec["model"]["vocab"][f"unused {byte}"] = spec["model"]["vocab"].pop(byte)
+    path.write_text(json.dumps(spec | {"normalizer": {"type": "NFC"}}))
+    return Model(dataclasses.replace(trained_model()._stored, tokenizer=Tokenizer.load(path)))
+
+
+@pytest.mark.parametrize("is_log", [False, True])
+@pytest.mark.parametrize("odd", ["\U00046131" * 9, "\x04" * 20, "\U00046131" * 2000], ids=range(3))
+def test_a_line_that_cannot_be_spelled_is_shown_ranked_and_gated(lossy_model, is_log, odd):
+    text = f"{prose(2)}{odd}\ncafe\u0301\n{prose(1)}{odd}"
+    lines = list(lossy_model.score(text=text, log=is_log))
+    written = [line.encode()[:KEPT_BYTES].decode() for line in text.split("\n")]
+    assert [line.text for line in lines] == written
+    assert lines[2].bytes == len(odd.encode()) + 1
+    assert lines[3].bytes == len("café\n".encode())
+    assert [line.number for line in lines if Ranking(None, 4.0).is_above(line)] == [3, 6]

@@ -11,9 +11,10 @@ from fastweight import InputError
 from fastweight._model.mixers.built_in import BUILT_IN
 from fastweight.nn import TTTLayer, register_mixer
 from fastweight.testing import check_mixer
+from support.commands import refusal
 from support.forms import using_kernels
 from support.mixers import Average
-from support.runs import metrics, write_corpus
+from support.runs import TINY, metrics, write_corpus
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
@@ -39,6 +40,17 @@ class Peeks(Average):
 class PeeksInTraining(Average):
     def forward(self, x, state, resets):
         return super().forward(x - x.mean(1, keepdim=True) if self.training else x, state, resets)
+
+
+class SeesTheNextToken(Average):
+    def forward(self, x, state, resets):
+        return x.roll(-1, 1), None
+
+
+@pytest.mark.parametrize("mixer", [SeesTheNextToken, PeeksInTraining])
+def test_train_refuses_one_that_looks_ahead(mixer, corpus, tmp_path):
+    register_mixer(name := mixer.__name__, mixer)
+    assert "causality" in refusal("train", corpus, "--out", tmp_path, *TINY, "--mixer", name)
 
 
 class IgnoresResets(Average):

@@ -1,6 +1,8 @@
 import dataclasses
+import json
 import re
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -10,12 +12,13 @@ from hypothesis import strategies as st
 from fastweight._config import Settings
 from fastweight._optim.precision import Precision
 from fastweight._plan import footprint as memory
-from fastweight._plan import sizing
+from fastweight._plan import hardware, sizing
 from fastweight._plan.hardware import Hardware
 from fastweight._plan.recipe import Recipe
 from fastweight._plan.run_file import RunFile
 from fastweight._storage.run_folder import RunFolder
 from support.commands import fastweight, fastweight_json, refusal
+from support.runs import TINY
 
 amounts = st.floats(2, 11).map(lambda exponent: 10**exponent)
 
@@ -149,3 +152,26 @@ def test_all_file_cache_is_free_and_the_throttling_limit_counts(tmp_path):
     for name, content in files.items():
         (tmp_path / name).write_text(f"{content}\n")
     assert memory.container_headroom(tmp_path, tmp_path / "cgroup") == 7500
+
+
+@pytest.mark.parametrize(
+    ("processor", "library", "flags", "expected"),
+    [
+        ("AMD EPYC", "avx512", (), "bf16"),
+        ("AMD EPYC", "avx2", (), "fp32"),
+        ("Intel Xeon", "avx512", (), "fp32"),
+        ("Intel Xeon", "avx512", ("--mixer", "attention"), "bf16"),
+        ("Intel Xeon", "avx512", ("--last-token-only",), "bf16"),
+        ("Intel Xeon", "avx512", ("--precision", "bf16"), "bf16"),
+    ],
+)
+def test_bfloat16_is_chosen_by_what_will_compute(
+    corpus, tmp_path, monkeypatch, processor, library, flags, expected
+):
+    abilities = {**torch.cpu.get_capabilities(), "avx512_bf16": True, "cpu_name": processor}
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: abilities)
+    monkeypatch.setattr(hardware, "kernels", mock.Mock(is_loaded=lambda x=library: x == library))
+    for step in (1, 2):
+        fastweight_json("train", corpus, "--out", tmp_path, *TINY, *flags, "--stop-after", step)
+    events = map(json.loads, (tmp_path / "events.jsonl").read_text().splitlines())
+    assert [each["precision"] for each in events if "precision" in each] == [expected] * 2

@@ -218,9 +218,9 @@ def stdin(monkeypatch):
         yield sink
 
 
-def test_standard_input_is_live(stdin):
+def test_standard_input_is_live_when_it_is_only_scored(stdin):
     stdin.write(b"one\n")
-    pieces = next(read_documents(["-"], ReadOptions(), [])).pieces()
+    pieces = next(read_documents(["-"], ReadOptions(keep_secrets=True), [])).pieces()
     assert next(pieces) == "one\n"
     stdin.write("twö\r\n".encode())
     assert next(pieces) == "twö\n"

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from fastweight._errors import InputError
 from support.corpora import read, write_files
-from support.formats import LFS_POINTER
+from support.formats import LFS_POINTER, tarred, zipped
 
 posix_only = pytest.mark.skipif(os.name == "nt", reason="needs links and named pipes")
 
@@ -33,12 +33,12 @@ def test_what_tools_made_is_left_out(tmp_path):
 
 def test_gitignore_nests_and_is_inherited(tmp_path):
     tree(tmp_path, ".git/HEAD", "a.log", "out/x", "src/b.log", "src/keep.log", "src/out/y")
-    tree(tmp_path, "src/deep/gen", "src/gen", "data/c.log")
+    tree(tmp_path, "src/deep/gen", "src/gen", "data/c.log", "data/d")
     rules = {".gitignore": "*.log\n/out/\ndata/*\n!\n", "src/.gitignore": "!keep.log\r\n/gen\r\n"}
     write_files(tmp_path, rules)
     expected = ["src/keep.log", "src/deep/gen", "src/out/y"]
     assert read(tmp_path)[0] == read(tmp_path / "src")[0] == expected
-    assert read(tmp_path / "a.log", tmp_path / "data")[0] == ["a.log", "data/c.log"]
+    assert read(tmp_path / "a.log", tmp_path / "data")[0] == ["a.log", "data/d"]
 
 
 @pytest.mark.parametrize(
@@ -57,11 +57,77 @@ def test_a_rule_for_a_folder_does_not_speak_for_its_files(tmp_path, top, nested,
     assert read(tmp_path)[0] == expected
 
 
-def test_naming_a_folder_that_is_kept_out_of_git_reads_it(tmp_path):
-    tree(tmp_path, ".git/HEAD", "own/a", "data/deep/b.log")
-    rules = {".gitignore": "/data/\n*.log\n", "own/.gitignore": "*\n!.gitignore\n!README.md\n"}
-    write_files(tmp_path, rules)
-    assert read(tmp_path / "own", tmp_path / "data/deep")[0] == ["own/a", "data/deep/b.log"]
+@pytest.mark.parametrize(
+    ("top", "own"),
+    [
+        ("/data/\n", ""),
+        ("deep/*\n**/deep/*\n", ""),
+        ("/data/**\n!/data/**/\n!*.dvc\n", ""),
+        ("*\n!.bashrc\n", ""),
+        ("", "*\n!.gitignore\n!README.md\n"),
+    ],
+)
+def test_naming_a_folder_that_is_kept_out_of_git_lifts_only_that_rule(tmp_path, top, own):
+    tree(tmp_path, ".git/HEAD", "data/deep/a", "data/deep/in/b", "data/deep/k.pem")
+    write_files(tmp_path, {".gitignore": f"*.pem\n{top}", "data/deep/.gitignore": own})
+    assert read(tmp_path / "data/deep")[0] == ["data/deep/a", "data/deep/in/b"]
+    assert read(tmp_path)[0] == []
+
+
+def test_a_list_of_kinds_to_keep_holds_in_a_named_folder(tmp_path):
+    tree(tmp_path, ".git/HEAD", "src/a.py", "src/k.pem")
+    write_files(tmp_path, {".gitignore": "*\n!*/\n!*.py\n"})
+    assert read(tmp_path / "src")[0] == read(tmp_path)[0] == ["src/a.py"]
+
+
+def git(*arguments):
+    identity = ("-c", "user.name=test", "-c", "user.email=test@example.org")
+    subprocess.run(["git", *identity, *map(str, arguments)], check=True, capture_output=True)
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {".config/git/ignore": "*.pem"},
+        {".gitconfig": "[core]\nexcludesFile = ~/mine", "mine": "*.pem"},
+        {
+            ".gitconfig": '[includeIf "gitdir:~/repo/"]\npath = work',
+            "work": "[core]\nexcludesfile = ~/mine",
+            "mine": "*.pem",
+        },
+        {"repo/.git/info/exclude": "*.pem"},
+    ],
+    ids=["usual place", "named", "included", "the repository's"],
+)
+def test_gits_other_files_of_rules_hold_in_every_work_tree(tmp_path, monkeypatch, settings):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for name in ("XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL"):
+        monkeypatch.delenv(name, raising=False)
+    git("init", tmp_path / "repo")
+    git("-C", tmp_path / "repo", "commit", "--allow-empty", "-m", "Begin")
+    git("-C", tmp_path / "repo", "worktree", "add", tmp_path / "other")
+    write_files(tmp_path, settings)
+    for name in ("repo", "other", "no repository"):
+        folder = write_files(tree(tmp_path / name, "s/a", "s/k.pem"), {".gitignore": "!b.pem"})
+        expected = ["s/a", "s/b.pem", *["s/k.pem"] * (name == "no repository")]
+        assert read(tree(folder, "s/b.pem"))[0] == read(folder / "s")[0] == expected
+    write_files(tmp_path, {".gitconfig": "[core"})
+    with pytest.raises(InputError, match="git cannot read its settings"):
+        read(tmp_path / "repo")
+
+
+@pytest.mark.parametrize(("name", "pack"), [("a.zip", zipped), ("a.tar", tarred)])
+@pytest.mark.parametrize("top", ["", "repo/"])
+def test_an_archive_ignores_what_its_folder_would(tmp_path, name, pack, top):
+    files = {x: x for x in ("a", "k.pem", "out/b", "s/keep.pem", "s/c.log", "s/out/d", "e.tmp")}
+    files |= {".gitignore": "*.pem\n/out/\n", "s/.gitignore": "!keep.pem\r\n*.log\r\n"}
+    files |= {".git/info/exclude": "*.tmp"}
+    placeholder = {"a": "a", "k.pem": "", ".gitignore": "*\n!.gitignore\n"}
+    for content, expected in ((files, ["a", "s/keep.pem", "s/out/d"]), (placeholder, ["a"])):
+        write_files(tmp_path, {name: pack({top + path: text for path, text in content.items()})})
+        assert read(tmp_path / name) == (expected, [])
+    assert read(write_files(tmp_path / "folder", files))[0] == ["a", "s/keep.pem", "s/out/d"]
 
 
 def test_include_and_exclude(tmp_path):
@@ -78,8 +144,21 @@ def test_links_and_special_files(tmp_path):
         (root / name).symlink_to(target)
     os.mkfifo(root / "pipe")
     texts, skipped = read(root)
-    assert texts == ["root/a", "root/sub/c", "other/b"]
-    assert [os.path.basename(skip.path) for skip in skipped] == ["dead", "me", "pipe"]
+    assert texts == ["root/a", "root/sub/c"]
+    assert [os.path.basename(skip.path) for skip in skipped] == ["dead", "me", "more", "pipe"]
+
+
+@posix_only
+def test_only_a_link_to_a_file_may_leave_the_corpus(tmp_path):
+    root = tree(tmp_path, "blobs/1f", "home/diary", "root/a", "root/deep/b") / "root"
+    links = {"cached": "../blobs/1f", "home": tmp_path / "home", "deep/chain": "../home"}
+    for name, target in links.items():
+        (root / name).symlink_to(target)
+    texts, skipped = read(root)
+    assert texts == ["root/a", "blobs/1f", "root/deep/b"]
+    assert [os.path.basename(skip.path) for skip in skipped] == ["home", "chain"]
+    assert "outside the corpus" in skipped[0].reason
+    assert read(root, root / "home") == ([*texts, "home/diary"], [])
 
 
 def test_a_missing_path_is_an_error_before_anything_is_read(tmp_path):

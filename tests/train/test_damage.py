@@ -141,21 +141,18 @@ def test_a_changed_start_token_is_not_believed(sweep, tmp_path):
     assert "does not match its checksum" in refusal("eval", config.parent, sweep.text)
 
 
-@pytest.mark.parametrize("recall", ["corpus", "off"])
-def test_a_model_no_better_than_a_guess_is_named(corpus, tmp_path, recall):
-    command = (
-        "train",
-        corpus,
-        *TINY,
-        "--recall",
-        recall,
-        "--steps",
-        40,
-        "--eval-every",
-        20,
-        "--out",
-    )
-    told = fastweight(*command, tmp_path / "diverged", "--lr", 1e3).stderr
-    assert "At step 20 the model is no better than guessing" in told
-    assert "warning: The model is no better than guessing" in told
-    assert "diverged" not in fastweight(*command, tmp_path / "sound").stderr
+@pytest.mark.parametrize(
+    "file",
+    ["fastweight-run.json", "best/config.json", "data/cache.json", "data/*/recall/index.json"],
+)
+def test_a_file_that_has_lost_its_checksum_is_not_believed(sweep, tmp_path, file):
+    path = next((run := copy_of(sweep, "paused", tmp_path)).glob(file))
+    path.write_text(path.read_text().replace('"checksum"', '"checksun"'))
+    command = ("info", run) if path.parent == run else ("generate", run)
+    assert "does not match its checksum" in refusal(*command)
+
+
+def test_weights_that_have_lost_their_checksum_are_not_believed(sweep, tmp_path):
+    path = (run := copy_of(sweep, "paused", tmp_path)) / "best" / "model.safetensors"
+    path.write_bytes(path.read_bytes().replace(b"checksum", b"checksun", 1))
+    assert "does not match its checksum" in refusal("generate", run)

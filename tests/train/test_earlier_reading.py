@@ -7,11 +7,15 @@ from pathlib import Path
 
 import pytest
 
+from fastweight._text import credentials
+from fastweight._tokens import stamp
+from fastweight._train import run_tokens
 from support.caches import prepare
-from support.commands import fastweight, refusal
+from support.commands import fastweight, fastweight_json, refusal
 from support.corpora import write_files
 from support.formats import LFS_POINTER
-from support.runs import metrics
+from support.made_up_secrets import TEXT
+from support.runs import TINY, assert_same_run, metrics
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "run-v5"
 BATCHES = json.loads((FIXTURE / "batches.json").read_text())
@@ -65,3 +69,18 @@ def test_a_lost_cache_is_rebuilt_with_the_split_that_the_run_began_with(lost):
     assert prepare(["plain-corpus"], Path("new")).val.bytes > 2 * before["bytes"]
     next(Path("plain/data").glob(lost)).unlink()
     finish("plain", "plain-corpus")
+
+
+@pytest.mark.parametrize("flags", [(), ("--keep-secrets",)])
+def test_a_run_that_began_on_secrets_goes_on_the_same(corpus, monkeypatch, flags):
+    text = write_files(shutil.copytree(corpus, Path("text")), {"a.cfg": TEXT})
+    command = ("train", text, *TINY, "--steps", 8, "--out")
+    with monkeypatch.context() as earlier:  # As the rules were before they knew of secrets.
+        earlier.setattr(run_tokens, "READING_VERSION", 2)
+        earlier.setattr(credentials, "_VALUES", [])
+        earlier.setattr(stamp, "READING_VERSION", 2)
+        fastweight_json(*command, "straight")
+        fastweight_json(*command, "paused", "--stop-after", 4)
+    outcome = fastweight(*command, "paused", *flags)
+    assert ("reads the corpus differently" in outcome.stderr) == (not flags)
+    assert_same_run(Path("paused"), Path("straight"))

@@ -53,6 +53,7 @@ from fastweight._inference.scoring.spans import (
     score_spans,
 )
 from fastweight._model.architectures import architecture_of
+from fastweight._model.network import Network
 from fastweight._ops.device import choose_device
 from fastweight._optim.precision import reading_precision
 from fastweight._progress import SILENT, Progress, log
@@ -63,6 +64,9 @@ from fastweight._storage.run_folder import RunFolder, find_run
 from fastweight._tokens.corpus_index import CorpusIndex
 from fastweight._tokens.token_cache import TokenCache
 from fastweight._tokens.tokenizer import Tokenizer
+
+# A CPU streams this much in a few milliseconds, which is what launching a token's kernels takes.
+_MOST_BYTES_DECODED_ON_THE_CPU = 100 << 20
 
 
 class _NoValidationError(InputError):
@@ -96,6 +100,7 @@ class Model:
         precision: str = "auto",
         run: RunFolder | None = None,
         progress: Progress = SILENT,
+        only_scores: bool = False,
     ) -> None:
         """With no `device`, the network stays where it is."""
         if not isinstance(stored, StoredModel):
@@ -103,10 +108,12 @@ class Model:
         self._stored, self._run, self._progress = stored, run, progress
         self._network, self._tokenizer = stored.network.eval(), stored.tokenizer
         if device is not None:
-            chosen = choose_device(device)
-            if device == "auto":
-                chosen = architecture_of(self._network.shape).automatic_device(chosen)
-            self._network.to(chosen)
+            is_automatic = device == "auto"
+            self._network.to(
+                _automatic_device(self._network, only_scores)
+                if is_automatic
+                else choose_device(device)
+            )
         self._network.reading_dtype = reading_precision(precision, self._network.device).dtype
 
     def __repr__(self) -> str:
@@ -208,15 +215,20 @@ class Model:
         text: Texts | None = None,
         memory: Memory | None = None,
         adapt: bool | float = False,
+        keep_secrets: bool = False,
         **reading: Unpack[Reading],
     ) -> Memory:
-        """Read files and folders, or `text`, after what is in `memory`, for `generate` to go on."""
-        documents = Sources(paths, text, reading).documents(self._network.conventions)
+        """Read files and folders, or `text`, after what is in `memory`, for `generate` to go on.
+
+        Secrets are left out as they are in training, unless `keep_secrets` is true.
+        """
+        sources = Sources(paths, text, reading, keep_secrets=keep_secrets)
+        documents = sources.documents(self._network.conventions)
         first = list(itertools.islice(documents, 1))
         if not first and text is None:
             raise InputError(
-                "There is no text to read. Give files that hold some, and check --include and "
-                "--exclude."
+                "There is no text to read. Give files that hold some, and check --include, "
+                "--exclude and --keep-secrets."
             )
         start = self._starting_point(memory, adapt)
         return read_more(start, itertools.chain(first, documents), self._progress)
@@ -324,6 +336,14 @@ class Model:
         return spans
 
 
+def _automatic_device(network: Network, only_scores: bool) -> torch.device:
+    architecture = architecture_of(network.shape)
+    size = 4 * network.count_parameters() + architecture.frozen_bytes(network.shape)
+    if size <= _MOST_BYTES_DECODED_ON_THE_CPU and not only_scores:
+        return torch.device("cpu")
+    return architecture.automatic_device(choose_device())
+
+
 def _checked(adapt: object) -> bool | float:
     if isinstance(adapt, bool | np.bool_):
         return bool(adapt)
@@ -347,7 +367,7 @@ def load(
     """Load a run's best model, a model folder or an Axiom `.bin` file.
 
     Args:
-        device: Such as "cpu" or "cuda:1". The default is the fastest there is.
+        device: Such as "cpu" or "cuda:1". The default is the CPU, or a GPU for a large model.
         tokenizer: For a `.bin` file, a tokenizer.json to use in place of the one its sidecar names.
         recall: "document" leaves the corpus out, and "corpus" insists on it.
         precision: For reading text: "fp32", "bf16" or "fp16". The default is bf16 on a GPU that has

@@ -38,7 +38,7 @@ def write_report(paths: Sequence[Path], out: Path | None, progress: Progress = S
         for path, name, run_file in zip(paths, names, run_files, strict=True):
             update(len(runs), name)
             runs.append(_gather(RunFolder(path), name, run_file))
-    write_atomic(out, render(runs).encode())
+    write_atomic(out, render(runs).encode(), is_private=True)
     return out
 
 

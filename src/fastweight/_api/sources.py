@@ -11,6 +11,7 @@ from fastweight._files import expand_home
 from fastweight._model.network import Conventions
 from fastweight._progress import log
 from fastweight._storage.model_paths import StrPath
+from fastweight._text.credentials import blank
 from fastweight._text.documents import Document, ReadOptions, Skipped, read_documents
 from fastweight._text.source import STDIN
 
@@ -45,9 +46,18 @@ def check_keywords(given: Iterable[str], known: Collection[str]) -> None:
 
 class Sources:
     def __init__(
-        self, paths: Paths, text: Texts | None, reading: Reading, output: Path | None = None
+        self,
+        paths: Paths,
+        text: Texts | None,
+        reading: Reading,
+        output: Path | None = None,
+        *,
+        keep_secrets: bool = True,
     ) -> None:
-        """`output` is a file that the command writes, and that an earlier run may have left."""
+        """`output` is a file that the command writes, and that an earlier run may have left.
+
+        Text that is only scored keeps its secrets, since no model or memory will hold it.
+        """
         check_keywords(reading, Reading.__annotations__)
         several = [paths] if isinstance(paths, str | os.PathLike) else paths
         self._paths = [expand_home(path) for path in several]
@@ -58,7 +68,7 @@ class Sources:
         self._texts = [text] if isinstance(text, str | bytes) else text
         self._output = output
         lists = {name: as_tuple(reading.get(name) or ()) for name in _REPEATABLE}  # type: ignore[arg-type]
-        self._options = ReadOptions(**{**reading, **lists})  # type: ignore[arg-type]
+        self._options = ReadOptions(**{**reading, **lists}, keep_secrets=keep_secrets)  # type: ignore[arg-type]
         self._is_raw_given = "raw" in reading
         self.skipped: list[Skipped] = []
         self.live = any(not (os.path.isfile(each) or os.path.isdir(each)) for each in self._paths)
@@ -79,8 +89,11 @@ class Sources:
         for number, text in enumerate(self._texts, 1):
             if not isinstance(text, str):
                 raise InputError(f"Text {number} is {type(text).__name__}. Give only strings.")
+            name = f"text {number}"
+            if not options.keep_secrets and text != (text := blank(text)):
+                log.info("Blanked the secrets in %s.", name)
             if text:
-                yield text_document(f"text {number}", text)
+                yield text_document(name, text)
 
     def _is_output(self, name: str) -> bool:
         output = self._output

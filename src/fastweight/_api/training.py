@@ -16,7 +16,7 @@ from fastweight._storage.model_paths import StrPath
 from fastweight._storage.run_folder import RunFolder
 from fastweight._train.launch import Request, launch
 from fastweight._train.loop import Callback
-from fastweight._train.process_settings import STOP_SIGNALS
+from fastweight._train.process_settings import STOP_SIGNALS, leaving_the_process_as_found
 from fastweight._train.run_summary import TrainResult
 
 __all__ = ["TrainResult", "train", "train_with"]
@@ -34,7 +34,7 @@ def train(
 
     The settings are the command's flags with underscores, such as `time="90s"` or `d_model=128`,
     and they beat those in the TOML file `config`. On SIGINT, SIGTERM or SIGHUP the run is
-    saved, and then the signal takes its usual course.
+    saved, and then the signal takes its usual course. A run that diverges raises FastweightError.
 
     Each of `callbacks` is called on rank 0 with every line of metrics.jsonl, as a dict. Steps that
     are taken again after a kill come again.
@@ -43,7 +43,7 @@ def train(
     if out is None:
         raise InputError("Name the run's folder, as in train('notes/', out='run').")
     parsed = Settings.parse(settings, config)
-    with yielding_when_contended():
+    with yielding_when_contended(), leaving_the_process_as_found():
         result = train_with(corpus, out, parsed, SILENT, started, _listed(callbacks))
     if result.stop_reason in ("SIGINT", "SIGTERM", "SIGHUP"):
         signal.raise_signal(STOP_SIGNALS[result.stop_reason])

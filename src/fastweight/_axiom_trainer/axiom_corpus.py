@@ -24,6 +24,7 @@ from fastweight._storage.axiom.axiom_tokenizer import (
     write_engine_tokenizer,
 )
 from fastweight._text.compression import chunks_of, decompressed
+from fastweight._text.credentials import blank_stream
 from fastweight._text.decoding import Findings, decode
 from fastweight._text.read_options import ReadOptions
 from fastweight._text.skip_log import UnreadableError
@@ -79,16 +80,16 @@ class AxiomCorpus:
 
 def load_corpus(environment: Environment, tokenizer_path: Path) -> AxiomCorpus:
     """Trains and writes the tokenizer if there is none at its path."""
-    files = _find_files(environment.corpus)
+    files, keep_secrets = _find_files(environment.corpus), environment.keep_secrets
     if is_new := not os.path.lexists(tokenizer_path):
         log.info("There is no tokenizer at %s. Training one on the corpus.", tokenizer_path)
-        pieces = (piece for file in files for piece in _read(file, quiet=True))
+        pieces = (x for file in files for x in _read(file, keep_secrets, quiet=True))
         tokenizer = train_tokenizer(pieces, _VOCABULARY, SPECIAL_TOKENS)
     else:
         tokenizer = load_tokenizer(tokenizer_path)
         _check_for_the_engine(tokenizer, tokenizer_path)
 
-    ids = _encode(files, tokenizer, environment.max_tokens)
+    ids = _encode((_read(x, keep_secrets) for x in files), tokenizer, environment.max_tokens)
     split = len(ids) * _TRAINING_PERCENT // 100
     if len(ids) - split < 2:
         raise InputError(
@@ -146,13 +147,18 @@ def _find_files(folder: Path) -> list[Path]:
     return files
 
 
-def _read(path: Path, quiet: bool = False) -> Iterator[str]:
-    findings = Findings()
+def _read(path: Path, keep_secrets: bool, quiet: bool = False) -> Iterator[str]:
+    def tell() -> None:
+        if not quiet and not next(count):
+            log.info("Blanking the secrets in %s.", path)
+
+    findings, count = Findings(), itertools.count()
     try:
         with path.open("rb") as file:
             chunks = decompressed(chunks_of(file), str(path))
             # Line ends stay as they are, since the engine does not change them either.
-            yield from decode(chunks, ReadOptions(raw=True), findings)
+            pieces = decode(chunks, ReadOptions(raw=True), findings)
+            yield from pieces if keep_secrets else blank_stream(pieces, tell)
         if findings.replaced:
             raise UnreadableError(f"undecodable bytes in line {findings.first_replaced_line}")
     except (OSError, UnreadableError) as error:
@@ -164,8 +170,10 @@ def _read(path: Path, quiet: bool = False) -> Iterator[str]:
         log.warning("%s is not UTF-8, and was read as %s.", path, findings.encoding)
 
 
-def _encode(files: list[Path], tokenizer: Tokenizer, limit: int) -> npt.NDArray[np.uint32]:
-    segments = (segment for file in files for segment in tokenizer.segments(_read(file)))
+def _encode(
+    texts: Iterator[Iterator[str]], tokenizer: Tokenizer, limit: int
+) -> npt.NDArray[np.uint32]:
+    segments = (segment for pieces in texts for segment in tokenizer.segments(pieces))
     # Nothing separates the files, so a corpus can mark its documents only by spelling out <eos>.
     encoder = reading_special_tokens(tokenizer)
     parts, count = [np.empty(0, np.uint32)], 0

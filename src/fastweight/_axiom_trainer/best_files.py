@@ -7,8 +7,11 @@ from fastweight._axiom_trainer.axiom_recipe import MIN_IMPROVEMENT
 from fastweight._axiom_trainer.workspace import Workspace
 from fastweight._model.axiom import AxiomNetwork
 from fastweight._optim.optimizer_state import optimizer_tensors
+from fastweight._plan.counters import Counters
+from fastweight._plan.plan import Plan
 from fastweight._progress import log
 from fastweight._storage.axiom.axiom_files import write_axiom, write_optimizer
+from fastweight._train.divergence import hopeless_loss
 from fastweight._train.training_state import TrainingState
 from fastweight._train.validation import ValidationLoss
 
@@ -18,7 +21,7 @@ class BestFiles:
     workspace: Workspace
     network: AxiomNetwork
     tokenizer_path: Path
-    last_token_only: bool
+    plan: Plan
     windows: int
     """How many make an epoch."""
     wants_pauses: bool = False
@@ -33,10 +36,12 @@ class BestFiles:
         # After a kill the files can be ahead of the steps being repeated, so it is their loss
         # that has to be beaten, and not the best in the state.
         best = self.workspace.record.loss
-        is_better = (float("inf") if best is None else best) - loss > MIN_IMPROVEMENT
+        # A short invocation that is still in its warm-up must be saved, for the next to go on.
+        to_beat = hopeless_loss(self.plan, state.counters) if best is None else best
+        is_better = to_beat - loss > MIN_IMPROVEMENT
 
         def write(weights: Path) -> None:
-            write_axiom(weights, self.network, self.tokenizer_path, loss, self.last_token_only)
+            write_axiom(weights, self.network, self.tokenizer_path, loss, self.plan.last_token_only)
             write_optimizer(weights, optimizer_tensors(state.optimizer))
 
         if is_better:
@@ -49,3 +54,6 @@ class BestFiles:
 
     def repair(self, state: TrainingState) -> None:
         """The workspace has seen to that."""
+
+    def is_failure(self, counters: Counters) -> bool:
+        return self.workspace.record.loss is None

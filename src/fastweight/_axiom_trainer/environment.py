@@ -34,6 +34,8 @@ class Environment:
     last_token_only: bool | None = None
     stabilize: bool | None = None
     learned_gate: bool | None = None
+    keep_secrets: bool = False
+    """From the command's one flag."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -48,13 +48,16 @@ def invoke(
             return reason, workspace.record.loss
         workspace.finish(next_window=best.next_window(trainer.state))
     cure = "Lower AXIOM_LR or AXIOM_INNER_LR, or set AXIOM_TTT_STABILIZE=1."
-    if reason == "non_finite":
+    if trainer.state.scaler.overflowed_in_a_row >= MOST_SKIPS_IN_A_ROW:
         raise FastweightError(
             f"The loss or gradient was not finite in {MOST_SKIPS_IN_A_ROW} steps in a row. None of "
             f"them was applied, and any model saved before is intact. {cure}"
         )
-    if workspace.record.loss is None:
-        raise FastweightError(f"The validation loss was not finite, so nothing was saved. {cure}")
+    if reason == "diverged":
+        raise FastweightError(
+            "Training has diverged: the loss is far worse than a uniform guess, or not finite. "
+            f"That model was not saved, and any saved before is intact. {cure}"
+        )
     log.info(
         f"Stopped by {_ENDINGS[reason]} after {trainer.state.counters.step:,} steps. The best "
         f"model is in {environment.checkpoint}."
@@ -88,7 +91,7 @@ def _set_up(environment: Environment, workspace: Workspace) -> tuple[Trainer, Be
     )
     if interrupted := _find_interrupted(workspace, corpus, shape):
         plan = _with_a_last_evaluation(plan, interrupted)
-    best = BestFiles(workspace, network, tokenizer_path, plan.last_token_only, len(corpus.windows))
+    best = BestFiles(workspace, network, tokenizer_path, plan, len(corpus.windows))
     callbacks = [functools.partial(_log_step, environment.log_every)]
     job = Job(
         workspace.run, plan, corpus.tokenizer, corpus.windows, corpus.validation, best, callbacks

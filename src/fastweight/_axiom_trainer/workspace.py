@@ -176,7 +176,7 @@ class Workspace:
         if not self._record_path.exists():
             return None
         try:
-            content = read_versioned(self._record_path, FORMAT, VERSION)
+            content = read_versioned(self._record_path, FORMAT, VERSION, checksum_since=2)
             return InvocationRecord(
                 **{each.name: content[each.name] for each in dataclasses.fields(InvocationRecord)}
             )

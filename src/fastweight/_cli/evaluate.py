@@ -33,7 +33,7 @@ def evaluate(
     """
     from fastweight._api.sources import Sources
 
-    loaded, sources = using.load(model), Sources(paths, None, reading.keywords())
+    loaded, sources = using.load(model, only_scores=True), Sources(paths, None, reading.keywords())
     total = loaded._evaluate(sources, using.adaptation)
     if json:
         skipped = [dataclasses.asdict(each) for each in sources.skipped]

@@ -8,10 +8,10 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from fastweight._cli.reading import (
+    DEFAULT_CONTEXT,
     DEFAULT_MODEL,
-    DEFAULT_READING,
+    ContextFlags,
     ModelFlags,
-    ReadingFlags,
     Repeatable,
 )
 from fastweight._cli.terminal import JsonFlag, show_json
@@ -37,7 +37,7 @@ def generate(
     save_memory: Path | None = None,
     json: JsonFlag = False,
     using: ModelFlags = DEFAULT_MODEL,
-    reading: ReadingFlags = DEFAULT_READING,
+    reading: ContextFlags = DEFAULT_CONTEXT,
 ) -> None:
     """Continue a prompt.
 

@@ -71,6 +71,7 @@ def _describe(surveys: "list[tuple[CorpusPart, Survey]]", skipped: "list[Skipped
     read: list[dict[str, Any]] = []
     unopened: list[dict[str, Any]] = []
     left_out: list[dict[str, Any]] = []
+    blanked: list[dict[str, Any]] = []
     for part, survey in surveys:
         skip_log = part.skip_log
         read += (
@@ -94,11 +95,13 @@ def _describe(surveys: "list[tuple[CorpusPart, Survey]]", skipped: "list[Skipped
             {"reason": rule, "count": count, "example": printable(skip_log.first_left_out[rule])}
             for rule, count in sorted(skip_log.left_out.items())
         )
+        blanked += ({"path": printable(x), "count": n} for x, n in skip_log.blanked.items())
     return {
         "complete": all(survey.is_complete for _, survey in surveys),
         "read": read,
         "unopened": unopened,
         "left_out": left_out,
+        "blanked": blanked,
         "skipped": [dataclasses.asdict(each) for each in skipped],
         "excerpts": [{"path": path, "text": text} for _, x in surveys for path, text in x.excerpts],
     }
@@ -116,16 +119,20 @@ def _lines(result: Any) -> Iterator[str]:
             for each in result["left_out"]
         ],
     )
-    if skipped := result["skipped"]:
-        listed = [f"{each['path']}: {each['reason']}" for each in skipped[:5]]
-        more = [f"and {len(skipped) - 5:,} more, which --json lists"] * (len(skipped) > 5)
-        yield from _section("Skipped", listed + more)
+    blanked = [f"{x['path']}: {counted(x['count'], 'secret')}" for x in result["blanked"]]
+    yield from _section("Blanked", _first_few(blanked))
+    skipped = [f"{each['path']}: {each['reason']}" for each in result["skipped"]]
+    yield from _section("Skipped", _first_few(skipped))
     for excerpt in result["excerpts"]:
         yield from _section(f"The start of {excerpt['path']}", excerpt["text"].split("\n")[:6])
     if not result["complete"]:
         yield "Only a sample was read, so there may be more to leave out. --jsonl reads it all."
     elif not any(kind["validation"] for kind in result["read"]):
         yield "About 5% of the text will be held out to validate on."
+
+
+def _first_few(lines: list[str]) -> list[str]:
+    return lines[:5] + [f"and {len(lines) - 5:,} more, which --json lists"] * (len(lines) > 5)
 
 
 def _section(title: str, lines: list[str]) -> list[str]:

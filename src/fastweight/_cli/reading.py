@@ -59,6 +59,13 @@ class ReadingFlags:
         }
 
 
+@Parameter(name="*", group="Reading files")
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ContextFlags(ReadingFlags):
+    keep_secrets: bool = False
+    """Read files such as .env, and leave keys, tokens and passwords in the text."""
+
+
 @Parameter(name="*", group="Model")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LoadingFlags:
@@ -71,7 +78,9 @@ class LoadingFlags:
     tokenizer: Path | None = None
     """For an Axiom .bin file, a tokenizer.json in place of the one that its sidecar names."""
 
-    def load(self, path: Path, progress: Progress | None = None) -> "Model":
+    def load(
+        self, path: Path, progress: Progress | None = None, *, only_scores: bool = False
+    ) -> "Model":
         from fastweight._api.model import Model
         from fastweight._storage.model_corpus import with_recall
         from fastweight._storage.model_paths import open_model
@@ -80,7 +89,12 @@ class LoadingFlags:
         stored = with_recall(open_model(path, self.tokenizer), path, self.recall)
         progress = progress or terminal_progress()
         return Model(
-            stored, self.device, precision=self.precision, run=find_run(path), progress=progress
+            stored,
+            self.device,
+            precision=self.precision,
+            run=find_run(path),
+            progress=progress,
+            only_scores=only_scores,
         )
 
 
@@ -97,4 +111,5 @@ class ModelFlags(LoadingFlags):
         return self.adapt if self.adapt_rate is None else self.adapt_rate
 
 
-DEFAULT_READING, DEFAULT_LOADING, DEFAULT_MODEL = ReadingFlags(), LoadingFlags(), ModelFlags()
+DEFAULT_READING, DEFAULT_CONTEXT = ReadingFlags(), ContextFlags()
+DEFAULT_LOADING, DEFAULT_MODEL = LoadingFlags(), ModelFlags()

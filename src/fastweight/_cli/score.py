@@ -81,7 +81,7 @@ def score(
 
     sources = Sources(paths, None, reading.keywords(), output=html)
     as_read = not json and (in_order or jsonl or (sources.live and top is None))
-    loaded = using.load(model, SILENT if as_read else None)
+    loaded = using.load(model, SILENT if as_read else None, only_scores=True)
     if threshold is not None and is_percentile:
         threshold = loaded.calibrate(threshold, adapt=using.adaptation, log=is_log)
         log.info("%s of the validation lines is %.2f bits per byte.", fail_above, threshold)
@@ -105,7 +105,7 @@ def score(
             elif as_read and (in_order or threshold is None or ranking.is_above(result)):
                 _show_line(result, ranking, width=len(result.path) + 5)
     if html:
-        write_atomic(html, heat_map.page().encode())
+        write_atomic(html, heat_map.page().encode(), is_private=True)
         log.info("Wrote %s.", html)
     if json:
         skipped = [dataclasses.asdict(each) for each in sources.skipped]

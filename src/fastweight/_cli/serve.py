@@ -8,10 +8,10 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from fastweight._cli.reading import (
+    DEFAULT_CONTEXT,
     DEFAULT_LOADING,
-    DEFAULT_READING,
+    ContextFlags,
     LoadingFlags,
-    ReadingFlags,
     Repeatable,
 )
 from fastweight._cli.startup import quick_imports
@@ -30,7 +30,7 @@ def serve(
     context: Annotated[Repeatable, Parameter(consume_multiple=1)] = (),
     memory: Path | None = None,
     using: LoadingFlags = DEFAULT_LOADING,
-    reading: ReadingFlags = DEFAULT_READING,
+    reading: ContextFlags = DEFAULT_CONTEXT,
 ) -> None:
     """Complete text for editors and other programs, through OpenAI's and llama.cpp's routes.
 

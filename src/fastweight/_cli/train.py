@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from fastweight._train.run_summary import TrainResult
 
 _SAMPLE_TOKENS = 100
-_FINISHED = ("steps", "epochs", "time", "patience")
+_FINISHED = ("steps", "epochs", "time", "patience", "overfit")
 
 
 @with_settings()
@@ -40,13 +40,18 @@ def train(
     with _prepared_while_torch_loads(corpus, out, parsed, progress) as is_prepared:
         with quick_imports():
             from fastweight._api.training import train_with
+            from fastweight._train.conclusion import DivergedError
 
-        result = train_with(corpus, out, parsed, progress, started, is_prepared=is_prepared)
+        try:
+            result = train_with(corpus, out, parsed, progress, started, is_prepared=is_prepared)
+        except DivergedError as error:
+            if json and is_rank_zero():
+                _show_as_json(error.result)
+            raise
     if is_rank_zero():
         _summarise(result)
         if json:
-            with even_without_a_terminal():
-                show_json(dataclasses.asdict(result) | {"run": str(result.run)})
+            _show_as_json(result)
     is_signal = result.stop_reason.startswith("SIG")
     return 128 + signal.Signals[result.stop_reason] if is_signal else 0
 
@@ -71,6 +76,11 @@ def _prepared_while_torch_loads(
             paths = [expand_home(path) for path in corpus]
             prepare_early(run, paths, settings, progress, started, start_loading)
         yield True
+
+
+def _show_as_json(result: "TrainResult") -> None:
+    with even_without_a_terminal():
+        show_json(dataclasses.asdict(result) | {"run": str(result.run)})
 
 
 def _summarise(result: "TrainResult") -> None:

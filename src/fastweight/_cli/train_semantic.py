@@ -1,5 +1,6 @@
 """`fastweight train-semantic`."""
 
+import dataclasses
 import os
 import signal
 
@@ -8,7 +9,7 @@ from fastweight._cli.startup import command_started, quick_imports
 from fastweight._cli.terminal import even_without_a_terminal, say, show_result, terminal_progress
 
 
-def train_semantic() -> int:
+def train_semantic(*, keep_secrets: bool = False) -> int:
     """Stand in for Axiom's trainer, set by AXIOM_* variables.
 
     Trains the checkpoint AXIOM_BPE_CKPT on the *.txt files in AXIOM_CORPUS_OUT with the tokenizer
@@ -22,8 +23,11 @@ def train_semantic() -> int:
     AXIOM_WARMUP_STEPS (100), AXIOM_LOG_EVERY (0).
 
     Switches: AXIOM_TTT_STABILIZE, AXIOM_LEARNED_GATE, AXIOM_TRAIN_LAST_TOKEN_ONLY.
+
+    Args:
+        keep_secrets: Leave keys, tokens and passwords in the text.
     """
-    environment = read_environment(os.environ)
+    environment = dataclasses.replace(read_environment(os.environ), keep_secrets=keep_secrets)
     with quick_imports():
         from fastweight._axiom_trainer.invocation import invoke
 

@@ -30,7 +30,7 @@ def export_hugging_face(model: StoredModel, folder: Path) -> None:
     if model.corpus is not None:
         weights["corpus"] = torch.from_numpy(np.roll(model.corpus.ngrams.successors, 1))
     files = _code_files(wrapper) | _config_files(model, wrapper) | _tokenizer_files(model)
-    with staged_folder(folder.resolve()) as staged:
+    with staged_folder(folder.resolve(), is_private=model.corpus is not None) as staged:
         write_tensors(staged / "model.safetensors", weights)
         write_checksum(staged, dataclasses.asdict(shape), weights, model.tokenizer)
         for name, content in files.items():

@@ -55,7 +55,7 @@ def _copy_model(path: Path, stored: StoredModel, out: Path) -> None:
     if is_axiom_file(path):
         raise InputError(f"{path} is in Axiom's format, and stays so. Give --format axiom.")
     require_empty(out)
-    with staged_folder(out.resolve()) as staged:
+    with staged_folder(out.resolve(), is_private=stored.corpus is not None) as staged:
         for name in (WEIGHTS, CONFIG, TOKENIZER):
             shutil.copyfile(find_model_folder(path) / name, staged / name)
         if stored.corpus is not None:

@@ -86,6 +86,10 @@ class Architecture(abc.ABC, Generic[OwnShape]):
         """The memory for weights that `count_parameters` leaves out."""
         return 0
 
+    def has_fused_pass(self, shape: OwnShape, window: int) -> bool:
+        """Whether a CPU with the kernels trains this network in one native call."""
+        return False
+
     def packed_bytes(self, shape: OwnShape, window: int) -> int:
         """What a CPU's fused pass holds besides, however few windows it is given."""
         return 0

@@ -76,8 +76,12 @@ class TTTArchitecture(Architecture[TTTShape]):
             )
 
     def try_out(self, shape: TTTShape) -> None:
+        from fastweight._model.mixers.laws import refuse_looking_ahead
+
         for kind, _ in _layers(shape):
             kind.try_out(shape)
+            if not kind.is_exportable:  # Ours are, and the tests check them.
+                refuse_looking_ahead(kind.name, shape)
 
     def sizes(self, options: Options) -> list[Size]:
         least, step = len(_pattern(options)), _width_step(options)
@@ -131,6 +135,9 @@ class TTTArchitecture(Architecture[TTTShape]):
         recall = 0 if shape.recall == "off" else _EVIDENCE_BYTES + 3 * element * shape.d_model
         blocks = shape.d_model * (shape.layers * block + backward) + mixers
         return execution.fragmentation * (blocks + recall)
+
+    def has_fused_pass(self, shape: TTTShape, window: int) -> bool:
+        return has_fused_pass(shape, window)
 
     def packed_bytes(self, shape: TTTShape, window: int) -> int:
         """The weights in two layouts, and a gradient's worth of terms that wait their turn."""

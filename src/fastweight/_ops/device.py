@@ -7,7 +7,9 @@ from fastweight._progress import log
 
 
 def choose_device(name: str | torch.device | None = None, gpu: int | None = None) -> torch.device:
-    """Check a device such as "cuda:1" or, for None or "auto", pick the fastest that works.
+    """Check a device such as "cuda:1" or, for None or "auto", take a CUDA device that works.
+
+    Apple's MPS must be asked for: it has no kernels, and the CPU's beat plain PyTorch by far.
 
     `gpu` is the index of the CUDA device to take, whatever the name says.
     """
@@ -15,7 +17,8 @@ def choose_device(name: str | torch.device | None = None, gpu: int | None = None
     present = [kind for kind, count in available.items() if count]
     is_automatic = name is None or name == "auto"
     try:
-        device = torch.device(present[0] if name is None or is_automatic else name)
+        automatic = "cuda" if available["cuda"] else "cpu"
+        device = torch.device(automatic if name is None or is_automatic else name)
     except RuntimeError:
         device = None
     if device is not None and device.type == "cuda" and gpu is not None:

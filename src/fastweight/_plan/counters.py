@@ -1,7 +1,6 @@
 """How far a run has come through its plan."""
 
 import dataclasses
-import math
 from typing import Any
 
 
@@ -37,6 +36,9 @@ class Counters:
     evaluation: list[float] | None = None
     """The `ValidationSums` so far, while the step's scheduled evaluation is unfinished."""
     stop_reason: str | None = None
+    first_loss: float | None = None
+    steps_astray: int = 0
+    """How many of the latest steps had a loss far above both that and a uniform guess."""
 
     @property
     def next_to_log(self) -> int:
@@ -54,5 +56,5 @@ class Counters:
     def tokens_per_second(self) -> float:
         return self.tokens / self.training_seconds if self.training_seconds else 0.0
 
-    def loss_to_beat(self) -> float:
-        return math.inf if self.best_loss is None else self.best_loss
+    def loss_to_beat(self, guessing_loss: float) -> float:
+        return guessing_loss if self.best_loss is None else self.best_loss

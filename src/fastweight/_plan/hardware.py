@@ -3,11 +3,17 @@
 import dataclasses
 import math
 import time
+from typing import Self
 
 import torch
 
+from fastweight._config import Settings
+from fastweight._model.architectures import architecture_of
+from fastweight._model.shape import Shape
+from fastweight._ops import kernels
 from fastweight._ops.linear import matmul
-from fastweight._optim.precision import Precision
+from fastweight._optim.precision import Precision, choose_precision
+from fastweight._plan.plan import Plan
 from fastweight._plan.recipe import WORK_OF_A_CPU
 
 # A training step reaches about this share of the speed of bare matrix products.
@@ -20,11 +26,31 @@ _FLOPS_IN_A_CYCLE = {(7, 0): 1024, (8, 0): 2048, (9, 0): 4096, (10, 0): 8192, (1
 _USUAL_GPU_HERTZ = 1.6e9
 
 
+def _fused_pass_gains_from_bfloat16() -> bool:
+    """It uses AVX-512's dot product, which doubles AMD's rate and halves Intel's, and never AMX."""
+    return kernels.is_loaded("avx512") and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+
+
 @dataclasses.dataclass(frozen=True)
 class Hardware:
     device: torch.device
     precision: Precision
     processes: int
+
+    def suited_to(self, asked: Plan | Settings, shape: Shape, window: int) -> Self:
+        """With the automatic precision of this network, which depends on what computes it."""
+        if self.device.type != "cpu" or asked.precision not in (None, "auto"):
+            return self
+        is_fused = (
+            kernels.is_loaded()
+            and architecture_of(shape).has_fused_pass(shape, window)
+            and not (asked.last_token_only or asked.compile == "on")
+            and self.shards(asked.parallel or "ddp") == 1
+        )
+        precision = choose_precision("auto", self.device)
+        if is_fused and not _fused_pass_gains_from_bfloat16():
+            precision = Precision.FP32
+        return dataclasses.replace(self, precision=precision)
 
     def shards(self, parallel: str) -> int:
         """Among how many processes the weights are divided."""

@@ -77,6 +77,7 @@ class Plan:
     keep_checkpoints: int = 3
     patience: int = 0
     min_improvement: float = 0.0
+    stops_if_overfit: bool = False
     memory_budget: float | None = None
     device: str = "auto"
     parallel: str = "ddp"

@@ -182,6 +182,14 @@ class Recipe:
     def default_steps(self, tokens: float, tokens_per_step: int) -> int:
         return max(_FEWEST_DEFAULT_STEPS, round(tokens / tokens_per_step))
 
+    def may_overfit(self, epochs: float) -> bool:
+        return epochs > _MOST_USEFUL_EPOCHS
+
+    def eval_every(self, steps: int, epochs: float) -> int:
+        """A text that is repeated too often is at its best early, and only for a few epochs."""
+        usual = max(10, min(1000, steps // 12))
+        return min(usual, max(5, round(2 * steps / epochs))) if self.may_overfit(epochs) else usual
+
     def dropout(self, epochs: float) -> float:
         """None until the text repeats often, then more with each doubling of the repeats."""
         if self.has_frozen_base or epochs < _FEWEST_EPOCHS_FOR_DROPOUT:

@@ -89,6 +89,7 @@ def extend(plan: Plan, settings: Settings, counters: Counters, windows: int) -> 
         epochs=settings.epochs,
         time=settings.time,
         samples=samples,
+        stops_if_overfit=plan.stops_if_overfit and steps is None,
     )
     share, ramp = rate_share(longer), min(to_go, ramp_length(stage))
     log.info(

@@ -3,18 +3,19 @@
 import contextlib
 import dataclasses
 import os
+import stat
 from collections.abc import Iterator
 from typing import Any, Self
 
 from fastweight._errors import DamagedFileError, InputError
-from fastweight._files import RUN_FILE, staging_path
+from fastweight._files import RUN_FILE, staging_path, write_atomic
 from fastweight._plan.plan import Plan
 from fastweight._storage.run_folder import RunFolder
 from fastweight._storage.run_lock import locked
 from fastweight._versioned_files import RESTORE, hash_json, read_versioned, write_versioned
 
-FORMAT, VERSION = "fastweight-run", 8
-_FIRST_WITH_A_FULL_CHECKSUM = 7
+FORMAT, VERSION = "fastweight-run", 9
+_CHECKSUM_SINCE = 7
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,9 +40,11 @@ class RunFile:
             cure = f"Copy {run.spare_run_file} to that name."
         if run.run_file.exists():
             cure += " Only flags can change the settings of a run."
-        content = read_versioned(run.run_file, FORMAT, VERSION, cure)
+        content = read_versioned(
+            run.run_file, FORMAT, VERSION, cure, checksum_since=_CHECKSUM_SINCE
+        )
         data, plan = content.get("data"), content.get("plan")
-        is_early = content["version"] < _FIRST_WITH_A_FULL_CHECKSUM
+        is_early = content["version"] < _CHECKSUM_SINCE
         if is_early and content.get("sha256") != hash_json([data, plan]):
             raise DamagedFileError(
                 f"{run.run_file} is damaged or was edited: it does not match its checksum. {cure}"
@@ -58,6 +61,16 @@ class RunFile:
 def has_spare(run: RunFolder) -> bool:
     spare = run.spare_run_file
     return spare.is_file() and spare.read_bytes() == run.run_file.read_bytes()
+
+
+def _keep_to_its_owner(run: RunFolder) -> None:
+    """Only once, so that an owner who then opens it to others has the last word."""
+    for folder in (run.path, run.data):
+        # It may be another's, as a container's volume is. A sticky one, like /tmp, is everyone's.
+        with contextlib.suppress(OSError):
+            if not (mode := folder.stat().st_mode) & stat.S_ISVTX:
+                folder.chmod(mode & ~(stat.S_IRWXG | stat.S_IRWXO))
+    write_atomic(run.gitignore, b"# This run holds the text that it was trained on.\n*\n")
 
 
 @contextlib.contextmanager
@@ -81,11 +94,14 @@ def claim(run: RunFolder) -> Iterator[None]:
     try:
         if is_new:
             RunFile().write(run)
+        if not run.gitignore.exists():
+            _keep_to_its_owner(run)
         yield
     finally:
         # Bad input leaves nothing behind, not even an empty run.
         is_unused = is_new and not run.data.exists()
         if is_unused:
+            run.gitignore.unlink(missing_ok=True)
             run.run_file.unlink(missing_ok=True)
         stack.close()
         if is_unused:

@@ -138,6 +138,7 @@ def make_plan(recipe: Recipe, cache: TokenCache, hardware: Hardware) -> Plan:
     sizes, reason = recipe.sizes(len(cache.train))
     for size in sizes:
         plan = _plan_for(recipe, cache, size)
+        hardware = hardware.suited_to(plan, plan.network_shape, plan.window)
         fitted, needed = fit_to_memory(plan, hardware, recipe.settings.micro_batch)
         if fitted is not None:
             _explain(fitted, cache, hardware, reason, needed)
@@ -206,7 +207,8 @@ def _plan_for(recipe: Recipe, cache: TokenCache, size: Size) -> Plan:
         weight_decay=weight_decay,
         adamw_weight_decay=weight_decay,
         warmup=min(steps // 4, max(10, min(500, steps // 50))),
-        eval_every=max(10, affordable_every, min(1000, steps // 12)),
+        eval_every=max(affordable_every, recipe.eval_every(steps, epochs)),
+        stops_if_overfit=recipe.may_overfit(epochs) and not (settings.steps or settings.epochs),
         validation_windows=sampled,
         validation_tokens=fitting if is_cut else None,
     )

@@ -26,7 +26,9 @@ _ENDINGS = {
     "time": "Finished its time",
     "patience": "Stopped early, no longer improving",
     "stop_after": "Paused by --stop-after",
-    "non_finite": "Stopped, with too many steps skipped",
+    "overfit": "Stopped early, memorising its text",
+    "diverged": "Diverged",
+    "non_finite": "Diverged",
 }
 
 

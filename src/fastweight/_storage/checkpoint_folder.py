@@ -1,5 +1,6 @@
 """The files of one checkpoint: sealing them with checksums, and opening them again."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -72,7 +73,7 @@ def open_checked(folder: Path, step: int) -> Checkpoint:
         checksums = _read_checksums(folder / CHECKSUM_FILE)
         # The checksum precedes the version, or a flipped digit would pass for a later format.
         _check(folder / STATE_FILE, checksums)
-        content = read_versioned(folder / STATE_FILE, FORMAT, VERSION)
+        content = read_versioned(folder / STATE_FILE, FORMAT, VERSION, checksum_since=math.inf)
         for file in sorted({*_tensor_files(folder), *(folder / name for name in checksums)}):
             if file.name != STATE_FILE:
                 _check(file, checksums)

@@ -32,6 +32,7 @@ from fastweight._tokens.tokenizer import Tokenizer, load_if_whole
 from fastweight._versioned_files import pop_checksum, read_versioned, with_checksum, write_versioned
 
 FORMAT, VERSION = "fastweight-model", 6
+_CHECKSUM_SINCE = 6
 WEIGHTS, CONFIG, TOKENIZER = "model.safetensors", "config.json", "tokenizer.json"
 
 
@@ -100,8 +101,9 @@ def save_model(
 
     def write(target: Path) -> None:
         tokenizer.save(target / TOKENIZER)
-        write_versioned(target / CONFIG, FORMAT, VERSION, config)
         write_tensors(target / WEIGHTS, tensors, note=json.dumps(note))
+        # Last, since a new version of it demands a checksum that old weights lack.
+        write_versioned(target / CONFIG, FORMAT, VERSION, config)
 
     if folder.is_dir():
         write(folder)
@@ -133,7 +135,7 @@ def _as_damage(folder: Path) -> Iterator[None]:
 def read_model(folder: Path, *, on_demand: bool = False) -> ModelFiles:
     """With `on_demand`, only one of its tensors at a time need be in memory."""
     cure = _cure_of_damage(folder)
-    config = read_versioned(folder / CONFIG, FORMAT, VERSION, cure)
+    config = read_versioned(folder / CONFIG, FORMAT, VERSION, cure, checksum_since=_CHECKSUM_SINCE)
     tensors: Mapping[str, Tensor]
     if on_demand:
         tensors = opened = OpenTensors(folder / WEIGHTS, cure)
@@ -143,7 +145,7 @@ def read_model(folder: Path, *, on_demand: bool = False) -> ModelFiles:
     digest = weights_digest(tensors)
     with _as_damage(folder):
         note = json.loads(text)
-        if not pop_checksum(note) or note["sha256"] != digest:
+        if not pop_checksum(note, config["version"] >= _CHECKSUM_SINCE) or note["sha256"] != digest:
             raise ValueError(f"{WEIGHTS} does not match its checksum")
         if (tokenizer := load_if_whole(folder / TOKENIZER, str(config["tokenizer"]))) is None:
             raise ValueError(f"{TOKENIZER} is not the one that it was trained with")

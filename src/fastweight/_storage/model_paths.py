@@ -78,8 +78,8 @@ def find_model_folder(path: Path) -> Path:
     if run.is_run or (run.data / MANIFEST).is_file():
         raise InputError(
             f"The run {path} has no model yet. `fastweight train --out {path}` goes on to its "
-            "first evaluation or, with --stop-after 1, rebuilds a model that was lost. A run whose "
-            "loss was never finite has to start anew with a lower --lr."
+            "first evaluation or, with --stop-after 1, rebuilds a model that was lost. A run that "
+            "has diverged has to start anew with a lower --lr."
         )
     if (path / "model.bin").is_file():
         raise InputError(f"{path} holds an Axiom model. Give its file, {path / 'model.bin'}.")

@@ -35,6 +35,10 @@ class RunFolder:
         return self.path / ".lease"
 
     @property
+    def gitignore(self) -> Path:
+        return self.path / ".gitignore"
+
+    @property
     def data(self) -> Path:
         return self.path / "data"
 

@@ -14,7 +14,14 @@ from safetensors.torch import save, save_file
 from torch import Tensor
 
 from fastweight._errors import DamagedFileError, InputError
-from fastweight._files import explain_write_errors, rename, staging_path, sync_file, sync_folder
+from fastweight._files import (
+    PRIVATE_FILE,
+    explain_write_errors,
+    rename,
+    staging_path,
+    sync_file,
+    sync_folder,
+)
 
 _CHECK_OR_RESTORE = "Check the path, or restore it from a copy."
 
@@ -32,7 +39,13 @@ def in_file_order(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return dict(sorted(tensors.items(), key=lambda pair: (-pair[1].element_size(), pair[0])))
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor] | TensorStream, note: str = "") -> None:
+def write_tensors(
+    path: Path,
+    tensors: Mapping[str, Tensor] | TensorStream,
+    note: str = "",
+    *,
+    is_private: bool = False,
+) -> None:
     """Create or replace a file atomically. The same tensors always give the same bytes."""
     if isinstance(tensors, TensorStream):
         write = functools.partial(_write_stream, tensors)
@@ -47,7 +60,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor] | TensorStream, note
         scratch.mkdir()
         try:
             # Its files are private to their owner. An empty one shows what the umask asks for.
-            staged.touch()
+            staged.touch(PRIVATE_FILE if is_private else 0o666)
             mode = staged.stat().st_mode
             # One metadata key only: several are written in a random order.
             write(staged, metadata={"note": note} if note else {"format": "pt"})

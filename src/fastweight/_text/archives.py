@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import posixpath
 import stat
 import tarfile
 import tempfile
@@ -10,8 +11,8 @@ import weakref
 import zipfile
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import IO, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from fastweight._errors import InputError
 from fastweight._text.compression import (
@@ -22,6 +23,7 @@ from fastweight._text.compression import (
     chunks_of,
 )
 from fastweight._text.dataset_splits import apply_splits
+from fastweight._text.gitignore import Rules, own_rules
 from fastweight._text.selection import Selection, rule_against_folder
 from fastweight._text.skip_log import UnreadableError
 from fastweight._text.source import Source
@@ -29,6 +31,8 @@ from fastweight._text.source_file import IN_MEMORY_BYTES, SourceFile
 
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".tbz2", ".txz", ".tzst")
 MAX_PATH_CHARS = 1024
+MAX_RULE_BYTES = 16 << 20
+_RULE_FILES = ("/.git/info/exclude", "/.gitignore")
 ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, ValueError)
 
 
@@ -36,6 +40,20 @@ class _Entry(NamedTuple):
     name: str
     size: int
     is_regular: bool
+    rules: bytes
+    """The content, if it is a file of ignore rules."""
+
+
+def _entries(listed: Iterable[tuple[str, int, bool, Iterator[bytes]]]) -> Iterator[_Entry]:
+    """Each comes with its content, which is read only if it is a file of ignore rules."""
+    room = MAX_RULE_BYTES
+    for name, size, is_regular, content in listed:
+        has_rules = is_regular and f"/{name}".endswith(_RULE_FILES)
+        if has_rules and (room := room - size) < 0:
+            raise UnreadableError(
+                f"an archive with over {MAX_RULE_BYTES >> 20} MiB of ignore rules"
+            )
+        yield _Entry(name, size, is_regular, b"".join(content) if has_rules else b"")
 
 
 def members(archive: SourceFile) -> Iterator[Source]:
@@ -69,32 +87,43 @@ def _zip_members(archive: SourceFile) -> Iterator[Source]:
         raise UnreadableError(f"damaged zip archive ({error})") from error
     # Old versions of PowerShell part folders with backslashes.
     infos = [info for info in packed.infolist() if not info.filename.endswith(("/", "\\"))]
-    entries = [
-        _Entry(x.filename.replace("\\", "/"), x.file_size, not stat.S_ISLNK(x.external_attr >> 16))
-        for x in infos
-    ]
-    for number, source in _choose(archive, entries).items():
+    entries = _entries(
+        (
+            info.filename.replace("\\", "/"),
+            info.file_size,
+            not stat.S_ISLNK(info.external_attr >> 16),
+            copy_of(info),
+        )
+        for info in infos
+    )
+    for number, source in _choose(archive, list(entries)).items():
         yield source._replace(stored_chunks=functools.partial(copy_of, infos[number]))
 
 
 def _tar_members(archive: SourceFile) -> Iterator[Source]:
     """A tar has no index, so one pass lists it and a second reads it."""
     entries, damage = [], None
+    listed = ((x.name, x.size, x.isreg(), _tar_chunks(tar, x)) for x, tar in _scan_tar(archive))
     try:
-        for info, _ in _scan_tar(archive):
-            entries.append(_Entry(info.name, info.size, info.isreg()))
+        for entry in _entries(listed):
+            entries.append(entry)
     except UnreadableError as error:
         damage = error
     chosen = _choose(archive, entries)
     for number, (info, tar) in enumerate(itertools.islice(_scan_tar(archive), len(entries))):
         if source := chosen.get(number):
-            try:
-                copy = _Copy(tar.extractfile(info))  # type: ignore[arg-type]
-            except tarfile.TarError as error:
-                raise damage or UnreadableError(f"damaged tar archive ({error})") from error
-            yield source._replace(stored_chunks=copy.chunks)
+            yield source._replace(stored_chunks=_Copy(_tar_chunks(tar, info)).chunks)
     if damage:
         raise damage
+
+
+def _tar_chunks(tar: tarfile.TarFile, info: tarfile.TarInfo) -> Iterator[bytes]:
+    member = tar.extractfile(info)
+    assert member is not None
+    try:
+        yield from iter(lambda: member.read(CHUNK_BYTES), b"")
+    except tarfile.TarError as error:
+        raise UnreadableError(f"damaged tar archive ({error})") from error
 
 
 def _scan_tar(archive: SourceFile) -> Iterator[tuple[tarfile.TarInfo, tarfile.TarFile]]:
@@ -119,10 +148,10 @@ def _scan_tar(archive: SourceFile) -> Iterator[tuple[tarfile.TarInfo, tarfile.Ta
 class _Copy:
     """A tar is read forwards only, and a member may be read twice."""
 
-    def __init__(self, member: IO[bytes]) -> None:
+    def __init__(self, member: Iterator[bytes]) -> None:
         self._file = tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
-        for chunk in iter(lambda: member.read(CHUNK_BYTES), b""):
+        for chunk in member:
             self._file.write(chunk)
 
     def chunks(self) -> Iterator[bytes]:
@@ -145,13 +174,25 @@ def _choose(archive: SourceFile, entries: list[_Entry]) -> dict[int, Source]:
         for folder, name in _steps(path):
             names[folder].add(name.removesuffix("/"))
 
+    packed = [path for path in paths if not path.startswith("__MACOSX/")]
+    around_all = posixpath.commonpath(packed or [""]) + "/"
+
+    @functools.cache
+    def rules_in(folder: str) -> list[Rules]:
+        found = (numbers.get(folder + name[1:]) for name in _RULE_FILES)
+        files = [entries[number].rules for number in found if number is not None]
+        # To pack one folder and name the archive is to name that folder.
+        return own_rules(files, folder, is_named=around_all.startswith(folder)) if files else []
+
     def rule_against(path: str) -> str | None:
-        rules = (
-            rule_against_folder(names[folder])
-            or selection.rule_against(folder + name, names[folder], [])
-            for folder, name in _steps(path)
-        )
-        return next(filter(None, rules), None)
+        rules: list[Rules] = []
+        for folder, name in _steps(path):
+            rules += rules_in(folder)
+            siblings = names[folder]
+            rule = rule_against_folder(siblings)
+            if rule := rule or selection.rule_against(folder + name, siblings, rules):
+                return rule
+        return selection.rule_against_secrets(path)
 
     files = {}
     for number, (path, entry) in enumerate(zip(paths, entries, strict=True)):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fastweight._errors import InputError
+from fastweight._text.credentials import HOLDING_SECRETS
 from fastweight._text.documents import EMPTY
 from fastweight._text.inventory import PLAIN_TEXT
 from fastweight._text.read_options import TRAIN, VALIDATION, ReadOptions
@@ -30,9 +31,10 @@ class CorpusPart:
         self.skip_log.close()
         if is_empty:
             rules = self.skip_log.describe_left_out()
+            has_secrets = HOLDING_SECRETS in self.skip_log.left_out
             raise InputError(
                 f"The {self.title} is empty{f' (left out: {rules})' if rules else ''}. "
-                "Give files or folders that hold text."
+                f"Give files or folders that hold text{', or --keep-secrets' * has_secrets}."
             )
 
     def summary(self) -> list[str]:
@@ -44,6 +46,8 @@ class CorpusPart:
         is_plain = set(self.skip_log.inventory) <= {(False, PLAIN_TEXT, "", "utf-8")} and not any(
             format_suffix(source.path) in DATA_FORMATS for source in self.sources
         )
+        if self.skip_log.blanked:
+            return False
         rules = set(self.skip_log.left_out) - {EMPTY}
         if any(source.times and source.times[0] > since_ns for source in self.sources):
             # Only rare patterns match other files than they did.

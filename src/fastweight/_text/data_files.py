@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from fastweight._errors import InputError
 from fastweight._text import fields
+from fastweight._text.credentials import blank
 from fastweight._text.fields import Fields, Samples
 from fastweight._text.formats.columnar import read_columnar
 from fastweight._text.formats.json_files import open_json
@@ -176,7 +177,7 @@ def _no_field(file: SourceFile, samples: Samples, wanted: tuple[str, ...]) -> Ex
     if not samples and file.suffix in COLUMNAR_FORMATS:
         cure = "save the text in a column of strings"
     if not wanted and 1 < len(prose := fields.prose_fields(samples)) <= 4:
-        flags = " ".join(f"--text-field {shlex.quote('.'.join(path))}" for path in prose)
+        flags = " ".join(f"--text-field {shlex.quote(blank('.'.join(path)))}" for path in prose)
         cure += f", or join them: {flags}"
     if file.source.is_named:
         return InputError(f"{file.name} {problem}. {cure[0].upper()}{cure[1:]}.")

@@ -3,15 +3,16 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from fastweight._errors import InputError
-from fastweight._text import fields, records
+from fastweight._text import credentials, fields, records
 from fastweight._text.archives import ARCHIVE_SUFFIXES, members
 from fastweight._text.compression import CHUNK_BYTES, SUFFIXES
 from fastweight._text.data_files import DataFile, open_data_file
+from fastweight._text.formats import mail
 from fastweight._text.formats.document_formats import DOCUMENT_FORMATS, find_document_format
 from fastweight._text.generated import GENERATED, has_generated_name, has_generated_start
 from fastweight._text.inventory import PLAIN_TEXT, FileKind, Tally
@@ -100,7 +101,7 @@ def format_by_name(source: Source) -> str:
 class _SourceReader:
     def __init__(self, file: SourceFile) -> None:
         self._file, self._source, self._skip_log = file, file.source, file.skip_log
-        self._kept = 0
+        self._kept = self._blanked = 0
 
     def documents(self) -> Iterator[Document]:
         file = self._file
@@ -136,10 +137,15 @@ class _SourceReader:
 
     def _text_documents(self) -> Iterator[Document]:
         file, source = self._file, self._source
-        pieces = file.text()
+        pieces = self._text()
         head = read_at_least(pieces, 1 if file.is_pipe else 2 * CHUNK_BYTES)
         if rule := self._rule_against(head):
             self._skip_log.leave_out(rule, source.path)
+            self._skip_log.blanked.pop(source.path, None)
+            return
+        if not (source.as_text or file.is_pipe) and mail.starts_as_thunderbird(head):
+            self._blanked = 0
+            yield from self._record_documents(DataFile("mail", mail.read_mbox(file)))
             return
         whole = itertools.chain([head], pieces)
         if separator := file.options.separator:
@@ -159,14 +165,27 @@ class _SourceReader:
             pieces.close()
             yield Document(
                 file.name,
-                lambda: self._until_failure(file.text()),
+                lambda: self._until_failure(self._text()),
                 is_validation=source.is_validation,
             )
+
+    def _text(self) -> Generator[str, None, None]:
+        if self._file.options.keep_secrets:
+            return self._file.text()
+        self._blanked = 0
+        return credentials.blank_stream(self._file.text(), self._count_secret)
+
+    def _count_secret(self) -> None:
+        self._blanked += 1
+        counts, path = self._skip_log.blanked, self._source.path
+        counts[path] = max(counts[path], self._blanked)  # A document may be read twice.
 
     def _rule_against(self, head: str) -> str | None:
         file, source = self._file, self._source
         if not head:
             return EMPTY
+        if not (file.options.keep_secrets or file.is_pipe) and credentials.has_secret_start(head):
+            return credentials.HOLDING_SECRETS
         if source.is_named:
             return None
         is_generated = has_generated_start(head, file.suffix)
@@ -206,6 +225,8 @@ class _SourceReader:
                 continue
             if "\r" in text and not file.options.raw:
                 text = text.replace("\r\n", "\n").replace("\r", "\n")
+            if not file.options.keep_secrets:
+                text = credentials.blank(text, self._count_secret)
             size = max(size, len(text))
             self._kept += size
             skip_log.kept.add(size)

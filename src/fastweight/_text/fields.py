@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from fastweight._text.conversations import Conversation, as_conversation
+from fastweight._text.credentials import blank
 
 FieldPath = tuple[str, ...]
 Fields = tuple[FieldPath, ...]
@@ -233,5 +234,5 @@ def _respelt(key: str, keys: tuple[str, ...]) -> str:
 
 
 def list_fields(fields: Iterable[FieldPath]) -> str:
-    names = [repr(".".join(path)[:40]) for path in fields if path]
+    names = [repr(blank(".".join(path))[:40]) for path in fields if path]
     return ", ".join(names[:20]) + ", ..." * (len(names) > 20)

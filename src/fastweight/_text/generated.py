@@ -10,7 +10,7 @@ _NAMES = re.compile(
     | package\.resolved | pylock(\..*)?\.toml | \.pnp\..*js | .*\.tsbuildinfo
     | .*[-.]min\.([cm]?js|css) | .*\.([cm]?[jt]s|css)\.map
     | .*_pb2(_grpc)?\.pyi? | .*\.pb\.(go|cc|h) | .*\.designer\.(cs|vb) | .*\.(g|freezed)\.dart
-    | dataset_(infos?|dict)\.json | cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow
+    | .*\.msf | dataset_(infos?|dict)\.json | cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow
     """,
     re.VERBOSE | re.IGNORECASE,
 )

@@ -4,16 +4,21 @@ import contextlib
 import io
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from dulwich.ignore import Pattern, read_ignore_patterns
 from dulwich.wildmatch import MalformedPattern
 
+from fastweight._errors import InputError
 from fastweight._progress import log
+from fastweight._text.git_settings import exclude_files
 
 _KEEPS_THE_FOLDER = re.compile(rb"!/?(\.git|\.keep|readme)", re.IGNORECASE)
+_KEEPS_A_KIND = re.compile(rb"!(\*\*/)?\*\.(?!git|keep)")
+# Only a pattern for everything matches these. "*.*" is meant as one.
+_ANY_FILE, _ANY_FOLDER = "\0.\0", "\0/"
 
 
 class Rules(NamedTuple):
@@ -36,39 +41,68 @@ def is_ignored(relative: str, rules: list[Rules]) -> bool:
 
 def rules_of(folder: Path, prefix: str) -> list[Rules]:
     """The rules of a folder at `prefix` below the root."""
-    patterns = _read_patterns(folder)
-    rules = [Rules(patterns, skip=len(prefix))]
+    return own_rules(_read_files(folder), prefix, is_named=not prefix)
+
+
+def own_rules(files: Iterable[bytes], prefix: str, is_named: bool) -> list[Rules]:
+    """The rules in a folder's files, of which a later one overrules an earlier one."""
+    rules = Rules(_parse(files), skip=len(prefix))
     # "*" and "!.gitignore" keep a data folder in git without its data. Naming it overrides that.
-    is_placeholder = is_ignored(prefix + "any file", rules) and all(
-        pattern.is_exclude or _KEEPS_THE_FOLDER.match(bytes(pattern)) for pattern in patterns
-    )
-    return [] if is_placeholder and not prefix else rules
+    if is_named and all(x.is_exclude or _KEEPS_THE_FOLDER.match(bytes(x)) for x in rules.patterns):
+        return [_without_patterns_for(rules, [prefix + _ANY_FILE, prefix + _ANY_FOLDER])]
+    return [rules]
 
 
 def inherited_rules(root: Path) -> list[Rules]:
-    """Those from the top of the repository down to the root's parent."""
+    """Those from the top of the repository down to the root's parent.
+
+    Corpora are often kept out of git, by "data/" or "data/*". Naming one overrides the patterns
+    that do that, and no others.
+    """
     top = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), root)
-    below = [folder for folder in (root, *root.parents) if top in folder.parents]
     rules: list[Rules] = []
-    prefix = ""
-    for folder in reversed(below):
-        rules.append(Rules(_read_patterns(folder.parent), skip=len(prefix)))
-        prefix += f"{folder.name}/"
-        # Corpora are often kept out of git, by "data/" or "data/*". Naming one overrides that.
-        if is_ignored(prefix, rules):
-            return []
-    rules = [Rules(patterns, prefix[skip:]) for patterns, _, skip in rules]
-    return [] if is_ignored("any file", rules) else rules
+    folders, prefix, is_kept_out = [], "", False
+    for folder in reversed([each for each in (root, *root.parents) if top in each.parents]):
+        rules.append(Rules(_parse(_read_files(folder.parent)), skip=len(prefix)))
+        folders.append(prefix := f"{prefix}{folder.name}/")
+        is_kept_out = is_kept_out or is_ignored(prefix, rules)
+    if is_kept_out or not any(_lists_kinds_to_keep(each.patterns) for each in rules):
+        paths = [*folders, prefix + _ANY_FILE, prefix + _ANY_FOLDER]
+        rules = [_without_patterns_for(each, paths) for each in rules]
+    return [Rules(patterns, prefix[skip:]) for patterns, _, skip in rules]
 
 
-def _read_patterns(folder: Path) -> list[Pattern]:
+def _lists_kinds_to_keep(patterns: list[Pattern]) -> bool:
+    """As "*" with "!*/" and "!*.py" does. That is not aimed at any one folder."""
+    lines = list(map(bytes, patterns))
+    return b"*" in lines and any(map(_KEEPS_A_KIND.match, lines))
+
+
+def _without_patterns_for(rules: Rules, paths: list[str]) -> Rules:
+    def ignores_one(pattern: Pattern) -> bool:
+        alone = [rules._replace(patterns=[pattern])]
+        return any(is_ignored(path, alone) for path in paths if len(path) > rules.skip)
+
+    return rules._replace(patterns=[each for each in rules.patterns if not ignores_one(each)])
+
+
+def _read_files(folder: Path) -> Iterator[bytes]:
+    of_git = exclude_files(folder) if os.path.exists(folder / ".git") else []
+    for path in filter(os.path.isfile, (*of_git, folder / ".gitignore")):
+        try:
+            yield path.read_bytes()
+        except OSError as error:
+            raise InputError(
+                f"Cannot read {path}, which says what to leave out: {error.strerror}. Fix that."
+            ) from error
+
+
+def _parse(files: Iterable[bytes]) -> list[Pattern]:
     patterns = []
-    for path in filter(os.path.isfile, (folder / ".git/info/exclude", folder / ".gitignore")):
-        with contextlib.suppress(OSError):
-            file = io.BytesIO(path.read_bytes().removeprefix(b"\xef\xbb\xbf"))
-            for line in read_ignore_patterns(file):
-                with contextlib.suppress(MalformedPattern):  # In git, it matches nothing.
-                    patterns.append(Pattern(line))
+    for content in files:
+        for line in read_ignore_patterns(io.BytesIO(content.removeprefix(b"\xef\xbb\xbf"))):
+            with contextlib.suppress(MalformedPattern):  # In git, it matches nothing.
+                patterns.append(Pattern(line))
     return patterns
 
 

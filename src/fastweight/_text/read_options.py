@@ -6,7 +6,10 @@ from dataclasses import dataclass
 from fastweight._errors import InputError
 
 TRAIN, VALIDATION = "train", "validation"
-FLAGS = ("include", "exclude", "as_text", "text_field", "separator", "encoding", "raw", "strict")
+FLAGS = (
+    *("include", "exclude", "as_text", "text_field", "separator", "encoding"),
+    *("raw", "strict", "keep_secrets"),
+)
 """The options that users set."""
 
 
@@ -26,6 +29,8 @@ class ReadOptions:
     """Keep CRLF and CR rather than turning them into LF."""
     strict: bool = False
     """Stop at the first file or record that would be skipped."""
+    keep_secrets: bool = False
+    """Read the files that hold secrets, and blank none in other text."""
     splits: tuple[str, ...] | None = None
     """Those to read of a data set. With None, a data set is a folder like any other."""
 

@@ -3,6 +3,7 @@
 from collections.abc import Set
 
 from fastweight._files import RUN_FILE
+from fastweight._text.credentials import HOLDING_SECRETS, has_secret_name
 from fastweight._text.generated import GENERATED, has_generated_name
 from fastweight._text.gitignore import Globs, Rules, is_ignored
 from fastweight._text.read_options import ReadOptions
@@ -31,6 +32,12 @@ class Selection:
         self.include = Globs(options.include, "--include")
         self.exclude = Globs(options.exclude, "--exclude")
         self.as_text = Globs(options.as_text, "--as-text")
+        self._keeps_secrets = options.keep_secrets
+
+    def rule_against_secrets(self, *paths: str) -> str | None:
+        """For a file that these paths lead to. It holds even if the user has named the file."""
+        is_secret = not self._keeps_secrets and any(map(has_secret_name, set(paths)))
+        return HOLDING_SECRETS if is_secret else None
 
     def rule_against(self, relative: str, siblings: Set[str], rules: list[Rules]) -> str | None:
         """Why an entry is left out, if it is. A folder ends in "/"."""

@@ -64,6 +64,8 @@ class SkipLog:
         self.left_out: Counter[str] = Counter()
         """What a rule passed over on purpose, by rule. These are not losses."""
         self.first_left_out: dict[str, str] = {}
+        self.blanked: Counter[str] = Counter()
+        """How many secrets were blanked in each file."""
         self.inventory = Inventory()
         self._binary, self._damaged, self._bad_records = Amount(), Amount(), Amount()
         self._bad_records_by_file: Counter[str] = Counter()
@@ -126,7 +128,14 @@ class SkipLog:
         tell(self.left_out_summary())
 
     def left_out_summary(self) -> list[str]:
-        return [f"Left out: {self.describe_left_out()}."] if self.left_out else []
+        lines = [f"Left out: {self.describe_left_out()}."] if self.left_out else []
+        if self.blanked:
+            first, files = printable(next(iter(self.blanked))), len(self.blanked)
+            lines.append(
+                f"Blanked: {counted(self.blanked.total(), 'secret')} in {counted(files, 'file')} "
+                f"({'such as ' * (files > 1)}{first})."
+            )
+        return lines
 
     def describe_left_out(self) -> str:
         return ", ".join(

@@ -14,6 +14,7 @@ from fastweight._text.skip_log import SkipLog, UnreadableError
 from fastweight._text.source import STDIN, Source
 from fastweight._text.wording import printable
 
+_LEADS_OUTSIDE = "a link to a folder outside the corpus, which is read only if you name it too"
 _Folder = tuple[str, str, str, list[Rules]]
 """Its path as given, its real path, its path below the root, and the rules in force there."""
 
@@ -22,7 +23,7 @@ def find_sources(
     paths: Sequence[str | Path], options: ReadOptions, skip_log: SkipLog, avoid: Path | None = None
 ) -> list[Source]:
     """List each file once, however many paths or links lead to it. `avoid` is not entered."""
-    walker = _Walker(options, skip_log)
+    walker = _Walker(options, skip_log, [os.path.realpath(path) for path in paths])
     if avoid is not None:
         walker.seen.add(os.path.realpath(avoid))
     sources = [source for path in paths for source in walker.expand(os.fspath(path))]
@@ -45,9 +46,9 @@ def _warn_of_named_splits(sources: list[Source], skip_log: SkipLog) -> None:
 
 
 class _Walker:
-    def __init__(self, options: ReadOptions, skip_log: SkipLog) -> None:
+    def __init__(self, options: ReadOptions, skip_log: SkipLog, roots: list[str]) -> None:
         self.seen: set[str] = set()
-        self._options, self._skip_log = options, skip_log
+        self._options, self._skip_log, self._roots = options, skip_log, roots
         self._selection = Selection(options)
 
     def expand(self, path: str) -> list[Source]:
@@ -63,8 +64,9 @@ class _Walker:
         if stat.S_ISDIR(status.st_mode):
             files = dict(self._walk(path, real))
             return list(apply_splits(files, self._options, self._skip_log).values())
-        if self._selection.exclude.match(path):
-            self._skip_log.leave_out(BY_EXCLUDE, path)
+        is_excluded = self._selection.exclude.match(path)
+        if rule := BY_EXCLUDE if is_excluded else self._selection.rule_against_secrets(path, real):
+            self._skip_log.leave_out(rule, path)
             return []
         return [self._describe(path, path, status, is_named=True)] if self._is_new(real) else []
 
@@ -93,16 +95,21 @@ class _Walker:
                 except OSError as error:
                     self._skip_log.skip(entry.path, f"{error.strerror} (a broken link?)")
                     continue
-                real = os.path.join(real_folder, entry.name)
-                if entry.is_symlink():
-                    real = os.path.realpath(real)
+                real = place = os.path.join(real_folder, entry.name)
+                if is_folder or entry.is_symlink():  # To Python, a junction is no link.
+                    real = os.path.realpath(place)
                 if is_folder and Path(real_root).is_relative_to(real):
                     self._skip_log.leave_out("link loops", entry.path)
+                elif is_folder and real == place:
+                    subfolders.append((entry.path, real, relative, rules))
+                elif is_folder and any(map(Path(real).is_relative_to, self._roots)):
+                    linked_folders.append((entry.path, real, relative, rules))
                 elif is_folder:
-                    queue = linked_folders if entry.is_symlink() else subfolders
-                    queue.append((entry.path, real, relative, rules))
+                    self._skip_log.skip(entry.path, _LEADS_OUTSIDE)
                 elif not stat.S_ISREG(status.st_mode):
                     self._skip_log.skip(entry.path, "not a regular file")
+                elif rule := self._selection.rule_against_secrets(place, real):
+                    self._skip_log.leave_out(rule, entry.path)
                 elif self._is_new(real):
                     yield relative, self._describe(entry.path, relative, status)
             folders += reversed(subfolders)

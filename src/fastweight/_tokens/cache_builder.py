@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from fastweight._errors import InputError
-from fastweight._files import file_sha256, write_atomic
+from fastweight._files import PRIVATE_FOLDER, file_sha256, write_atomic
 from fastweight._progress import Progress, log
 from fastweight._text.documents import Skipped
 from fastweight._text.wording import counted
@@ -118,7 +118,8 @@ def build(
         + [corpus.reading] * (corpus.reading > 1)
     )
     files = folder / f"tokens-{name[:16]}"
-    files.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+    files.mkdir(exist_ok=True)
     tokenizer.save(files / TOKENIZER)
 
     spans, size = _training_spans(spool, train, tokenizer, limit)

@@ -49,7 +49,9 @@ _SOURCE = np.dtype([("key", "<u8"), ("span", "<i8", 2)])
 class CorpusIndex:
     def __init__(self, folder: Path, corpus: str) -> None:
         """Open and check the index of the token cache whose digest is `corpus`."""
-        manifest = read_versioned(folder / MANIFEST, FORMAT, VERSION, "Build it again.")
+        manifest = read_versioned(
+            folder / MANIFEST, FORMAT, VERSION, "Build it again.", checksum_since=2
+        )
         if manifest.get("corpus") != corpus:
             raise InputError(f"{folder} is the index of another corpus.")
         paths = [folder / f"{name}.npy" for name in _ARRAYS]

@@ -103,7 +103,9 @@ def _finished_shards(folder: Path, stream: str) -> Iterator[Shard]:
     for number in itertools.count():
         path = folder / _shard_name(stream, number)
         try:
-            receipt = read_versioned(path.with_suffix(".json"), RECEIPT_FORMAT, RECEIPT_VERSION)
+            receipt = read_versioned(
+                path.with_suffix(".json"), RECEIPT_FORMAT, RECEIPT_VERSION, checksum_since=2
+            )
             shard = Shard(**receipt["shard"])
             if file_sha256(path) != shard.sha256:
                 return

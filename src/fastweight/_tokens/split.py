@@ -11,7 +11,7 @@ SPLITTABLE_BYTES = 1 << 10
 LEAST_EXCERPT_BYTES, MOST_EXCERPTS = 4 << 10, 16
 # Among few documents, chance can hold out far too little or too much.
 # An older run that has lost its shards needs its own split again, so the bounds go by version.
-SHARE_BOUNDS = {1: (0.005, 0.25), 2: (0.025, 0.125)}
+SHARE_BOUNDS = {1: (0.005, 0.25), 2: (0.025, 0.125), 3: (0.025, 0.125)}
 
 
 def split(spool: Spool, texts: Texts, reading: int) -> tuple[Spans, Spans]:

@@ -3,6 +3,7 @@
 import bisect
 import functools
 import itertools
+import re
 import shlex
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -24,8 +25,10 @@ TOKENIZER = "tokenizer.json"
 SOURCES = "train-sources.bin"
 FORMAT = "fastweight token cache"
 VERSION, SHARD_VERSION = 4, 1
-READING_VERSION = 2
+READING_VERSION = 3
 """Of the rules that turn files into documents, and hold some out. Raise it when they change."""
+_FIRST_READING_WITHOUT_SECRETS = 3
+_EXCERPT = re.compile(r": ['\"].*")
 NOTABLE_OVERLAP = 0.1
 _CHECKED_AT_ONCE = 1 << 18
 MAX_OPEN_SHARDS = 64  # macOS allows 256 open files.
@@ -76,11 +79,13 @@ class Manifest:
     def read(cls, folder: Path) -> Self:
         path = folder / MANIFEST
         cure = f"Delete it, and give the corpus again: {_way_to_rebuild(folder)}"
-        content = read_versioned(path, FORMAT, VERSION, cure)
+        content = read_versioned(path, FORMAT, VERSION, cure, checksum_since=4)
         del content["format"], content["version"]
         try:
             for key, kind in (("skipped", Skipped), ("train", Shard), ("val", Shard)):
                 content[key] = [kind(**entry) for entry in content[key]]
+            if content.get("reading", 1) < _FIRST_READING_WITHOUT_SECRETS:
+                content["summary"] = [_EXCERPT.sub("", x) for x in content.get("summary", ())]
             return cls(**content)
         except (KeyError, TypeError) as error:
             raise DamagedFileError(f"{path} is damaged. {cure}") from error

@@ -10,7 +10,7 @@ import tokenizers
 
 from fastweight._allocator import release_freed_memory
 from fastweight._errors import InputError
-from fastweight._files import explain_write_errors
+from fastweight._files import PRIVATE_FOLDER, explain_write_errors
 from fastweight._progress import log
 from fastweight._tokens.spool import Spans, Spool
 from fastweight._tokens.tokenizer import Tokenizer, train_tokenizer
@@ -48,7 +48,7 @@ def trained_tokenizer(
         saved = {"key": key, "json": train_tokenizer(sample, vocab_size, special_tokens).to_json()}
         release_freed_memory()
         with explain_write_errors(folder):
-            folder.mkdir(parents=True, exist_ok=True)
+            folder.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
         write_versioned(path, _FORMAT, _VERSION, saved)
     return Tokenizer(tokenizers.Tokenizer.from_str(saved["json"]))
 

@@ -8,12 +8,14 @@ from fastweight._distributed.process_group import ProcessGroup
 from fastweight._errors import InputError
 from fastweight._model.digest import weights_digest
 from fastweight._model.network import Network
+from fastweight._plan.counters import Counters
 from fastweight._plan.lr_schedule import may_stop_early
 from fastweight._plan.plan import Plan
 from fastweight._progress import log
 from fastweight._storage.model_folder import read_model, save_model
 from fastweight._storage.run_folder import RunFolder
 from fastweight._tokens.tokenizer import Tokenizer
+from fastweight._train.divergence import has_ended_badly
 from fastweight._train.training_state import TrainingState
 from fastweight._train.validation import ValidationLoss
 
@@ -27,6 +29,9 @@ class BestModel(Protocol):
 
     def repair(self, state: TrainingState) -> None:
         """Make good any damage, when a run is opened that has nothing left to train."""
+
+    def is_failure(self, counters: Counters) -> bool:
+        """Whether a run that has reached its end counts as diverged."""
 
 
 class BestFolder:
@@ -46,7 +51,7 @@ class BestFolder:
             state.stopping.update(
                 loss, plan.patience > 0 and may_stop_early(plan, counters.position)
             )
-        if loss < counters.loss_to_beat():
+        if loss < counters.loss_to_beat(plan.guessing_loss):
             if is_pause:
                 counters.pause_loss, counters.pause_without_corpus = loss, measured.without_corpus
             else:
@@ -60,10 +65,13 @@ class BestFolder:
         if not self._group.on_rank_zero(lambda: self._is_damaged(state.network), is_slow=True):
             return
         if self._group.is_rank_zero and state.counters.best()[0] is None:
-            log.warning("%s has no whole model. Train further to get one.", self._folder)
+            log.warning("%s has no model, since none has beaten a uniform guess.", self._folder)
         elif self._group.is_rank_zero:
             log.warning("Rebuilding the best model from the checkpoint: it is missing or damaged.")
         self._publish(state)
+
+    def is_failure(self, counters: Counters) -> bool:
+        return has_ended_badly(self._plan, counters)
 
     def _is_damaged(self, network: Network) -> bool:
         try:

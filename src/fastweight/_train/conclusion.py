@@ -3,14 +3,18 @@
 from fastweight._distributed.process_group import ProcessGroup
 from fastweight._errors import FastweightError
 from fastweight._optim.precision import Precision
-from fastweight._plan.counters import Counters
 from fastweight._plan.hardware import Hardware
 from fastweight._plan.plan import Plan
 from fastweight._progress import log
 from fastweight._storage.run_folder import RunFolder
-from fastweight._train.loop import MOST_SKIPS_IN_A_ROW, final_reason
+from fastweight._train.divergence import is_overfit
+from fastweight._train.loop import MOST_SKIPS_IN_A_ROW
 from fastweight._train.run_summary import TrainResult
 from fastweight._train.training_state import TrainingState
+
+
+class DivergedError(FastweightError):
+    result: TrainResult
 
 
 def conclude(
@@ -22,21 +26,7 @@ def conclude(
     group: ProcessGroup,
 ) -> TrainResult:
     counters = state.counters
-    is_finished = counters.is_logged and final_reason(plan, counters, state.stopping.stale)
-    if reason == "non_finite":
-        raise FastweightError(
-            f"The loss or gradient was not finite in {MOST_SKIPS_IN_A_ROW} steps in a row, up to "
-            f"step {counters.step}. None of them was applied, and the run is saved. "
-            + _cure(hardware)
-        )
-    if counters.best_step is None and is_finished:
-        raise FastweightError(
-            f"The run ended at step {counters.step} with no model to keep: its validation loss was "
-            "never finite. Start a new run with a lower --lr."
-        )
-    if is_finished and group.is_rank_zero:
-        _warn_if_it_only_guesses(plan, counters)
-    return TrainResult(
+    result = TrainResult(
         run.path,
         counters.step,
         plan.parameters,
@@ -46,25 +36,40 @@ def conclude(
         plan.recall,
         plan.shape.get("base"),
     )
+    if reason == "diverged":
+        error = DivergedError(_explain_divergence(plan, state, hardware))
+        error.result = result
+        raise error
+    if is_overfit(counters) and group.is_rank_zero:
+        log.warning(
+            f"The corpus has too little text for a longer run: after step {result.best_step:,}, "
+            "whose model is the one kept, the model only memorised it. More text would give a "
+            f"better one{'' if result.base else ', and so would --base'}."
+        )
+    return result
 
 
-def _warn_if_it_only_guesses(plan: Plan, counters: Counters) -> None:
+def _explain_divergence(plan: Plan, state: TrainingState, hardware: Hardware) -> str:
+    counters, cure = state.counters, "a new run with a lower --lr"
+    if state.scaler.overflowed_in_a_row >= MOST_SKIPS_IN_A_ROW:
+        is_half = hardware.precision is not Precision.FP32
+        return (
+            f"The loss or gradient was not finite in {MOST_SKIPS_IN_A_ROW} steps in a row, up to "
+            f"step {counters.step}. None of them was applied, and the run is saved. "
+            f"{'Go on with --precision fp32, or start' if is_half else 'Start'} {cure}."
+        )
     step, best = counters.best()
-    last = (counters.last_record or {}).get("val_loss", best)  # None if it was not finite.
-    if best is not None and best >= plan.guessing_loss:
-        log.warning(
-            f"The model is no better than guessing: its validation loss is {best:.4g} nats per "
-            f"token, and a uniform guess has {plan.guessing_loss:.4g}. It has diverged, or had too "
-            "few steps. Start a new run with a lower --lr, or a longer one."
+    loss, guess = (counters.last_record or {}).get("loss"), plan.guessing_loss
+    has_model = best is not None and best < guess
+    if has_model or loss is None or counters.steps_astray:
+        kept = f"The model of step {step:,} is kept" if has_model else "It has no model to keep"
+        return (
+            f"The run has diverged, and stopped at step {counters.step:,}: its loss is worse than "
+            f"a uniform guess, which costs {guess:.3g} nats per token. {kept}. Start {cure}."
         )
-    elif last is None or last >= plan.guessing_loss:
-        log.warning(
-            f"The run diverged after step {step:,}, whose model is the one kept. A "
-            "new run with a lower --lr should give a better one."
-        )
-
-
-def _cure(hardware: Hardware) -> str:
-    if hardware.precision is Precision.FP32:
-        return "Start a new run with a lower --lr."
-    return "Go on with --precision fp32, or start a new run with a lower --lr."
+    return (
+        f"The run ended at step {counters.step:,} with no model to keep: its validation loss never "
+        f"beat a uniform guess, which costs {guess:.3g} nats per token, and its last training loss "
+        f"was {loss:.3g}. If that is much lower, give more text, or a --val that is more like it. "
+        f"If not, give more --steps or --time, or start {cure}."
+    )

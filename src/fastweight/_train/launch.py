@@ -142,6 +142,7 @@ def _train(request: Request, group: ProcessGroup, check_tokens: bool) -> TrainRe
         )
         plan = planned.plan
         assert plan is not None
+        hardware = hardware.suited_to(plan, plan.network_shape, plan.window)
         index = None if plan.recall == "off" else _open_index(request, group)
         network = _build_network(plan, origin, hardware, group)
         origin = None  # Its weights have been copied, and would only take up memory or a file.
@@ -211,6 +212,8 @@ def _plan_new_run(
         settings, hardware.device.type, None, fixed, hardware.processes, hardware.default_work()
     )
     recipe.check()  # Before the slow part.
+    smallest = recipe.shape(recipe.architecture.sizes(recipe.options)[0], 1, 0)
+    hardware = hardware.suited_to(settings, smallest, recipe.window(smallest.d_model))
     left = time_left(settings.time or 0, request.started)
     speed = functools.cache(lambda: hardware.work_within(left) / left)  # It takes up to 2 s.
 
@@ -265,6 +268,7 @@ def _plan_resume(
     counters = Counters() if checkpoint is None else read_counters(checkpoint)
     windows = len(Windows(cache.train, before.window, before.seed))
     plan = resuming.extend(resuming.revise(before, settings), settings, counters, windows)
+    hardware = hardware.suited_to(plan, shape, plan.window)
     plan = sizing.refit_micro_batch(plan, before, hardware, settings.micro_batch)
     return dataclasses.replace(stored, plan=plan)
 

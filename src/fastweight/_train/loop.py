@@ -29,6 +29,7 @@ from fastweight._train.best_model import BestModel
 from fastweight._train.clock import Clock, advance_by_time
 from fastweight._train.compiling import uncompiled
 from fastweight._train.device_setup import exchange_for, set_up_for
+from fastweight._train.divergence import MOST_STEPS_ASTRAY, is_overfit
 from fastweight._train.metrics import MetricsLog, check_finished_metrics
 from fastweight._train.process_settings import (
     Interruption,
@@ -72,6 +73,8 @@ class _Requests(NamedTuple):
 
 def final_reason(plan: Plan, counters: Counters, stale_evaluations: int) -> str | None:
     """Why the run is over, or None if it is not."""
+    if counters.steps_astray >= MOST_STEPS_ASTRAY:
+        return "diverged"
     # Replaying an extended run fills the batch that was its last, so it may need a step less.
     if plan.samples is not None and counters.samples >= plan.samples:
         return "epochs"
@@ -79,9 +82,11 @@ def final_reason(plan: Plan, counters: Counters, stale_evaluations: int) -> str 
         return "steps" if plan.epochs is None else "epochs"
     if plan.steps is None and counters.position >= plan.stages[-1].end:
         return "time"
-    if 0 < plan.patience <= stale_evaluations and counters.stages == len(plan.stages):
+    if counters.stages < len(plan.stages):
+        return None
+    if 0 < plan.patience <= stale_evaluations:
         return "patience"
-    return None
+    return "overfit" if plan.stops_if_overfit and is_overfit(counters) else None
 
 
 class Trainer:
@@ -228,6 +233,7 @@ class Trainer:
             or self._is_scheduled_to_save()
             or scaler.mode == "dynamic"
             or scaler.overflowed_in_a_row
+            or counters.steps_astray
         )
 
     def _is_scheduled_to_save(self) -> bool:
@@ -286,12 +292,13 @@ class Trainer:
 
     def _reason_to_stop(self, stop_after: int | None) -> str | None:
         counters = self.state.counters
-        pause = "stop_after" if stop_after is not None and counters.step >= stop_after else None
-        return final_reason(self._plan, counters, self.state.stopping.stale) or pause
+        if reason := final_reason(self._plan, counters, self.state.stopping.stale):
+            return "diverged" if self._job.best.is_failure(counters) else reason
+        return "stop_after" if stop_after is not None and counters.step >= stop_after else None
 
     def _pause(self, record: dict[str, Any], requests: _Requests) -> str | None:
         if record["skipped"] and self.state.scaler.overflowed_in_a_row % MOST_SKIPS_IN_A_ROW == 0:
-            return "non_finite"
+            return "diverged"
         return signal.Signals(int(requests.signal)).name if requests.signal else None
 
     def _evaluate(

@@ -1,7 +1,8 @@
-"""What the trainer changes about its process: signals, the random generators and TF32."""
+"""What the trainer changes about its process: signals, random generators, TF32 and memory."""
 
 import contextlib
 import dataclasses
+import gc
 import os
 import signal
 import threading
@@ -9,6 +10,8 @@ import time
 from collections.abc import Iterator
 
 import torch
+
+from fastweight._allocator import as_guest
 
 _NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")
 STOP_SIGNALS = {name: getattr(signal, name) for name in _NAMES if hasattr(signal, name)}
@@ -70,6 +73,20 @@ def using_tf32() -> Iterator[None]:
         yield
     finally:
         torch.backends.cuda.matmul.allow_tf32 = before
+
+
+@contextlib.contextmanager
+def leaving_the_process_as_found() -> Iterator[None]:
+    """Gives back the memory of a run, and the choice of the current GPU."""
+    gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    with as_guest():
+        try:
+            yield
+        finally:
+            gc.collect()  # The network is in reference cycles.
+            if torch.cuda.is_initialized() and not os.getenv("LOCAL_RANK"):
+                torch.cuda.empty_cache()
+                torch.cuda.set_device(gpu)
 
 
 def private_randomness(device: torch.device) -> contextlib.AbstractContextManager[None]:

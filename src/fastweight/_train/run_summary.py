@@ -26,7 +26,7 @@ class TrainResult:
     best_loss: float | None
     """On the validation text, in nats per token."""
     stop_reason: str
-    """steps, epochs, time, patience, stop_after, or the name of a signal."""
+    """steps, epochs, time, patience, overfit, stop_after, or the name of a signal."""
     tokens_per_second: float
     """Over the run's training steps, leaving out evaluation and saving."""
     recall: str = "off"

@@ -249,7 +249,8 @@ def _reopen(
     run: RunFolder, stored: RunFile, given: dict[str, Any], tokenizer: Tokenizer | None
 ) -> TokenCache:
     cache = TokenCache.open(run.data)
-    had = {"vocab_size": cache.tokenizer.vocab_size, "raw": False} | stored.data
+    had = {"vocab_size": cache.tokenizer.vocab_size, "raw": False, "keep_secrets": False}
+    had |= stored.data
     changed = [flag(name) for name, value in given.items() if had.get(name) != value]
     if tokenizer is not None and tokenizer.digest != cache.tokenizer.digest:
         changed.append("tokenizer")

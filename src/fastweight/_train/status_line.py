@@ -73,7 +73,8 @@ class Status:
         """Once, and while there is still time to be saved. `conclude` judges the end."""
         plan, counters = self._plan, self._counters
         is_midway = counters.position > plan.warmup and counters.stop_reason is None
-        if is_midway and not self._has_warned and record["val_loss"] >= plan.guessing_loss:
+        is_guessing = min(record["val_loss"], record["loss"] or math.inf) >= plan.guessing_loss
+        if is_midway and is_guessing and not self._has_warned:
             self._has_warned = True
             log.warning(
                 f"At step {counters.step:,} the model is no better than guessing. If it stays so, "

@@ -28,6 +28,7 @@ from fastweight._order.windows import Windows, derive_seed
 from fastweight._plan.plan import Plan
 from fastweight._progress import log
 from fastweight._train.batch_feed import BatchFeed, MicroBatch, Sample
+from fastweight._train.divergence import note_loss
 from fastweight._train.training_state import TrainingState
 
 UnreadRecord = Callable[[], dict[str, Any]]
@@ -87,6 +88,8 @@ class TrainStep:
 
         def read() -> dict[str, Any]:
             value, outcome = read_outcome()
+            if math.isfinite(value):
+                note_loss(plan, counters, step, value)
             return {
                 "step": step,
                 "loss": finite_or_none(value),

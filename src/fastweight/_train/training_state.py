@@ -28,7 +28,7 @@ from fastweight._storage.checkpoint_store import CheckpointStore
 from fastweight._storage.tensor_files import TensorStream, write_tensors
 from fastweight._train.save_queue import SaveQueue
 
-VERSION = 3
+VERSION = 4
 
 
 def read_counters(checkpoint: Checkpoint) -> Counters:

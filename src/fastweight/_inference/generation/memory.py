@@ -61,7 +61,7 @@ class Memory:
             "steps": evaluator.steps if evaluator else 0,
         }
         note["sha256"] = _checksum(note, tensors)
-        write_tensors(destination, tensors, json.dumps(note))
+        write_tensors(destination, tensors, json.dumps(note), is_private=True)
 
 
 def for_model(memory: Memory, stored: StoredModel) -> Memory:

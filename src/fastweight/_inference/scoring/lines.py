@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+import unicodedata
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -50,6 +51,39 @@ class ShadedLine(Line):
         return Line(**{field.name: getattr(self, field.name) for field in dataclasses.fields(Line)})
 
 
+class WrittenLines:
+    """A document's own lines, for a tokenizer that drops or changes some characters."""
+
+    def __init__(self) -> None:
+        self._number = 1
+        self._lines: dict[int, tuple[bytes, int]] = {}
+        """By number: the start of the text, and how many bytes its tokens should spell."""
+
+    def __bool__(self) -> bool:
+        return bool(self._lines)
+
+    def add(self, text: str) -> None:
+        for number, part in enumerate(text.split("\n"), self._number):
+            self._number = number
+            if part:
+                start, size = self._lines.get(number, (b"", 0))
+                # To compose an accent is not to lose it.
+                size += min(len(x.encode()) for x in (part, unicodedata.normalize("NFKC", part)))
+                self._lines[number] = (start + part.encode())[:KEPT_BYTES], size
+
+    def restore(self, line: ShadedLine, spelled: int) -> ShadedLine:
+        """The line as written. A byte that has no token is one that the model cannot predict."""
+        if line.number not in self._lines:
+            return line
+        start, size = self._lines.pop(line.number)
+        text, lost = start.decode(errors="ignore"), max(0, size - spelled)
+        if text == line.text and not lost:
+            return line
+        line = dataclasses.replace(line, bytes=line.bytes + lost, bits=line.bits + 8 * lost)
+        shades = np.full(len(start), line.bits_per_byte, np.float32)
+        return dataclasses.replace(line, text=text, byte_bits=shades)
+
+
 class FileScore(NamedTuple):
     path: str
     total: Evaluation
@@ -93,10 +127,12 @@ class _Document:
         self._carried = 0.0
         self._unscored = 0
         self._ended_early = False
+        self._written = WrittenLines()
         self._open_line()
 
     def add(self, part: Scored) -> Iterator[ShadedLine]:
         self.total = add_span(self.total, part, self._tokenizer)
+        self._written.add(part.span.text)
         data, bits = self._spread(part)
         start = 0
         if data and self._ended_early:
@@ -110,7 +146,7 @@ class _Document:
             self._extend(b"\n", np.array([part.next_break_loss / math.log(2)], np.float32))
             self._ended_early = True
         if self._ended_early or part.span.ends_document:
-            yield from [self._close_line()] if self._text else []
+            yield from [self._close_line()] if self._text or self._written else []
 
     def _spread(self, part: Scored) -> tuple[bytes, Losses]:
         """The span's bytes, and the bits of each.
@@ -138,7 +174,7 @@ class _Document:
     def _open_line(self) -> None:
         self._number += 1
         self._text, self._byte_bits = b"", np.empty(0, np.float32)
-        self._bytes, self._bits = 0, 0.0
+        self._bytes, self._bits, self._spelled = 0, 0.0, 0
 
     def _extend(self, data: bytes, bits: Losses) -> None:
         if room := KEPT_BYTES - len(self._text):
@@ -148,6 +184,7 @@ class _Document:
         self._unscored -= unscored
         self._bytes += len(data) - unscored
         self._bits += float(bits.sum())
+        self._spelled += len(data.removesuffix(b"\n"))
 
     def _close_line(self) -> ShadedLine:
         line = ShadedLine(
@@ -158,6 +195,7 @@ class _Document:
             bits=self._bits,
             byte_bits=self._byte_bits,
         )
+        line = self._written.restore(line, self._spelled)
         self._open_line()
         return line
 

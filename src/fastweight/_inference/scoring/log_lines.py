@@ -12,7 +12,7 @@ import numpy as np
 import numpy.typing as npt
 
 from fastweight._inference.scoring.evaluation import NO_TEXT, Evaluation, NoTextError
-from fastweight._inference.scoring.lines import KEPT_BYTES, FileScore, ShadedLine
+from fastweight._inference.scoring.lines import KEPT_BYTES, FileScore, ShadedLine, WrittenLines
 from fastweight._inference.scoring.scorer import Scorer
 from fastweight._inference.scoring.spans import BATCH_CHARS, cached_spans, find_own_copy
 from fastweight._inference.scoring.token_rows import Losses
@@ -132,6 +132,7 @@ class _Log:
         self._number = self._tokens = self._bytes = 0
         self._nats = 0.0
         self._line_began_at = (0, 0.0)
+        self._written, self._spelled = WrittenLines(), 0
         self._text, self._byte_nats = b"", np.empty(0, np.float32)
 
     def total(self) -> Evaluation:
@@ -148,6 +149,8 @@ class _Log:
         costs, start = self._scorer.read(np.array(row, np.int64), self._own_copy), 0
         for part, ids in zip(parts, encoded, strict=True):
             self._add(ids, costs.losses[start : start + len(ids)], part.opens)
+            if self._tokenizer.round_trips:
+                self._written.add(part.text + "\n" * part.closes)
             start += len(ids) + part.closes
             if part.closes:
                 yield self._close_line(float(costs.break_losses[start - 1]))
@@ -159,6 +162,7 @@ class _Log:
         ends = sizes.cumsum()
         counts = variables_before[ends] == variables_before[ends - sizes]
         counts[: int(opens)] = False
+        self._spelled += len(data) - opens
         self._tokens += int(counts.sum())
         self._bytes += int(sizes[counts].sum())
         self._nats += float(losses[counts].sum(dtype=np.float64))
@@ -182,4 +186,5 @@ class _Log:
         )
         self._line_began_at = self._bytes, self._nats
         self._text, self._byte_nats = b"", np.empty(0, np.float32)
+        line, self._spelled = self._written.restore(line, self._spelled), 0
         return line

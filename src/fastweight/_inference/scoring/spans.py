@@ -10,6 +10,7 @@ import tokenizers
 
 from fastweight._inference.scoring.scorer import Scorer
 from fastweight._inference.scoring.token_rows import Ids, Losses, ResetMarker
+from fastweight._text.credentials import blank_stream
 from fastweight._text.documents import Document
 from fastweight._tokens.corpus_index import CorpusIndex
 from fastweight._tokens.spool import content_key
@@ -30,6 +31,8 @@ class Span:
     """Whether a line break is known to follow, though its token is not known yet."""
     own_copy: tuple[int, int] = (0, 0)
     """The span of the corpus that holds this same document, and that it may not recall."""
+    text: str = ""
+    """As it was written, if the tokenizer may have changed it."""
 
 
 class Scored(NamedTuple):
@@ -54,7 +57,10 @@ def reading_special_tokens(tokenizer: Tokenizer) -> Tokenizer:
 def find_own_copy(document: Document, corpus: CorpusIndex | None) -> tuple[int, int]:
     if corpus is None or document.is_pipe:
         return 0, 0
-    return corpus.span_of(content_key(document.pieces()))
+    found = corpus.span_of(key := content_key(document.pieces()))
+    if found == (0, 0) and key != (key := content_key(blank_stream(document.pieces()))):
+        return corpus.span_of(key)  # It was trained on without its secrets.
+    return found
 
 
 def encode_documents(
@@ -75,7 +81,8 @@ def encode_documents(
     for document in documents:
         own_copy = find_own_copy(document, corpus)
         for span, text in _segments(document, tokenizer):
-            spans.append(dataclasses.replace(span, own_copy=own_copy))
+            written = text if tokenizer.round_trips else ""
+            spans.append(dataclasses.replace(span, own_copy=own_copy, text=written))
             texts.append(text)
             size += len(text)
             if live or size >= BATCH_CHARS:

@@ -7,6 +7,7 @@ import itertools
 import torch
 from torch import Tensor, nn
 
+from fastweight._errors import InputError
 from fastweight._model.architectures import architecture_of
 from fastweight._model.building import build_network
 from fastweight._model.mixers.registry import find_mixer
@@ -17,6 +18,7 @@ from fastweight._model.state import State, flatten_state
 _BATCH, _LENGTH = 3, 149
 _PLACES = (1, 2, 16, 37, 64, 131, _LENGTH - 1)
 _ATTENTION_WINDOW, _VOCAB_SIZE = 24, 50
+_FAR_PAST_ROUNDING = 0.01
 
 
 def check_laws(name: str, d_model: int, heads: int | None, tolerance: float) -> None:
@@ -48,6 +50,20 @@ def check_laws(name: str, d_model: int, heads: int | None, tolerance: float) -> 
         trial.rows_are_independent()
         trial.splits_equal_the_whole()
         trial.decoding_equals_forward(shape)
+
+
+def refuse_looking_ahead(name: str, shape: TTTShape) -> None:
+    """Of all the faults, only this one would not show: the loss would just be too good."""
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.default_generator.manual_seed(0)
+        _perturb(mixer := copy.deepcopy(find_mixer(name).build(shape)))
+        trial = _Trial(name, mixer, torch.randn(_BATCH, _LENGTH, shape.d_model), _FAR_PAST_ROUNDING)
+        try:
+            for is_training in (False, True):
+                mixer.train(is_training)
+                trial.is_causal(places=(2, 37))
+        except AssertionError as error:
+            raise InputError(f"{error} It would see the tokens that it predicts.") from None
 
 
 def _perturb(module: nn.Module) -> None:
@@ -98,10 +114,10 @@ class _Trial:
         first, second = (self.mixer(self.x, None, _resets_at())[0] for _ in range(2))
         self._expect(second, first, "its output", "in eval mode, one input gives two outputs")
 
-    def is_causal(self) -> None:
+    def is_causal(self, places: tuple[int, ...] = _PLACES) -> None:
         resets = _scattered_resets()
         whole, _ = self._run(self.x, resets)
-        for place in _PLACES:
+        for place in places:
             x, other_resets = self.x.clone(), resets.clone()
             x[:, place:].normal_()
             other_resets[:, place] ^= True

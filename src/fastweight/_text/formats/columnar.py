@@ -1,16 +1,20 @@
 """Streams the rows of Parquet and Arrow files as records."""
 
+import re
 from collections.abc import Iterator
 from typing import IO, Any
 
 from fastweight._errors import InputError
 from fastweight._text.compression import check_expansion
+from fastweight._text.formats.json_records import parse_json
 from fastweight._text.records import Record
 from fastweight._text.skip_log import UnreadableError
 from fastweight._text.source import COLUMNAR_FORMATS
 from fastweight._text.source_file import SourceFile
 
 _BATCH_ROWS, _BATCH_BYTES = 256, 64 << 20
+_JSON = "extension<arrow.json>"
+_READABLE = re.compile(f"string|{_JSON}|^u?int|^double")
 
 
 def read_columnar(file: SourceFile) -> Iterator[Record]:
@@ -25,9 +29,9 @@ def read_columnar(file: SourceFile) -> Iterator[Record]:
         read_batches = _parquet_batches if format == "Parquet" else _arrow_batches
         unpacked = 0
         try:
-            for number, (row, size) in enumerate(_rows(read_batches(stream, file)), 1):
+            for number, (row, size, problems) in enumerate(_rows(read_batches(stream, file)), 1):
                 check_expansion(unpacked := unpacked + size, file.source.size, file.name)
-                yield Record(f"row {number}", row, size)
+                yield Record(f"row {number}", row, size, next(iter(problems), None))
         except InputError:
             raise
         except MemoryError as error:
@@ -36,8 +40,8 @@ def read_columnar(file: SourceFile) -> Iterator[Record]:
             raise UnreadableError(f"damaged {format} file ({error})") from error
 
 
-def _rows(batches: Iterator[Any]) -> Iterator[tuple[dict[str, Any], int]]:
-    """Each with its size."""
+def _rows(batches: Iterator[Any]) -> Iterator[tuple[dict[str, Any], int, list[str]]]:
+    """Each with its size, and with what is wrong with its JSON."""
     import pyarrow
 
     for batch in batches:
@@ -45,11 +49,30 @@ def _rows(batches: Iterator[Any]) -> Iterator[tuple[dict[str, Any], int]]:
             batch = batch.cast(pyarrow.schema(_readable_fields(batch.schema)))
         size, step = batch.nbytes // max(len(batch), 1), _BATCH_ROWS
         has_dictionary = any("dictionary<" in str(each) for each in batch.schema.types)
+        row_type = pyarrow.struct(batch.schema)
+        has_json = _JSON in str(row_type)
         if has_dictionary:  # Each row may repeat all of it.
             step = min(step, 1 + _BATCH_BYTES // max(batch.nbytes, 1))
         for start in range(0, len(batch), step):
             for row in batch.slice(start, step).to_pylist():
-                yield row, len(str(row)) if has_dictionary else size
+                problems: list[str] = []
+                parsed = _with_json_parsed(row, row_type, problems) if has_json else row
+                yield parsed, len(str(row)) if has_dictionary else size, problems
+
+
+def _with_json_parsed(value: Any, kind: Any, problems: list[str]) -> Any:
+    """Arrow gives what has its JSON type as text."""
+    if value is None or _JSON not in str(kind):
+        return value
+    if isinstance(value, str):
+        value, problem = parse_json(value)
+        problems += [problem] if problem else []
+        return value
+    if isinstance(value, dict):
+        return {x.name: _with_json_parsed(value[x.name], x.type, problems) for x in kind}
+    if hasattr(kind, "value_type"):
+        return [_with_json_parsed(item, kind.value_type, problems) for item in value]
+    return value
 
 
 def _parquet_batches(stream: IO[bytes], file: SourceFile) -> Iterator[Any]:
@@ -85,7 +108,7 @@ def _readable_fields(fields: Any) -> list[Any]:
     return [
         field.with_type(_readable_type(field.type))
         for field in fields
-        if "string" in str(field.type) or str(field.type).startswith(("int", "uint", "double"))
+        if _READABLE.search(str(field.type))
     ]
 
 

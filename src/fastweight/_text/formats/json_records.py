@@ -40,15 +40,19 @@ def read_json_lines(pieces: Iterator[str], name: str) -> Iterator[Record]:
         # Files that were joined end to end have a byte order mark at each seam.
         if not (text := line.strip().removeprefix("\ufeff")):
             continue
-        value = problem = None
-        try:
-            value = DECODER.decode(text)
-            problem = _TOO_DEEP if _is_too_deep(value, text) else None
-        except RecursionError:
-            problem = _TOO_DEEP
-        except ValueError as error:
-            problem = f"invalid JSON ({getattr(error, 'msg', error)})"
+        value, problem = parse_json(text)
         yield Record(f"line {number}", value, len(line), problem)
+
+
+def parse_json(text: str) -> tuple[Any, str | None]:
+    """A value, and what is wrong with it."""
+    try:
+        value = DECODER.decode(text)
+        return value, _TOO_DEEP if _is_too_deep(value, text) else None
+    except RecursionError:
+        return None, _TOO_DEEP
+    except ValueError as error:
+        return None, f"invalid JSON ({getattr(error, 'msg', error)})"
 
 
 def read_json_values(pieces: Iterator[str], name: str) -> Iterator[Record]:

@@ -3,6 +3,7 @@
 import email
 import email.errors
 import io
+import itertools
 import re
 from collections.abc import Iterator
 from email.message import Message
@@ -17,12 +18,16 @@ from fastweight._text.skip_log import MissingExtraError, UnreadableError
 from fastweight._text.source_file import SourceFile
 
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
-# Writers escape a body's "From " unreliably, so a message starts only where a date follows it.
-_FROM_LINE = re.compile(
+# Writers escape a body's "From " unreliably, so a message starts only where a date follows it,
+# where a header follows it and it is no sentence, or where only a message has that header.
+_DATED = re.compile(
     rb"From (?=.* (Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec) )(?=.* \d{4}\b)"
     rb"\S.{0,300} \d?\d:\d\d\b.{0,60}\n"
 )
+_UNDATED = re.compile(rb"From (-.{0,300}|\S{1,300}@\S{1,300}( .{0,300})?|MAILER-DAEMON)?\s*\Z")
 _HEADER = re.compile(rb"[!-9;-~]+:")
+_TRANSPORT_HEADER = re.compile(rb"(?i:X-Mozilla-Status|X-Account-Key|Return-Path|Delivered-To):")
+_DELETED = re.compile(r"[0-9a-f]{3}[89a-f]", re.IGNORECASE)  # Thunderbird's flags, with bit 3 set.
 _ESCAPED_FROM = re.compile(rb">+From ")
 _DAMAGE = (
     email.errors.CloseBoundaryNotFoundDefect,
@@ -33,8 +38,21 @@ _DAMAGE = (
 
 
 def starts_as_mbox(head: bytes) -> bool:
-    first = _FROM_LINE.match(head := head.removeprefix(_BYTE_ORDER_MARK).lstrip())
-    return first is not None and _HEADER.match(head, first.end()) is not None
+    first, end, rest = head.removeprefix(_BYTE_ORDER_MARK).lstrip().partition(b"\n")
+    return _HEADER.match(rest) is not None and _is_separator(first + end, rest)
+
+
+def starts_as_thunderbird(head: str) -> bool:
+    """Its mailboxes are named as the user's folders are, so a name may seem to have a suffix."""
+    return head.startswith("From ") and "\nX-Mozilla-Status:" in head[:1000].partition("\n\n")[0]
+
+
+def _is_separator(line: bytes, following: bytes) -> bool:
+    return line.startswith(b"From ") and bool(
+        _DATED.match(line)
+        or (_UNDATED.match(line) and _HEADER.match(following))
+        or _TRANSPORT_HEADER.match(following)
+    )
 
 
 def read_mbox(file: SourceFile) -> Iterator[Record]:
@@ -44,7 +62,7 @@ def read_mbox(file: SourceFile) -> Iterator[Record]:
         raise UnreadableError('not an mbox file: it does not start with a "From " line')
     for number, data in enumerate(_split_mbox(file), 1):
         try:
-            yield _record(f"message {number}", data, file)
+            yield from _records(f"message {number}", data, file)
         except UnreadableError as error:
             yield Record(f"message {number}", None, len(data), str(error))
 
@@ -52,10 +70,11 @@ def read_mbox(file: SourceFile) -> Iterator[Record]:
 def _split_mbox(file: SourceFile) -> Iterator[bytes]:
     stream = io.BufferedReader(ChunkFile(file.chunks()), CHUNK_BYTES)
     message: bytearray | None = None
-    while line := stream.readline(CHUNK_BYTES):
+    lines = iter(lambda: stream.readline(CHUNK_BYTES), b"")
+    for line, following in itertools.pairwise(itertools.chain(lines, [b""])):
         if message is None:  # Up to the first "From " line, which has been checked.
             message = bytearray() if b"From " in line else None
-        elif line.startswith(b"From ") and _FROM_LINE.match(line):
+        elif _is_separator(line, following):
             yield _without_last_blank_line(message)
             message = bytearray()
         elif len(message) <= records.MAX_RECORD_CHARS:
@@ -76,16 +95,20 @@ def read_message(file: SourceFile) -> Iterator[Record]:
         if len(data) > records.MAX_RECORD_CHARS:
             break
     if data:
-        yield _record("", bytes(data).removeprefix(_BYTE_ORDER_MARK), file)
+        yield from _records("", bytes(data).removeprefix(_BYTE_ORDER_MARK), file)
 
 
-def _record(place: str, data: bytes, file: SourceFile) -> Record:
+def _records(place: str, data: bytes, file: SourceFile) -> list[Record]:
+    """One, or none for a message that only waits for its mailbox to be compacted."""
     if len(data) >= records.MAX_RECORD_CHARS:
         raise UnreadableError(f"a message of over {records.MAX_RECORD_CHARS:,} bytes")
     try:
         message = email.message_from_bytes(data)
         if not message.keys():
             raise UnreadableError("not a mail message: it has no headers")
+        if place and _DELETED.match(str(message["X-Mozilla-Status"])):
+            file.left_out["deleted messages"] += 1
+            return []
         text = "\n".join(filter(str.strip, _bodies(message, file)))
     except RecursionError as error:
         raise UnreadableError("a message whose parts are nested too deep") from error
@@ -97,7 +120,7 @@ def _record(place: str, data: bytes, file: SourceFile) -> Record:
         if not text or any(map(_is_undecoded, message.walk())):
             raise UnreadableError("a damaged message")
         file.skip_log.skip(file.source.path, f"{place or 'message'}: its end is cut off")
-    return Record(place, text, len(data))
+    return [Record(place, text, len(data))]
 
 
 def _is_undecoded(part: Message) -> bool:

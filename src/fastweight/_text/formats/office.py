@@ -46,11 +46,16 @@ def read_word(file: SourceFile) -> Iterator[Record]:
         with needs_documents_extra():
             import mammoth
 
-        parts = zipfile.ZipFile(stream).infolist()
-        markup = [part for part in parts if part.filename.endswith((".xml", ".rels"))]
+            from fastweight._text.formats.word_markup import as_shown
+
+        packed = zipfile.ZipFile(stream)
+        markup = [part for part in packed.infolist() if part.filename.endswith((".xml", ".rels"))]
         _check_parts(markup, MAX_XML_BYTES)
+        shown, hidden = as_shown({part.filename: packed.read(part) for part in markup})
+        if hidden:
+            file.left_out["passages of hidden text"] += hidden
         # By way of HTML, since the library's plain text drops footnotes and line breaks.
-        page = mammoth.convert_to_html(stream, convert_image=lambda image: []).value
+        page = mammoth.convert_to_html(shown, convert_image=lambda image: []).value
     yield Record("", html_to_text(page), file.source.size)
 
 

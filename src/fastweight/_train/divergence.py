@@ -1,0 +1,40 @@
+"""Telling when more training is of no use: the run has diverged, or only memorises its text."""
+
+from typing import Any
+
+from fastweight._plan.counters import Counters
+from fastweight._plan.plan import Plan
+
+MOST_STEPS_ASTRAY = 25
+"""In a row. A spike of the loss is over sooner."""
+_ASTRAY, _OVERFIT = 2.0, 1.1
+_FEWEST_REPEATS = 3
+
+
+def hopeless_loss(plan: Plan, counters: Counters) -> float:
+    """A model that is fine-tuned on foreign text begins worse than guessing, and still learns."""
+    return _ASTRAY * max(plan.guessing_loss, counters.first_loss or 0)
+
+
+def note_loss(plan: Plan, counters: Counters, step: int, loss: float) -> None:
+    """Takes each step's training loss, if it is finite."""
+    if step == 1:
+        counters.first_loss = loss
+    counters.steps_astray = counters.steps_astray + 1 if loss > hopeless_loss(plan, counters) else 0
+
+
+def has_ended_badly(plan: Plan, counters: Counters) -> bool:
+    """For a run that is over: whether it has no model to keep, or has lost what it had learned."""
+    record = counters.last_record or {}
+    losses = record.get("loss"), record.get("val_loss")
+    is_guessing = all(loss is None or loss >= plan.guessing_loss for loss in losses)
+    return is_guessing or counters.best_step is None
+
+
+def is_overfit(counters: Counters) -> bool:
+    """Whether the step just evaluated is well past the best one, though it fits its own batch."""
+    record: dict[str, Any] = counters.last_record or {}
+    loss, validation, best = record.get("loss"), record.get("val_loss"), counters.best_loss
+    if loss is None or validation is None or best is None or record["step"] != counters.step:
+        return False
+    return bool(record["epoch"] >= _FEWEST_REPEATS and loss < best and validation > _OVERFIT * best)
