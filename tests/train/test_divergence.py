@@ -2,14 +2,15 @@
 
 import json
 import math
-import random
 
 import pytest
+import torch
 
 import fastweight as api
 from fastweight._train import loop
 from support.commands import fastweight, fastweight_json
 from support.corpora import write_files
+from support.models import random_model, save
 from support.runs import TINY, assert_same_run, metrics
 from support.semantic import Project
 
@@ -72,26 +73,13 @@ def test_a_run_too_short_to_stop_early_still_fails(corpus, tmp_path):
 
 
 def test_fine_tuning_that_begins_far_worse_than_guessing_goes_on(corpus, tmp_path):
-    fastweight_json(
-        "train", corpus, "--out", tmp_path / "base", *TINY, "--steps", 200, "--recall", "off"
-    )
-    foreign = write_files(
-        tmp_path / "new", {"a.txt": "".join(random.Random(0).choices("QZ9#KX7@", k=3000))}
-    )
-    flags = (
-        "--init-from",
-        tmp_path / "base",
-        "--recall",
-        "off",
-        "--lr",
-        1e-6,
-        "--steps",
-        99,
-        "--stop-after",
-        30,
-    )
-    assert fastweight_json("train", foreign, "--out", tmp_path / "tuned", *flags)["step"] == 30
-    assert min(line["loss"] for line in metrics(tmp_path / "tuned")) > 2 * GUESS
+    model = random_model()
+    with torch.no_grad():
+        model._network.norm *= 100  # It is sure of its wrong guesses.
+    flags = ("--init-from", save(model, tmp_path / "base"), "--lr", 1e-6, "--window", 16)
+    command = ("train", corpus, "--out", tmp_path / "tuned", "--steps", 99, "--stop-after", 30)
+    assert fastweight_json(*command, *flags)["stop_reason"] == "stop_after"
+    assert min(line["loss"] for line in metrics(tmp_path / "tuned")) > 3 * GUESS
 
 
 def test_train_semantic_saves_no_diverged_model(tmp_path):
