@@ -72,6 +72,9 @@ def test_a_private_key_is_blanked_however_it_is_wrapped(shape):
         f"sk-toggleable__label-arrow task-{'a1' * 20} pypi-simple-index-mirror-settings",
         "http://localhost:8080/@vite/client ssh://git@example.org:team/repo.git@v1",
         "postgres://{user}:{password}@db ${DB}://a:${PASSWORD}@b ftp://a:$PASS@b s://%s:%s@%s",
+        "1,http://h:8080,Alice,alice@example.org http://localhost:3000?email=a@example.org",
+        "docker://alpine:3.18@sha256:00 MSG.SOME_LongIdentifier2 pypi-publish-release-v1-action",
+        f"aws_secret_access_key is read from the file at commit {'1f' * 20}",
         "connect(user=user, password=password) http://[::1]:80/@me EURASIA0123456789ABCDEF",
     ],
 )
@@ -97,8 +100,11 @@ SECRET_FILES = {
         [".env", "deploy/.env.production", "prod.env", ".ENV.bak", ".netrc", ".aws/credentials"],
         f"SHOP_TOKEN={UNMARKED}\n",
     ),
-    **dict.fromkeys([".ssh/deploy", "id_ed25519", "config/master.key"], UNMARKED),
+    **dict.fromkeys(
+        [".ssh/work/deploy", "id_ed25519", "config/master.key", "a.tfvars.json"], UNMARKED
+    ),
     "secrets.yaml.gz": gzip.compress(UNMARKED.encode()),
+    "renamed.csv": f"Access key ID,Secret access key\nAKIA{'A' * 16},{UNMARKED * 3}\n",
     "backup/server.txt": KEY,
     "saved-on-windows.pem": f"\n{KEY}".replace("\n", "\r\n").encode("utf-16"),
     "putty": f"PuTTY-User-Key-File-3: ssh-rsa\n{UNMARKED}",
@@ -135,7 +141,7 @@ CONTAINERS = {
     "a.parquet": formats.parquet(RECORDS),
     "a.ipynb": formats.notebook(RECORDS[0]["text"]),
     "a.eml": bytes(formats.message(RECORDS[0]["text"], cte="base64")),
-    "a.docx": formats.word([RECORDS[0]["text"]]),
+    "a.docx": formats.word([RECORDS[0]["text"].replace("\x1b", "")]),
     "a.zip": formats.zipped({"a.jsonl": formats.jsonl(RECORDS)}),
 }
 
@@ -143,8 +149,12 @@ CONTAINERS = {
 @pytest.mark.parametrize("name", CONTAINERS)
 def test_values_are_blanked_in_every_format(read_file, name):
     (text,), _ = read_file(name, CONTAINERS[name])
-    assert text.strip() == (prose(0) + BLANKED).strip()
-    assert TEXT.strip() in read_file(name, CONTAINERS[name], keep_secrets=True)[0][0]
+    assert text.replace("\x1b", "").split() == (prose(0) + BLANKED).replace("\x1b", "").split()
+    assert leaks(read_file(name, CONTAINERS[name], keep_secrets=True)[0][0])
+
+
+def test_an_aws_key_is_known_by_the_id_before_it():
+    assert blank(f"login('AKIA{'A' * 16}', '{'aB1/' * 10}')") == "login('AKIA***', '***')"
 
 
 def test_a_large_file_is_counted_once_though_it_is_read_twice(tmp_path):

@@ -141,6 +141,7 @@ def test_all_that_holds_text_is_its_owners_alone(trained, project, tmp_path):
 @posix_only
 def test_an_earlier_run_is_closed_once_and_a_shared_folder_never(corpus, tmp_path):
     run = shutil.copytree(FIXTURES / "run-v8" / "recall", tmp_path / "run")
+    (run / ".gitignore").write_text("checkpoints/")
     for is_closed in (True, False):
         run.chmod(0o755)
         fastweight_json("train", "--out", run)

@@ -16,6 +16,7 @@ from fastweight._versioned_files import RESTORE, hash_json, read_versioned, writ
 
 FORMAT, VERSION = "fastweight-run", 9
 _CHECKSUM_SINCE = 7
+_IGNORE_ALL = b"# This run holds the text that it was trained on.\n*\n"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,12 +66,15 @@ def has_spare(run: RunFolder) -> bool:
 
 def _keep_to_its_owner(run: RunFolder) -> None:
     """Only once, so that an owner who then opens it to others has the last word."""
+    rules = run.gitignore.read_bytes() if run.gitignore.is_file() else b""
+    if _IGNORE_ALL.splitlines()[0] in rules:
+        return
     for folder in (run.path, run.data):
         # It may be another's, as a container's volume is. A sticky one, like /tmp, is everyone's.
         with contextlib.suppress(OSError):
             if not (mode := folder.stat().st_mode) & stat.S_ISVTX:
                 folder.chmod(mode & ~(stat.S_IRWXG | stat.S_IRWXO))
-    write_atomic(run.gitignore, b"# This run holds the text that it was trained on.\n*\n")
+    write_atomic(run.gitignore, (rules + b"\n" + _IGNORE_ALL).lstrip())
 
 
 @contextlib.contextmanager
@@ -94,8 +98,7 @@ def claim(run: RunFolder) -> Iterator[None]:
     try:
         if is_new:
             RunFile().write(run)
-        if not run.gitignore.exists():
-            _keep_to_its_owner(run)
+        _keep_to_its_owner(run)
         yield
     finally:
         # Bad input leaves nothing behind, not even an empty run.

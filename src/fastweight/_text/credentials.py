@@ -16,17 +16,23 @@ _LEAD_CHARS = 1024
 """The most that a secret is recognised by, before its value."""
 
 _PATHS = re.compile(
-    r"""(?: \.env (?:[._-](?!.*(?:example|sample|template|dist|defaults))[^/]+)? | [^/]+\.env
-        | \.envrc | \.dev\.vars | [._]netrc | \.pgpass | \.my\.cnf | \.npmrc | \.pypirc | \.htpasswd
+    r"""(?!.*[._-](?:example|sample|template|dist|defaults)\b)
+    (?: \.env (?:[._-][^/]+)? | [^/]+\.env | \.envrc | \.dev\.vars | [^/]+\.tf(?:state|vars)[^/]*
+        | [._]netrc | \.pgpass | \.my\.cnf | \.npmrc | \.pypirc | \.htpasswd
         | \.git-credentials | \.vault-token | \.s3cfg | \.boto | kubeconfig
-        | id_(?:rsa|dsa|ecdsa|ed25519)(?:_sk)? | [^/]+\.(?:key|ppk|p12|pfx|jks|tfstate|tfvars)
+        | id_(?:rsa|dsa|ecdsa|ed25519)(?:_sk)? | [^/]+\.(?:key|ppk|p12|pfx|jks)
         | \.?(?:credentials|secrets?|client_secret[^/]*)\.(?:json|ya?ml|toml|ini)
-        | \.aws/credentials | \.docker/config\.json | \.kube/config | \.(?:ssh|gnupg)/[^/]+
+        | (?:[^/]*(?:accessKeys|credentials)|rootkey)\.csv
+        | \.aws/credentials | \.docker/config\.json | \.kube/config
     ) (?:\.(?:bak|backup|old|orig|gz|bz2|xz|zst)|~)?""",
     re.VERBOSE | re.IGNORECASE,
 )
+_FOLDERS = (".ssh", ".gnupg")
 _KEY_HEADER = r"BEGIN [A-Za-z0-9 ]{0,30}(?:PRIVATE KEY|Static key)[A-Z0-9 ]{0,7}----"
-_FIRST_LINE = re.compile(rf"\s*(?:----[ -]{_KEY_HEADER}|PuTTY-User-Key-File-|AGE-SECRET-KEY-)")
+_FIRST_LINE = re.compile(
+    rf"\s*(?:----[ -]{_KEY_HEADER}|PuTTY-User-Key-File-|AGE-SECRET-KEY-|(?:\w+ )?Private-Key:[ \n])"
+)
+_FIELD = re.compile(r"secret.?access.?key", re.IGNORECASE)
 
 # Names in code begin with these too, so a long run of letters and digits must follow.
 _COMMON_PREFIXES = """
@@ -41,17 +47,17 @@ _RARE_PREFIXES = """
 
 
 def _token_after(mark: str) -> str:
-    """The tokens whose prefixes end in `mark`. A prefix cannot end a word, as in "task-"."""
-    common, rare = (
-        "|".join(
-            rf"(?<={re.escape(x)})(?<![^\\][a-z]{re.escape(x)})" for x in each if x[-1] == mark
-        )
-        for each in (_COMMON_PREFIXES.split(), _RARE_PREFIXES.split())
-    )
-    looks_random = r"[\w-]{0,99}(?:[A-Za-z]\d|\d[A-Za-z]|[A-Z]{2}[a-z])"
+    """The tokens whose prefixes end in `mark`."""
+
+    def any_of(prefixes: str) -> str:
+        # A prefix cannot end a word, as in "task-". It can follow "\n", "%3D" or a colour code.
+        escaped = (re.escape(each) for each in prefixes.split() if each.endswith(mark))
+        return "|".join(rf"(?<={x})(?<![A-Za-z][a-z]{x})(?<!\D[A-Z]{x})" for x in escaped)
+
+    looks_random = r"[A-Za-z0-9]{16}|(?:[a-z_-]{0,16}+[A-Z0-9]){3}"
     return (
-        rf"{re.escape(mark)}(?=[\w-]{{16}})(?![a-z_-]{{0,29}}+[^\w-])"  # Most names stop here.
-        rf"(?:(?=[A-Za-z0-9]{{30}})(?:{common})|(?={looks_random})(?:{rare}))"
+        rf"{re.escape(mark)}(?=[\w-]{{16}})(?<=[A-Za-z0-9].)(?={looks_random})"
+        rf"(?:(?=[A-Za-z0-9]{{30}})(?:{any_of(_COMMON_PREFIXES)})|{any_of(_RARE_PREFIXES)})"
         r"((?:[\w-]|\.(?=[\w-]{9})){16,4096})"
     )
 
@@ -64,42 +70,59 @@ _KEY = (
     rf"(?:{_GAP}{_BASE64}{{40,128}}+){{0,480}}"
     rf"(?:{_GAP}(?=\r?\n?----[ -]END)|(?:\s|\\[nr]){{0,32}}{_BASE64}{{1,40}})?)"
 )
-_NAMED_KEY = (
-    r"(?i:(?<=secret_access_key)|(?<=SecretAccessKey)|(?<=AccountKey))"
-    rf"[^\w+/]{{1,8}}({_BASE64}{{40,128}})"
+# It has no prefix, so it is known by what comes shortly before it.
+_CLOUD_KEY = (
+    rf".{{1,120}}?(?<![A-Za-z0-9+/])(?={_BASE64}{{0,39}}[A-Z])(?={_BASE64}{{0,39}}[a-z])"
+    rf"({_BASE64}{{40,100}}+)(?![\w+/-])"
 )
-_NO_TEMPLATE = r"(?![$%]?[{(]|\$[A-Z_]+(?![^@&;\s\"'])|%s\b|\*\*\*)"
-_AT_HOST = r"(?=@(?![^\s/\"',]{0,128}@)[\w\[{$%<])"
+_KEY_NAMES = r"(?i:(?<=secret.access.key)|(?<=SecretAccessKey)|(?<=aws.secret.key)|(?<=AccountKey))"
+_KEY_ID = r"IA(?<=A[KS]IA)(?<![A-Z]A[KS]IA)"
+_NO_TEMPLATE = (
+    r"(?![$%]?[{(<][^@\s]{0,99}[})>]s?(?![^@&;\s\"'])|\$[A-Z_]+(?![^@&;\s\"'])|%s\b|\*\*\*"
+    r"|\w{1,40}\.password\b)"
+)
 _URL_PASSWORD = (
-    # After a user with an @ in it, or after a number, a slash begins the path.
-    r":\\?/\\?/(?:[^\s:/\"'<>\[@]{0,128}:(?!\d*/)|[^\s:/\"'<>\[]{0,128}:(?=[^\s/]{1,512}@))"
-    rf"{_NO_TEMPLATE}([^\s\"<>]{{1,512}}?){_AT_HOST}"
+    # After a user with an @ in it, a slash begins the path.
+    r":\\?/\\?/(?:[^\s:/\"'<>\[@]{0,128}:(?!/)|[^\s:/\"'<>\[]{0,128}:(?=[^\s/]{1,512}@))"
+    rf"(?!(?:\d{{1,5}}|\$?{{[^}}]{{0,99}}}})[/?#,;|<)]){_NO_TEMPLATE}"  # That would be a port.
+    r"([^\s\"]{1,512}?)(?=@(?![^\s/\"',]{0,128}@|sha256:)[\w\[{$%<])"
+)
+_PARAMETER = (
+    r"(?:(?i:(?<=[?&;]password=)|(?<=\\u0026password=))|(?<=; Password=))"
+    rf"{_NO_TEMPLATE}([^\s&;\"'<>`]{{1,512}})"
 )
 _VALUES = [
     re.compile(pattern, re.ASCII | re.DOTALL)
     for pattern in (
         _KEY,
+        # A key's header and body in base64, as Kubernetes keeps them.
+        r"LS0tLS1CRUdJTi(?=\w{0,24}(?:UFJJVkFURS|BSSVZBVEUg|QUklWQVRFI))([A-Za-z0-9+/=]{40,32768})",
         r"Private-Lines: \d{1,3}\s{1,2}([A-Za-z0-9+/=\s]{20,8192}?)\s{1,2}Private-MAC",
         *map(_token_after, "_-."),
-        r"IA(?<=A[KS]IA)(?<![A-Z]A[KS]IA)([A-Z0-9]{16})(?![A-Z0-9])",
+        rf"{_KEY_ID}([A-Z0-9]{{16}})(?![A-Z0-9])",
         r"AIza([\w-]{35})(?![\w+/=-])",
         r"eyJ([\w-]{10,4096}+\.eyJ[\w-]{10,16384}+\.[\w-]{16,4096})",
         r"ks\.slack\.com/(?:services|workflows|triggers)/([\w/]{40,128})",
-        f"ey{_NAMED_KEY}",
-        f"EY{_NAMED_KEY}",
+        f"ey{_KEY_NAMES}{_CLOUD_KEY}",
+        f"EY{_KEY_NAMES}{_CLOUD_KEY}",
+        f"{_KEY_ID}[A-Z0-9]{{16}}{_CLOUD_KEY}",
         _URL_PASSWORD,
-        rf"word=(?<=[?&;][pP]assword=){_NO_TEMPLATE}([^\s&;\"'<>`]{{1,512}})",
+        f"word={_PARAMETER}",
+        f"WORD={_PARAMETER}",
     )
 ]
 """In each, the first group is the secret."""
 
 
 def has_secret_name(path: str) -> bool:
-    parts = path.replace(os.sep, "/").rsplit("/", 2)
-    is_hidden_folder = len(parts) > 1 and parts[-2].startswith(".")
-    return bool(
-        _PATHS.fullmatch(parts[-1]) or (is_hidden_folder and _PATHS.fullmatch("/".join(parts[-2:])))
-    )
+    *folders, name = path.replace(os.sep, "/").split("/")
+    names = [name, *(f"{folder}/{name}" for folder in folders[-1:] if folder.startswith("."))]
+    return any(map(_PATHS.fullmatch, names)) or any(each in folders for each in _FOLDERS)
+
+
+def has_secret_field(field_names: str) -> bool:
+    """Read apart from its field's name, such a value would look like any other text."""
+    return _FIELD.search(field_names) is not None
 
 
 def has_secret_start(head: str) -> bool:

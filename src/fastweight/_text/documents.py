@@ -211,6 +211,9 @@ class _SourceReader:
     def _record_documents(self, data: DataFile) -> Iterator[Document]:
         file, path, skip_log = self._file, self._source.path, self._skip_log
         tally, is_empty, names = None, True, data.field_names
+        if not file.options.keep_secrets and credentials.has_secret_field(names):
+            skip_log.leave_out(credentials.HOLDING_SECRETS, path)
+            return
         for place, value, size, problem in data.records:
             is_empty = False
             text = None if problem else fields.text_of(value, data.fields)

@@ -114,6 +114,8 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
         with disable_progress_bars():  # It is nearly always in the cache by now.
             return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
     except Exception as error:  # Its own errors, and those of whichever HTTP client it uses.
+        if revision is not None and _INDEX in patterns:  # Earlier releases cached no index.
+            return _download(name, revision, [each for each in patterns if each != _INDEX])
         wanted = "is not a folder" if revision is None else f"is needed at revision {revision}"
         raise InputError(
             f"The base {name} {wanted}, and Hugging Face did not give it ({type(error).__name__}). "

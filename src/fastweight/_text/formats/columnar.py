@@ -1,5 +1,6 @@
 """Streams the rows of Parquet and Arrow files as records."""
 
+import contextlib
 import re
 from collections.abc import Iterator
 from typing import IO, Any
@@ -29,9 +30,9 @@ def read_columnar(file: SourceFile) -> Iterator[Record]:
         read_batches = _parquet_batches if format == "Parquet" else _arrow_batches
         unpacked = 0
         try:
-            for number, (row, size, problems) in enumerate(_rows(read_batches(stream, file)), 1):
+            for number, (row, size) in enumerate(_rows(read_batches(stream, file)), 1):
                 check_expansion(unpacked := unpacked + size, file.source.size, file.name)
-                yield Record(f"row {number}", row, size, next(iter(problems), None))
+                yield Record(f"row {number}", row, size)
         except InputError:
             raise
         except MemoryError as error:
@@ -40,8 +41,8 @@ def read_columnar(file: SourceFile) -> Iterator[Record]:
             raise UnreadableError(f"damaged {format} file ({error})") from error
 
 
-def _rows(batches: Iterator[Any]) -> Iterator[tuple[dict[str, Any], int, list[str]]]:
-    """Each with its size, and with what is wrong with its JSON."""
+def _rows(batches: Iterator[Any]) -> Iterator[tuple[dict[str, Any], int]]:
+    """Each with its size."""
     import pyarrow
 
     for batch in batches:
@@ -49,29 +50,31 @@ def _rows(batches: Iterator[Any]) -> Iterator[tuple[dict[str, Any], int, list[st
             batch = batch.cast(pyarrow.schema(_readable_fields(batch.schema)))
         size, step = batch.nbytes // max(len(batch), 1), _BATCH_ROWS
         has_dictionary = any("dictionary<" in str(each) for each in batch.schema.types)
-        row_type = pyarrow.struct(batch.schema)
-        has_json = _JSON in str(row_type)
+        json_columns = [field for field in batch.schema if _JSON in str(field.type)]
         if has_dictionary:  # Each row may repeat all of it.
             step = min(step, 1 + _BATCH_BYTES // max(batch.nbytes, 1))
         for start in range(0, len(batch), step):
             for row in batch.slice(start, step).to_pylist():
-                problems: list[str] = []
-                parsed = _with_json_parsed(row, row_type, problems) if has_json else row
-                yield parsed, len(str(row)) if has_dictionary else size, problems
+                for column in json_columns:
+                    cell, row[column.name] = row[column.name], None
+                    # A record that needs a broken cell is then listed, and no other is lost.
+                    with contextlib.suppress(ValueError):
+                        row[column.name] = _with_json_parsed(cell, column.type)
+                yield row, len(str(row)) if has_dictionary else size
 
 
-def _with_json_parsed(value: Any, kind: Any, problems: list[str]) -> Any:
+def _with_json_parsed(value: Any, kind: Any) -> Any:
     """Arrow gives what has its JSON type as text."""
     if value is None or _JSON not in str(kind):
         return value
     if isinstance(value, str):
         value, problem = parse_json(value)
-        problems += [problem] if problem else []
-        return value
-    if isinstance(value, dict):
-        return {x.name: _with_json_parsed(value[x.name], x.type, problems) for x in kind}
-    if hasattr(kind, "value_type"):
-        return [_with_json_parsed(item, kind.value_type, problems) for item in value]
+        if problem:
+            raise ValueError(problem)
+    elif isinstance(value, dict):
+        return {field.name: _with_json_parsed(value[field.name], field.type) for field in kind}
+    elif hasattr(kind, "value_type"):
+        return [_with_json_parsed(item, kind.value_type) for item in value]
     return value
 
 

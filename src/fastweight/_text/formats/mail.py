@@ -24,7 +24,7 @@ _DATED = re.compile(
     rb"From (?=.* (Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec) )(?=.* \d{4}\b)"
     rb"\S.{0,300} \d?\d:\d\d\b.{0,60}\n"
 )
-_UNDATED = re.compile(rb"From (-.{0,300}|\S{1,300}@\S{1,300}( .{0,300})?|MAILER-DAEMON)?\s*\Z")
+_UNDATED = re.compile(rb"From ((-|\S{1,300}@\S{1,300}|MAILER-DAEMON)( .{0,40}\d{4}.{0,40})?)?\s*\Z")
 _HEADER = re.compile(rb"[!-9;-~]+:")
 _TRANSPORT_HEADER = re.compile(rb"(?i:X-Mozilla-Status|X-Account-Key|Return-Path|Delivered-To):")
 _DELETED = re.compile(r"[0-9a-f]{3}[89a-f]", re.IGNORECASE)  # Thunderbird's flags, with bit 3 set.

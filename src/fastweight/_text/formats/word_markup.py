@@ -8,7 +8,8 @@ from typing import Any
 from lxml import etree
 
 _OFF = ("0", "false", "off")
-_SCRIPTS = {"sub": "_", "sup": "^", "lim": "_"}
+_OPEN_ENDED = ("f", "sSub", "sSup", "sSubSup", "limLow", "limUpp")
+"""On one line, nothing shows where these end."""
 
 
 def as_shown(parts: Mapping[str, bytes]) -> tuple[io.BytesIO, int]:
@@ -93,18 +94,16 @@ def _spell_equations(root: Any) -> None:
 
 
 def _spell(element: Any) -> str:
-    """As one would type it on a line: (a+b)/2, x^2, √(x)."""
+    """Much as in Word's own linear format: (a+b)/2, x^2, √(x)."""
     name = _name(element)
     if name == "t":
         return element.text or ""
-    if name.endswith("Pr") or name in ("del", "moveFrom"):
-        return ""
-    parts = [_spell(child) for child in element if not _name(child).endswith("Pr")]
-    if name in _SCRIPTS:
-        return _SCRIPTS[name] + _grouped(script) if (script := "".join(parts)) else ""
+    children = [x for x in element if not _name(x).endswith(("Pr", "del", "moveFrom"))]
+    parts = list(map(_spell, children))
     match name:
         case "f":
-            return "/".join(map(_grouped, parts))
+            bar = "¦" if _setting(element, "fPr/type") == "noBar" else "/"
+            return bar.join(map(_grouped, parts))
         case "rad":
             return f"√({'&'.join(filter(None, parts))})"
         case "d":
@@ -112,16 +111,33 @@ def _spell(element: Any) -> str:
             opening = _setting(element, "dPr/begChr", "(")
             return opening + between + _setting(element, "dPr/endChr", ")")
         case "nary":
-            return f"{_setting(element, 'naryPr/chr', '∫')}{''.join(parts[:-1])} {parts[-1]}"
+            sign = _setting(element, "naryPr/chr", "∫")
+            return " ".join([sign + "".join(parts[:-1]), *parts[-1:]])
         case "acc":
-            return "".join(parts) + _setting(element, "accPr/chr", "\u0302")
+            return _grouped("".join(parts)) + _setting(element, "accPr/chr", "\u0302")
+        case "bar":
+            return "¯" + _grouped("".join(parts))
         case "func" | "oMathPara":
             return " ".join(parts)
         case "mr":
             return ", ".join(parts)
         case "m" | "eqArr":
             return "; ".join(parts)
-    return "".join(parts)
+    text, outer = _joined(children, parts), _name(element.getparent())
+    if name in ("sub", "sup", "lim") and text:
+        return ("^" if name == "sup" or outer == "limUpp" else "_") + _grouped(text)
+    is_base = name == "e" and outer.startswith("sS")
+    return _grouped(text) if is_base and any(_name(x) in _OPEN_ENDED for x in children) else text
+
+
+def _joined(children: list[Any], parts: list[str]) -> str:
+    """A space keeps 2 1/2 from 21/2."""
+    text, was_open = "", False
+    for child, part in zip(children, parts, strict=True):
+        if text[-1:].isalnum() and part[:1].isalnum() and (was_open or _name(child) == "f"):
+            text += " "
+        text, was_open = text + part, _name(child) in _OPEN_ENDED
+    return text
 
 
 def _grouped(text: str) -> str:
