@@ -5,7 +5,6 @@ import ctypes
 import platform
 from collections.abc import Iterator
 
-_DEFAULT_BYTES = 128 << 10
 _is_guest = _are_thresholds_set = False
 
 
@@ -35,7 +34,7 @@ def as_guest() -> Iterator[None]:
     finally:
         _is_guest = False
         if _are_thresholds_set:
-            _set_thresholds(_DEFAULT_BYTES, _DEFAULT_BYTES)
+            _set_thresholds(32 << 20, 64 << 20)  # Where its own adapting ends.
         release_freed_memory()
 
 
@@ -52,7 +51,7 @@ def keep_small_freed_blocks() -> None:
 
 def keep_no_freed_memory() -> None:
     """Left alone it raises both thresholds, and each tokenizing thread then hoards tens of MiB."""
-    _set_thresholds(_DEFAULT_BYTES, _DEFAULT_BYTES)
+    _set_thresholds(128 << 10, 128 << 10)
 
 
 def release_freed_memory() -> None:

@@ -56,5 +56,5 @@ class Counters:
     def tokens_per_second(self) -> float:
         return self.tokens / self.training_seconds if self.training_seconds else 0.0
 
-    def loss_to_beat(self, guessing_loss: float) -> float:
-        return guessing_loss if self.best_loss is None else self.best_loss
+    def loss_to_beat(self, useless_loss: float) -> float:
+        return useless_loss if self.best_loss is None else self.best_loss

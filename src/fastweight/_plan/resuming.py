@@ -56,14 +56,19 @@ def _spell(value: object) -> str:
 def extend(plan: Plan, settings: Settings, counters: Counters, windows: int) -> Plan:
     """The plan with the length that `settings` asks for, which may not be a shorter one."""
     name = next((name for name in LENGTHS if getattr(settings, name) is not None), None)
+    if name in ("steps", "epochs"):
+        plan = dataclasses.replace(plan, stops_if_overfit=False)
     if name is None or getattr(settings, name) == getattr(plan, name):
         return plan
+    if counters.stop_reason == "diverged" and counters.steps_astray:
+        raise InputError("This run has diverged. Choose a new --out, and a lower --lr.")
     samples, steps = None, settings.steps
     if settings.epochs is not None:
         samples = math.ceil(settings.epochs * windows)
         steps = counters.step + math.ceil((samples - counters.samples) / plan.batch_size)
     if steps is not None:
-        is_longer = steps > counters.step and steps >= (plan.steps or 0)
+        is_cut_short = counters.stop_reason == "overfit"
+        is_longer = steps > counters.step and (is_cut_short or steps >= (plan.steps or 0))
         to_go = float(steps - counters.step)
         # A timed run has no steps to compare with, but was never meant to end in its warm-up.
         if plan.time is not None and counters.position + to_go <= plan.warmup:
@@ -89,7 +94,6 @@ def extend(plan: Plan, settings: Settings, counters: Counters, windows: int) -> 
         epochs=settings.epochs,
         time=settings.time,
         samples=samples,
-        stops_if_overfit=plan.stops_if_overfit and steps is None,
     )
     share, ramp = rate_share(longer), min(to_go, ramp_length(stage))
     log.info(

@@ -1,6 +1,7 @@
 """Keeping the best model that a run has had."""
 
 import functools
+import shutil
 from typing import Protocol
 
 from fastweight._distributed.gathering import WholeTensors, streaming
@@ -15,7 +16,7 @@ from fastweight._progress import log
 from fastweight._storage.model_folder import read_model, save_model
 from fastweight._storage.run_folder import RunFolder
 from fastweight._tokens.tokenizer import Tokenizer
-from fastweight._train.divergence import has_ended_badly
+from fastweight._train.divergence import has_ended_badly, useless_loss
 from fastweight._train.training_state import TrainingState
 from fastweight._train.validation import ValidationLoss
 
@@ -51,7 +52,7 @@ class BestFolder:
             state.stopping.update(
                 loss, plan.patience > 0 and may_stop_early(plan, counters.position)
             )
-        if loss < counters.loss_to_beat(plan.guessing_loss):
+        if loss < counters.loss_to_beat(useless_loss(plan)):
             if is_pause:
                 counters.pause_loss, counters.pause_without_corpus = loss, measured.without_corpus
             else:
@@ -64,10 +65,10 @@ class BestFolder:
     def repair(self, state: TrainingState) -> None:
         if not self._group.on_rank_zero(lambda: self._is_damaged(state.network), is_slow=True):
             return
-        if self._group.is_rank_zero and state.counters.best()[0] is None:
-            log.warning("%s has no model, since none has beaten a uniform guess.", self._folder)
-        elif self._group.is_rank_zero:
+        if self._group.is_rank_zero and state.counters.best()[0] is not None:
             log.warning("Rebuilding the best model from the checkpoint: it is missing or damaged.")
+        elif self._group.is_rank_zero and state.counters.stop_reason != "diverged":
+            log.warning("%s has no whole model. Train further to get one.", self._folder)
         self._publish(state)
 
     def is_failure(self, counters: Counters) -> bool:
@@ -83,6 +84,8 @@ class BestFolder:
 
     def _publish(self, state: TrainingState) -> None:
         step, loss = state.counters.best()
+        if step is None and self._group.is_rank_zero:
+            shutil.rmtree(self._folder, ignore_errors=True)  # That of a pause is forgotten.
         if step is None or step == self._published_step:
             return
         live = WholeTensors(state.network.stored_tensors())

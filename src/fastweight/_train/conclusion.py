@@ -14,7 +14,12 @@ from fastweight._train.training_state import TrainingState
 
 
 class DivergedError(FastweightError):
-    result: TrainResult
+    def __init__(self, message: str, result: TrainResult) -> None:
+        super().__init__(message, result)  # So that it can be pickled.
+        self.result = result
+
+    def __str__(self) -> str:
+        return str(self.args[0])
 
 
 def conclude(
@@ -37,15 +42,15 @@ def conclude(
         plan.shape.get("base"),
     )
     if reason == "diverged":
-        error = DivergedError(_explain_divergence(plan, state, hardware))
-        error.result = result
-        raise error
+        raise DivergedError(_explain_divergence(plan, state, hardware), result)
     if is_overfit(counters) and group.is_rank_zero:
         log.warning(
             f"The corpus has too little text for a longer run: after step {result.best_step:,}, "
             "whose model is the one kept, the model only memorised it. More text would give a "
             f"better one{'' if result.base else ', and so would --base'}."
         )
+    elif (result.best_loss or 0) >= plan.guessing_loss and group.is_rank_zero:
+        log.warning("The model is no better than guessing yet. Give it more --steps.")
     return result
 
 
@@ -58,11 +63,10 @@ def _explain_divergence(plan: Plan, state: TrainingState, hardware: Hardware) ->
             f"step {counters.step}. None of them was applied, and the run is saved. "
             f"{'Go on with --precision fp32, or start' if is_half else 'Start'} {cure}."
         )
-    step, best = counters.best()
+    step = counters.best()[0]
     loss, guess = (counters.last_record or {}).get("loss"), plan.guessing_loss
-    has_model = best is not None and best < guess
-    if has_model or loss is None or counters.steps_astray:
-        kept = f"The model of step {step:,} is kept" if has_model else "It has no model to keep"
+    if step or loss is None or counters.steps_astray:
+        kept = f"The model of step {step:,} is kept" if step else "It has no model to keep"
         return (
             f"The run has diverged, and stopped at step {counters.step:,}: its loss is worse than "
             f"a uniform guess, which costs {guess:.3g} nats per token. {kept}. Start {cure}."

@@ -7,8 +7,8 @@ from fastweight._plan.plan import Plan
 
 MOST_STEPS_ASTRAY = 25
 """In a row. A spike of the loss is over sooner."""
-_ASTRAY, _OVERFIT = 2.0, 1.1
-_FEWEST_REPEATS = 3
+_ASTRAY, _OVERFIT, _UNTRAINED = 2.0, 1.1, 1.1
+_FEWEST_REPEATS, _STEPS_OF_A_TRIAL = 3, 10
 
 
 def hopeless_loss(plan: Plan, counters: Counters) -> float:
@@ -16,9 +16,14 @@ def hopeless_loss(plan: Plan, counters: Counters) -> float:
     return _ASTRAY * max(plan.guessing_loss, counters.first_loss or 0)
 
 
-def note_loss(plan: Plan, counters: Counters, step: int, loss: float) -> None:
+def useless_loss(plan: Plan) -> float:
+    """An untrained model is a little worse than guessing, and a trial of a few steps may be too."""
+    return plan.guessing_loss * (_UNTRAINED if plan.stages[-1].end < _STEPS_OF_A_TRIAL else 1)
+
+
+def note_loss(plan: Plan, counters: Counters, loss: float) -> None:
     """Takes each step's training loss, if it is finite."""
-    if step == 1:
+    if counters.first_loss is None:
         counters.first_loss = loss
     counters.steps_astray = counters.steps_astray + 1 if loss > hopeless_loss(plan, counters) else 0
 
@@ -27,7 +32,7 @@ def has_ended_badly(plan: Plan, counters: Counters) -> bool:
     """For a run that is over: whether it has no model to keep, or has lost what it had learned."""
     record = counters.last_record or {}
     losses = record.get("loss"), record.get("val_loss")
-    is_guessing = all(loss is None or loss >= plan.guessing_loss for loss in losses)
+    is_guessing = all(loss is None or loss >= useless_loss(plan) for loss in losses)
     return is_guessing or counters.best_step is None
 
 

@@ -7,11 +7,13 @@ import os
 import signal
 import threading
 import time
+import traceback
 from collections.abc import Iterator
 
 import torch
 
 from fastweight._allocator import as_guest
+from fastweight._errors import FastweightError
 
 _NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")
 STOP_SIGNALS = {name: getattr(signal, name) for name in _NAMES if hasattr(signal, name)}
@@ -82,6 +84,9 @@ def leaving_the_process_as_found() -> Iterator[None]:
     with as_guest():
         try:
             yield
+        except FastweightError as error:
+            traceback.clear_frames(error.__traceback__)  # They hold the network and open files.
+            raise
         finally:
             gc.collect()  # The network is in reference cycles.
             if torch.cuda.is_initialized() and not os.getenv("LOCAL_RANK"):

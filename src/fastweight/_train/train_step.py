@@ -89,7 +89,7 @@ class TrainStep:
         def read() -> dict[str, Any]:
             value, outcome = read_outcome()
             if math.isfinite(value):
-                note_loss(plan, counters, step, value)
+                note_loss(plan, counters, value)
             return {
                 "step": step,
                 "loss": finite_or_none(value),
