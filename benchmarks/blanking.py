@@ -47,7 +47,7 @@ def prepare_share(folder: Path, pairs: int) -> float:
     return statistics.median(seconds("--keep-secrets") / seconds() for _ in range(pairs))
 
 
-def measure(pairs: int = 5) -> dict:
+def measure(pairs: int = 3) -> dict:
     folders = {"standard library": Path(sysconfig.get_path("stdlib"))}
     folders |= {name: Path(importlib.util.find_spec(name).origin).parent for name in PACKAGES}
     return {

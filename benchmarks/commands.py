@@ -25,7 +25,8 @@ def python(
     command = [interpreter, *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, env=environment)
     seconds = time.perf_counter() - start
-    if done.returncode:
+    # A few steps of a large model may not beat guessing, and their time and memory still count.
+    if done.returncode and '"stop_reason": "diverged"' not in done.stdout:
         raise RuntimeError(f"{' '.join(command)} failed:\n{done.stderr}")
     return json.loads(done.stdout) | {"wall_seconds": seconds, "stderr": done.stderr}
 
@@ -37,7 +38,7 @@ def fastweight(*arguments: object) -> dict:
 # A child starts with its parent's peak, so the parent that asks for it must be a small one.
 _WITH_PEAK = """
 import json, resource, subprocess, sys
-result = json.loads(subprocess.check_output([sys.executable, *sys.argv[1:]]))
+result = json.loads(subprocess.run([sys.executable, *sys.argv[1:]], stdout=subprocess.PIPE).stdout)
 peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
 print(json.dumps(result | {"peak_mib": peak / (1 << 20 if sys.platform == "darwin" else 1 << 10)}))
 """
