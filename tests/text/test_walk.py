@@ -49,6 +49,7 @@ def test_gitignore_nests_and_is_inherited(tmp_path):
         ("*.log  \n", "!t/\n", ["a.py", "s/b.py", "s/t/c.py"]),
         ("/*\n!/s\n", "c.py/\n*.log\n", ["s/b.py", "s/t/c.py"]),
         ("", "*\n!.gitignore\n", ["a.py"]),
+        ("*/\n", "", ["a.py"]),
     ],
 )
 def test_a_rule_for_a_folder_does_not_speak_for_its_files(tmp_path, top, nested, expected):

@@ -77,6 +77,7 @@ _CLOUD_KEY = (
 )
 _KEY_NAMES = r"(?i:(?<=secret.access.key)|(?<=SecretAccessKey)|(?<=aws.secret.key)|(?<=AccountKey))"
 _KEY_ID = r"IA(?<=A[KS]IA)(?<![A-Z]A[KS]IA)"
+# Not ${NAME}, {name}, %(name)s, <name>, $NAME, %s, a blank or user.password.
 _NO_TEMPLATE = (
     r"(?![$%]?[{(<][^@\s]{0,99}[})>]s?(?![^@&;\s\"'])|\$[A-Z_]+(?![^@&;\s\"'])|%s\b|\*\*\*"
     r"|\w{1,40}\.password\b)"

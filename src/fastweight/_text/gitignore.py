@@ -17,8 +17,7 @@ from fastweight._text.git_settings import exclude_files
 
 _KEEPS_THE_FOLDER = re.compile(rb"!/?(\.git|\.keep|readme)", re.IGNORECASE)
 _KEEPS_A_KIND = re.compile(rb"!(\*\*/)?\*\.(?!git|keep)")
-# Only a pattern for everything matches these. "*.*" is meant as one.
-_ANY_FILE, _ANY_FOLDER = "\0.\0", "\0/"
+_ANY_FILE = "\0any\0"  # Only a pattern for everything matches it.
 
 
 class Rules(NamedTuple):
@@ -49,7 +48,7 @@ def own_rules(files: Iterable[bytes], prefix: str, is_named: bool) -> list[Rules
     rules = Rules(_parse(files), skip=len(prefix))
     # "*" and "!.gitignore" keep a data folder in git without its data. Naming it overrides that.
     if is_named and all(x.is_exclude or _KEEPS_THE_FOLDER.match(bytes(x)) for x in rules.patterns):
-        return [_without_patterns_for(rules, [prefix + _ANY_FILE, prefix + _ANY_FOLDER])]
+        return [_without_patterns_for(rules, [prefix + _ANY_FILE])]
     return [rules]
 
 
@@ -67,7 +66,7 @@ def inherited_rules(root: Path) -> list[Rules]:
         folders.append(prefix := f"{prefix}{folder.name}/")
         is_kept_out = is_kept_out or is_ignored(prefix, rules)
     if is_kept_out or not any(_lists_kinds_to_keep(each.patterns) for each in rules):
-        paths = [*folders, prefix + _ANY_FILE, prefix + _ANY_FOLDER]
+        paths = [prefix + _ANY_FILE, *(folders if is_kept_out else ())]
         rules = [_without_patterns_for(each, paths) for each in rules]
     return [Rules(patterns, prefix[skip:]) for patterns, _, skip in rules]
 
