@@ -65,6 +65,7 @@ def _token_after(mark: str) -> str:
 _BASE64 = r"(?:[A-Za-z0-9+/]|\\/)"
 _GAP = r"(?:(?!----).){0,400}?"
 """What quoting, indenting or logging puts between the lines of a key. It stops at the key's end."""
+# The long lines of base64 after the header, and then all up to the end, or one short last line.
 _KEY = (
     rf"{_KEY_HEADER}-?{_GAP}(?<!\\)(?!//)({_BASE64}{{40,8192}}+"
     rf"(?:{_GAP}{_BASE64}{{40,128}}+){{0,480}}"
