@@ -107,13 +107,10 @@ class Model:
             raise TypeError("Open a model with fastweight.load(path).")
         self._stored, self._run, self._progress = stored, run, progress
         self._network, self._tokenizer = stored.network.eval(), stored.tokenizer
-        if device is not None:
-            is_automatic = device == "auto"
-            self._network.to(
-                _automatic_device(self._network, only_scores)
-                if is_automatic
-                else choose_device(device)
-            )
+        if device == "auto":
+            self._network.to(_automatic_device(self._network, only_scores))
+        elif device is not None:
+            self._network.to(choose_device(device))
         self._network.reading_dtype = reading_precision(precision, self._network.device).dtype
 
     def __repr__(self) -> str:

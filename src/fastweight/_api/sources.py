@@ -89,11 +89,11 @@ class Sources:
         for number, text in enumerate(self._texts, 1):
             if not isinstance(text, str):
                 raise InputError(f"Text {number} is {type(text).__name__}. Give only strings.")
-            name = f"text {number}"
-            if not options.keep_secrets and text != (text := blank(text)):
+            name, kept = f"text {number}", text if options.keep_secrets else blank(text)
+            if kept != text:
                 log.info("Blanked the secrets in %s.", name)
-            if text:
-                yield text_document(name, text)
+            if kept:
+                yield text_document(name, kept)
 
     def _is_output(self, name: str) -> bool:
         output = self._output

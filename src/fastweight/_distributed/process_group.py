@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import functools
 import os
 import threading
 import time
@@ -188,24 +187,22 @@ def join_process_group(timeout: float | None = None) -> Iterator[ProcessGroup]:
         raise _lost(int(os.environ.get("RANK", 0)), whom, "the start", waited) from error
     _calm_gloo_threads()
     group = ProcessGroup(gloo, timeout, store)
-    leave = functools.partial(_leave, None if is_ours else gloo)
     try:
         yield group
     except BaseException:
         # NCCL's orderly end waits for every rank, and even its abort has been seen to hang.
         with contextlib.suppress(TimeoutError):
-            with_deadline(_SECONDS_TO_LEAVE, functools.partial(leave, has_failed=True))
+            with_deadline(_SECONDS_TO_LEAVE, lambda: _abandon(None if is_ours else gloo))
         raise
     else:
-        leave(has_failed=False)
+        dist.destroy_process_group(None if is_ours else gloo)
     finally:
         # A traceback would keep gloo's threads alive, and one still at work aborts Python's exit.
-        del leave
         group._gloo = gloo = None
 
 
-def _leave(group: dist.ProcessGroup | None, *, has_failed: bool) -> None:
-    if has_failed and group is None and "nccl" in dist.get_backend():
+def _abandon(group: dist.ProcessGroup | None) -> None:
+    if group is None and "nccl" in dist.get_backend():
         dist.distributed_c10d._abort_process_group()
     else:
         dist.destroy_process_group(group)

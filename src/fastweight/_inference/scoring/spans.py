@@ -57,10 +57,10 @@ def reading_special_tokens(tokenizer: Tokenizer) -> Tokenizer:
 def find_own_copy(document: Document, corpus: CorpusIndex | None) -> tuple[int, int]:
     if corpus is None or document.is_pipe:
         return 0, 0
-    found = corpus.span_of(key := content_key(document.pieces()))
-    if found == (0, 0) and key != (key := content_key(blank_stream(document.pieces()))):
-        return corpus.span_of(key)  # It was trained on without its secrets.
-    return found
+    if (found := corpus.span_of(content_key(document.pieces()))) != (0, 0):
+        return found
+    # It may have been trained on without its secrets.
+    return corpus.span_of(content_key(blank_stream(document.pieces())))
 
 
 def encode_documents(
