@@ -40,6 +40,7 @@ LINES = {
     "\x1b[32mghs_{}\x1b[0m": _made_up(36),
     "?next=token%3dnpm_{}": _made_up(36),
     "Server=db; Password={};": _made_up(14),
+    "mysql://shop:{}@db": f"123#{_made_up(12)}",
     "amqp://shop:{}@queue": f"({_made_up(6)}<{_made_up(7)}",
     "tls.key: LS0tLS1CRUdJTi{}": f"BSU0EgUFJJVkFURSBLRVktLS0tLQp{_made_up(99)}",
     "Authorization: Bearer eyJ{}": f"{_made_up(30)}.eyJ{_made_up(60)}.{_made_up(43)}",

@@ -84,9 +84,11 @@ _NO_TEMPLATE = (
     r"|\w{1,40}\.password\b)"
 )
 _URL_PASSWORD = (
+    # A web address often has a query or other text straight after its port.
+    r":\\?/\\?/(?!(?:(?<=http://)|(?<=https://))[^\s:/]{0,128}:\d{1,5}[?#,;|<)])"
     # After a user with an @ in it, a slash begins the path.
-    r":\\?/\\?/(?:[^\s:/\"'<>\[@]{0,128}:(?!/)|[^\s:/\"'<>\[]{0,128}:(?=[^\s/]{1,512}@))"
-    rf"(?!(?:\d{{1,5}}|\$?{{[^}}]{{0,99}}}})[/?#,;|<)]){_NO_TEMPLATE}"  # That would be a port.
+    r"(?:[^\s:/\"'<>\[@]{0,128}:(?!/)|[^\s:/\"'<>\[]{0,128}:(?=[^\s/]{1,512}@))"
+    rf"(?!\d{{1,5}}/|\$?{{[^}}]{{0,99}}}}[/?#,;|<)]){_NO_TEMPLATE}"  # That would be a port.
     r"([^\s\"]{1,512}?)(?=@(?![^\s/\"',]{0,128}@|sha256:)[\w\[{$%<])"
 )
 _PARAMETER = (

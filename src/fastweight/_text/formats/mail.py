@@ -38,6 +38,7 @@ _DAMAGE = (
 
 
 def starts_as_mbox(head: bytes) -> bool:
+    head = next(_with_line_feeds(iter([head])))
     first, end, rest = head.removeprefix(_BYTE_ORDER_MARK).lstrip().partition(b"\n")
     return _HEADER.match(rest) is not None and _is_separator(first + end, rest)
 
@@ -45,6 +46,13 @@ def starts_as_mbox(head: bytes) -> bool:
 def starts_as_thunderbird(head: str) -> bool:
     """Its mailboxes are named as the user's folders are, so a name may seem to have a suffix."""
     return head.startswith("From ") and "\nX-Mozilla-Status:" in head[:1000].partition("\n\n")[0]
+
+
+def _with_line_feeds(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """Mailboxes from old Macs end their lines with CR alone."""
+    head = next(chunks, b"")
+    whole = itertools.chain([head], chunks)
+    return whole if b"\n" in head else (chunk.replace(b"\r", b"\n") for chunk in whole)
 
 
 def _is_separator(line: bytes, following: bytes) -> bool:
@@ -68,7 +76,7 @@ def read_mbox(file: SourceFile) -> Iterator[Record]:
 
 
 def _split_mbox(file: SourceFile) -> Iterator[bytes]:
-    stream = io.BufferedReader(ChunkFile(file.chunks()), CHUNK_BYTES)
+    stream = io.BufferedReader(ChunkFile(_with_line_feeds(file.chunks())), CHUNK_BYTES)
     message: bytearray | None = None
     lines = iter(lambda: stream.readline(CHUNK_BYTES), b"")
     for line, following in itertools.pairwise(itertools.chain(lines, [b""])):
