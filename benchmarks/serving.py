@@ -1,4 +1,4 @@
-"""Types through a file that the model has not seen, and times `serve`'s completions of each line.
+"""Types through a file that the model has not seen, and times `serve`'s suggestions.
 
 python -m benchmarks.serving RUN
 """
@@ -20,7 +20,8 @@ import psutil
 from benchmarks.commands import FASTWEIGHT
 from benchmarks.corpora import read_texts, temporary_split
 
-LINES, REQUESTS, CLIENTS = 1000, 10_000, 16
+LINES, REQUESTS, CLIENTS = 1000, 3000, 16
+PLUG_INS = ("llama.vim", "llama.vscode", "Continue")
 LINES_WITH_A_BASE = range(500, 510)
 """A base is too slow for the whole file."""
 # llama.vim's defaults.
@@ -42,9 +43,9 @@ def complete(port: int, body: dict) -> tuple[str, float]:
     """The text and the seconds, over a new connection, as llama.vim makes for each request."""
     data, start = json.dumps(body), time.perf_counter()
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as link:
-        link.request("POST", "/infill", data)
-        content = json.load(link.getresponse())["content"]
-    return content, time.perf_counter() - start
+        link.request("POST", "/infill" if "input_prefix" in body else "/v1/completions", data)
+        reply = link.getresponse().read().decode()
+    return re.search(r'"(?:content|text)": ?(".*?"),"', reply)[1], time.perf_counter() - start
 
 
 class Typist:
@@ -67,24 +68,29 @@ class Typist:
         if has_base:
             self.cursors = [each for each in self.cursors if each[0] in LINES_WITH_A_BASE]
 
-    def body(self, row: int, column: int, above: int = ABOVE) -> dict:
+    def body(self, row: int, column: int, plug_in: str = PLUG_INS[0]) -> dict:
+        """What it sends with its default settings."""
+        above, typed = "".join(self.lines[max(0, row - ABOVE) : row]), self.lines[row][:column]
+        below = "\n" + "".join(self.lines[row + 1 :][:BELOW])
+        if plug_in == "Continue":
+            prompt = f"<fim_prefix>{above}{typed}<fim_suffix>{below}<fim_middle>"
+            return {"prompt": prompt, "max_tokens": 4096, "temperature": 0.01, "stream": True}
         return {
-            "input_prefix": "".join(self.lines[max(0, row - above) : row]),
-            "prompt": self.lines[row][:column],
-            "input_suffix": "\n" + "".join(self.lines[row + 1 :][:BELOW]),
+            "input_prefix": above,
+            "prompt": typed if typed.strip() else "",
+            "input_suffix": below,
             "input_extra": self.extra,
             "n_predict": MOST_TOKENS,
-            "stop": ["\n"],
+            "n_indent": len(typed) - len(typed.lstrip()),
+            "n_cmpl": 3 if plug_in == "llama.vscode" else 1,
         }
 
 
-def type_through(run: Path, typist: Typist, above: int) -> dict:
-    seconds, right, mebibytes = [], 0, []
+def type_through(run: Path, typist: Typist, plug_in: str) -> dict:
+    seconds, mebibytes = [], []
     with serving(run) as (port, process):
         for count, (row, column) in enumerate(typist.cursors, 1):
-            text, took = complete(port, typist.body(row, column, above))
-            seconds.append(took)
-            right += text + "\n" == typist.lines[row][column:]
+            seconds.append(complete(port, typist.body(row, column, plug_in))[1])
             if count % (len(typist.cursors) // 10) == 0:
                 mebibytes.append(process.memory_info().rss >> 20)
     shares = (50, 95, 99, 100)
@@ -92,7 +98,6 @@ def type_through(run: Path, typist: Typist, above: int) -> dict:
         "requests": len(seconds),
         "milliseconds": dict(zip(shares, 1000 * np.percentile(seconds, shares), strict=True)),
         "within_50_ms": float(np.mean(np.array(seconds) <= 0.05)),
-        "whole_line_right": right / len(seconds),
         "mebibytes_by_tenth": mebibytes,
     }
 
@@ -113,8 +118,7 @@ def measure(run: Path) -> dict:
     has_base = "base" in json.loads((run / "best" / "config.json").read_text())["shape"]
     typist = Typist(has_base)
     return {
-        "last_256_lines": type_through(run, typist, ABOVE),
-        "all_lines_above": type_through(run, typist, LINES),
+        **{plug_in: type_through(run, typist, plug_in) for plug_in in PLUG_INS},
         "sixteen_clients": compare_with_alone(run, typist, 1 if has_base else 50),
     }
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from fastweight._inference.generation.memory import Memory
     from fastweight._inference.scoring.evaluation import Evaluation
     from fastweight._inference.scoring.lines import Line
+    from fastweight._inference.suggesting.choice import Suggestion
 
 __all__ = [
     "Evaluation",
@@ -25,6 +26,7 @@ __all__ = [
     "Line",
     "Memory",
     "Model",
+    "Suggestion",
     "TrainResult",
     "load",
     "train",
@@ -38,6 +40,7 @@ _HOMES = {
     "Line": "model",
     "Memory": "model",
     "Model": "model",
+    "Suggestion": "model",
     "load": "model",
     "TrainResult": "training",
     "train": "training",

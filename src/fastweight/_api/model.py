@@ -52,6 +52,8 @@ from fastweight._inference.scoring.spans import (
     reading_special_tokens,
     score_spans,
 )
+from fastweight._inference.suggesting.choice import Suggestion
+from fastweight._inference.suggesting.suggester import Suggester
 from fastweight._model.architectures import architecture_of
 from fastweight._model.network import Network
 from fastweight._ops.device import choose_device
@@ -155,6 +157,18 @@ class Model:
             raise InputError("`stream` takes one string. For several prompts, use `generate`.")
         return (text for _, text in self._generate([prompt], settings))
 
+    def suggest(
+        self, prefix: str, suffix: str = "", min_confidence: float | None = None
+    ) -> Suggestion:
+        """What an editor should show at a cursor between `prefix` and `suffix`, if anything.
+
+        By default a long text needs less confidence than a short one. `min_confidence` sets one
+        limit for all, and 0 always gives the rest of the line.
+        """
+        if not (isinstance(prefix, str) and isinstance(suffix, str)):
+            raise InputError("The prefix and the suffix must be strings.")
+        return self._suggester.suggest(prefix, suffix, min_confidence)
+
     def evaluate(
         self,
         paths: Paths = (),
@@ -246,6 +260,10 @@ class Model:
     @functools.cached_property
     def _healer(self) -> TokenHealer | None:
         return TokenHealer(self._tokenizer) if self._network.conventions.heals_prompts else None
+
+    @functools.cached_property
+    def _suggester(self) -> Suggester:
+        return Suggester(self._starting_point(None, False), self._healer)
 
     @functools.cached_property
     def _scoring_tokenizer(self) -> Tokenizer:

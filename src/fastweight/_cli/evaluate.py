@@ -8,12 +8,17 @@ from fastweight._cli.reading import (
     DEFAULT_MODEL,
     DEFAULT_READING,
     InputPath,
+    MinConfidence,
     ModelFlags,
     ReadingFlags,
 )
 from fastweight._cli.terminal import JsonFlag, show_json, show_result
+from fastweight._errors import InputError
+from fastweight._text.wording import counted
 
 if TYPE_CHECKING:
+    from fastweight._api.model import Model
+    from fastweight._api.sources import Sources
     from fastweight._inference.scoring.evaluation import Evaluation
 
 
@@ -21,36 +26,61 @@ def evaluate(
     model: Path,
     /,
     *paths: InputPath,
+    typing: bool = False,
+    cursors: int | None = None,
+    min_confidence: MinConfidence = None,
     json: JsonFlag = False,
     using: ModelFlags = DEFAULT_MODEL,
     reading: ReadingFlags = DEFAULT_READING,
 ) -> None:
-    """Measure a model's loss on held-out text.
+    """Measure a model's loss on held-out text, or how much typing it would save.
 
     Args:
         model: A run folder, a model folder or an Axiom .bin file.
         paths: Files and folders, or - for standard input.
+        typing: Replay typing the files, and compare the suggestions with looking up similar lines.
+        cursors: With --typing, how many places to try. The default is 2,000.
     """
     from fastweight._api.sources import Sources
 
-    loaded, sources = using.load(model, only_scores=True), Sources(paths, None, reading.keywords())
-    total = loaded._evaluate(sources, using.adaptation)
+    if typing and using.adaptation:
+        raise InputError("Suggestions do not adapt. Leave out --adapt with --typing.")
+    if not typing and (cursors, min_confidence) != (None, None):
+        raise InputError("--cursors and --min-confidence are for --typing. Add that.")
+    loaded = using.load(model, only_scores=not typing)
+    sources = Sources(paths, None, reading.keywords())
+    if typing:
+        result, text = _typing(loaded, sources, cursors, min_confidence)
+    else:
+        result, text = _loss(loaded._evaluate(sources, using.adaptation))
     if json:
         skipped = [dataclasses.asdict(each) for each in sources.skipped]
-        show_json(
-            {
-                "documents": total.documents,
-                **figures(total),
-                "recall": loaded.recall,
-                "skipped": skipped,
-            }
-        )
+        show_json(result | {"recall": loaded.recall, "skipped": skipped})
     else:
-        show_result(
-            f"{total.bits_per_byte:.4f} bits per byte, {total.nats_per_byte:.4f} nats per byte, "
-            f"{total.loss:.4f} nats per token\n{total.tokens:,} tokens, {total.bytes:,} bytes, "
-            f"{total.documents:,} document{'s' * (total.documents != 1)}"
-        )
+        show_result(text)
+
+
+def _loss(total: "Evaluation") -> tuple[dict[str, Any], str]:
+    return {"documents": total.documents, **figures(total)}, (
+        f"{total.bits_per_byte:.4f} bits per byte, {total.nats_per_byte:.4f} nats per byte, "
+        f"{total.loss:.4f} nats per token\n{total.tokens:,} tokens, {total.bytes:,} bytes, "
+        f"{counted(total.documents, 'document')}"
+    )
+
+
+def _typing(
+    model: "Model", sources: "Sources", cursors: int | None, min_confidence: float | None
+) -> tuple[dict[str, Any], str]:
+    from fastweight._api.typing_trial import try_typing
+
+    trial = try_typing(model, sources, cursors, min_confidence)
+    result = dataclasses.asdict(trial)
+    rows = [" " * 11 + "".join(f"{name:>8}" for name in result["model"])]
+    for name in ("model", "line_lookup"):
+        shares = "".join(f"{share:8.1%}" for share in result[name].values())
+        rows.append(f"{name.replace('_', ' '):11}{shares}")
+    rows.append(f"{counted(trial.cursors, 'cursor')} in {counted(trial.documents, 'document')}")
+    return result, "\n".join(rows)
 
 
 def figures(total: "Evaluation") -> dict[str, Any]:

@@ -30,6 +30,10 @@ PATH_OR_STDIN = Parameter(allow_leading_hyphen=True, validator=_refuse_flags)
 InputPath = Annotated[str, PATH_OR_STDIN, Parameter(required=True)]
 # A value such as "[abc]*" is not a JSON list.
 Repeatable = Annotated[tuple[str, ...], Parameter(json_list=False, show_default=False)]
+MinConfidence = Annotated[
+    float | None,
+    Parameter(help="Suggest only what is at least this likely. 0 always gives a whole line."),
+]
 
 
 @Parameter(name="*", group="Reading files")

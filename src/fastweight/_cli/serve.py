@@ -12,6 +12,7 @@ from fastweight._cli.reading import (
     DEFAULT_LOADING,
     ContextFlags,
     LoadingFlags,
+    MinConfidence,
     Repeatable,
 )
 from fastweight._cli.startup import quick_imports
@@ -29,6 +30,7 @@ def serve(
     allow_host: Repeatable = (),
     context: Annotated[Repeatable, Parameter(consume_multiple=1)] = (),
     memory: Path | None = None,
+    min_confidence: MinConfidence = None,
     using: LoadingFlags = DEFAULT_LOADING,
     reading: ContextFlags = DEFAULT_CONTEXT,
 ) -> None:
@@ -51,9 +53,11 @@ def serve(
     listener, access = listen(host, port, key, allow_host)
     with listener:
         with quick_imports():
+            from fastweight._inference.suggesting.suggester import check_confidence
             from fastweight._serve.completer import Completer
             from fastweight._serve.routes import Application
 
+        check_confidence(min_confidence)
         loaded = using.load(model)
         known = loaded._starting_point(loaded.load_memory(memory) if memory else None, False)
         if known._scorer.evaluator:
@@ -62,6 +66,7 @@ def serve(
             )
         if context:
             known = loaded.read(context, memory=known, **reading.keywords())
-        application = Application(Completer(known, loaded._healer), model.resolve().name, access)
+        completer = Completer(known, loaded._healer, min_confidence)
+        application = Application(completer, model.resolve().name, access)
         say(f"Serving {model} at {url_of(listener)} (recall: {loaded.recall}). Ctrl-C stops it.")
         run_server(application, listener, application.stop)

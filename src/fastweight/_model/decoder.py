@@ -1,8 +1,8 @@
 """Advancing a batch of states by one token each."""
 
 import operator
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 import numpy.typing as npt
@@ -15,8 +15,15 @@ if TYPE_CHECKING:
     from fastweight._model.network import Network
 
 Logits = npt.NDArray[np.floating]
-Decoder = Callable[[Sequence[int]], Logits]
-"""Takes a token for each row, and gives logits [B, vocab] that hold until the next call."""
+
+
+class Decoder(Protocol):
+    def __call__(self, tokens: Sequence[int], parents: Sequence[int] | None = None) -> Logits:
+        """Takes a token for each row, and gives logits [B, vocab] that hold until the next call.
+
+        With `parents`, each token follows that row of the last call, as in a beam search. There
+        may then be fewer rows than the decoder began with.
+        """
 
 
 def join_states(states: Sequence[State]) -> State:
@@ -36,7 +43,10 @@ class TorchDecoder:
         self._states = [join_states(states)] if are_alike else list(states)
 
     @torch.no_grad()
-    def __call__(self, tokens: Sequence[int]) -> Logits:
+    def __call__(self, tokens: Sequence[int], parents: Sequence[int] | None = None) -> Logits:
+        if parents is not None:
+            (state,) = self._states  # Branches of one text are alike.
+            self._states = [map_state(operator.itemgetter(list(parents)), state)]
         batches = torch.tensor(tokens, device=self._device).view(len(self._states), -1, 1)
         logits = []
         for index, batch in enumerate(batches):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fastweight._errors import InputError
-from fastweight._model.decoder import Decoder, TorchDecoder
+from fastweight._model.decoder import Decoder, TorchDecoder, join_states
 from fastweight._model.recall.document_memory import DocumentMemory
 from fastweight._model.shape import Shape
 from fastweight._model.state import State, flatten_state, unflatten_state
@@ -84,6 +84,8 @@ class Network(nn.Module, abc.ABC):
     """Of the frozen weights, if there are any. It shows that they were built the same again."""
     reading_dtype: torch.dtype = torch.float32
     """The type of the products when it scores text or reads a prompt. The weights stay float32."""
+    reach: int | None = 256
+    """How many of the last tokens it reads for a suggestion. Its state keeps little of the rest."""
 
     @abc.abstractmethod
     def features(self, tokens: Tensor, state: State, resets: Tensor) -> tuple[Tensor, State]:
@@ -191,6 +193,10 @@ class Network(nn.Module, abc.ABC):
         With recall, the caller fills `evidence` [B, 1, ...] in place before each call.
         """
         return TorchDecoder(self, states, evidence)
+
+    def join(self, states: Sequence[State]) -> State:
+        """One state with the rows of several that have read equally much."""
+        return join_states(states)
 
     def block_modules(self) -> list[nn.Module]:
         """The units of sharding and compilation. A pass calls each once, in this order."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator
 
 import numpy as np
 from torch import Tensor
@@ -10,9 +10,11 @@ from torch import Tensor
 from fastweight._inference.generation.continuation import Continuation, Step, decode, split_prompt
 from fastweight._inference.generation.memory import Memory, continue_reading
 from fastweight._inference.generation.sampling import Sampling
-from fastweight._inference.generation.token_healing import TokenHealer
+from fastweight._inference.generation.token_healing import Cut, TokenHealer
 from fastweight._inference.scoring.scorer import Scorer
 from fastweight._inference.scoring.token_rows import Ids
+from fastweight._inference.suggesting.choice import Suggestion
+from fastweight._inference.suggesting.suggester import Place, Suggester
 from fastweight._model.recall.document_memory import Aside
 from fastweight._serve import limits
 from fastweight._serve.responses import RequestError
@@ -20,7 +22,7 @@ from fastweight._tokens.prefix_cache import PrefixCache
 
 # The blocks are those in which `generate` reads a prompt on a CPU, so both round alike.
 _SNAPSHOTS, _SHORTEST_BLOCK, _LONGEST_BLOCK = 192, 32, 1024
-_KEPT_SEGMENTS, _KEPT_ASIDES = 256, 16
+_KEPT_SEGMENTS = 256
 _SCORED_AT_ONCE = 256
 
 
@@ -28,8 +30,8 @@ _SCORED_AT_ONCE = 256
 class Prompt:
     sure: list[int]
     """The tokens to read, which begin with those of the context's last word."""
-    held: list[int]
-    asides: tuple[Aside, ...]
+    cuts: list[Cut]
+    asides: list[Aside]
     tokens: int
     """How many the request gave, asides included."""
 
@@ -37,15 +39,17 @@ class Prompt:
 class Completer:
     """All that it keeps is looked up by the very text that it came from."""
 
-    def __init__(self, memory: Memory, healer: TokenHealer | None) -> None:
+    def __init__(
+        self, memory: Memory, healer: TokenHealer | None, min_confidence: float | None = None
+    ) -> None:
         """Every prompt follows `memory`."""
+        self.suggester, self._min_confidence = Suggester(memory, healer), min_confidence
         self.tokenizer, self._healer = memory._stored.tokenizer, healer
         self._start, self._tail = memory._scorer.fork(), memory._tail
         self._tail_ids = self.tokenizer.encode(self._tail)
         continue_reading(self._start, [])
         self._snapshots = PrefixCache[Scorer](_SNAPSHOTS, _SHORTEST_BLOCK, _LONGEST_BLOCK)
         self._encode_segment = functools.lru_cache(_KEPT_SEGMENTS)(self._encode_new_segment)
-        self._index = functools.lru_cache(_KEPT_ASIDES)(self._index_new_aside)
 
     def encode(self, text: str) -> list[int]:
         ids: list[int] = []
@@ -62,27 +66,22 @@ class Completer:
         if ids and max(ids) >= (size := self.tokenizer.vocab_size):
             raise RequestError(f"There is no token {max(ids)}: the model has {size}.", field=field)
 
-    def prepare(self, prompt: str | list[int], asides: Sequence[str] = ()) -> Prompt:
-        """`asides` are for recall alone, the least relevant first. Ids are read as they are."""
+    def prepare(self, prompt: str | list[int], suffix: str = "", extra: str = "") -> Prompt:
+        """`suffix` and `extra` are for recall alone. Ids are read as they are."""
         if isinstance(prompt, str):
-            sure, held = split_prompt(self.encode(self._tail + prompt), self._healer)
-            count = max(0, len(sure) + len(held) - len(self._tail_ids))
+            ids = self.encode(self._tail + prompt)
+            sure, cuts = split_prompt(ids, self._healer)
+            count = max(0, len(ids) - len(self._tail_ids))
         else:
             self.check_ids(prompt, "prompt")
-            sure, held, count = self._tail_ids + self._without_start(prompt), [], len(prompt)
-        has_recall = self._start.document is not None
-        indexed = tuple(self._index(text) for text in asides if has_recall and text.strip())
-        return Prompt(sure, held, indexed, count + sum(each.ngrams.stop for each in indexed))
+            sure, cuts, count = self._tail_ids + self._without_start(prompt), [], len(prompt)
+        asides = self.suggester.asides(extra, suffix)
+        return Prompt(sure, cuts, asides, count + sum(each.ngrams.stop for each in asides))
 
     def _without_start(self, ids: list[int]) -> list[int]:
         """lm-eval opens a text with the start token, as we do ourselves."""
         start = self._start.network.conventions.start_token
         return ids[1:] if ids and ids[0] == start else ids
-
-    def _index_new_aside(self, text: str) -> Aside:
-        assert self._start.document is not None
-        opener = ~self._start.network.shape.start_token
-        return self._start.document.index_aside(np.array([opener, *self.encode(text)], np.int32))
 
     def read(self, prompt: Prompt) -> Generator[None, None, tuple[Scorer, int]]:
         """Gives a scorer after the prompt's sure tokens, and how many were not read again."""
@@ -119,10 +118,15 @@ class Completer:
         """What `generate` draws for the prompt at `index` of a list."""
         scorer, row = scorer.fork(), Continuation(self.tokenizer, settings, index)
         try:
-            yield from row.begin(scorer, self._healer, prompt.held)
+            yield from row.begin(scorer, prompt.cuts)
             yield from (step for _, step in decode([scorer], [row]))
         except FloatingPointError as error:
             raise scorer.overflow() from error
+
+    def suggest(
+        self, place: Place, max_tokens: int, count: int
+    ) -> Generator[None, None, list[Suggestion]]:
+        return self.suggester.search(place, self._min_confidence, max_tokens, count)
 
 
 def check_length(tokens: int) -> None:

@@ -1,7 +1,6 @@
 """OpenAI's `/v1/completions`, as a series of chunks that are streamed or joined."""
 
 import codecs
-import re
 import time
 import uuid
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -13,7 +12,9 @@ from torch import Tensor
 
 from fastweight._inference.generation.continuation import Finish, Step
 from fastweight._inference.scoring.scorer import Scorer
+from fastweight._inference.suggesting.suggester import MOST_TOKENS
 from fastweight._serve.completer import Completer, check_length
+from fastweight._serve.fill_in_templates import Surroundings, take_apart
 from fastweight._serve.request_bodies import CompletionBody
 from fastweight._serve.scheduler import Work
 
@@ -21,7 +22,6 @@ Json = dict[str, Any]
 _Entry = tuple[bytes, float | None, dict[str, float] | None]
 """A token, its log-probability, and those of the likeliest tokens in its place."""
 
-_FILL_IN_MARKERS = [re.compile(rf"<\|?fim_{part}\|?>") for part in ("prefix", "suffix", "middle")]
 _LEAST_LOG_PROB = -9999.0  # JSON has no infinity.
 
 
@@ -53,10 +53,16 @@ def completion_chunks(completer: Completer, body: CompletionBody) -> Work[Json]:
     """Each has one choice, except the last, which has none and holds the usage."""
     given, tokenizer = body.prompts(), completer.tokenizer
     settings = body.sampling(body.max_tokens, len(given) * body.n)
+    cursors = [_surroundings(each, body) for each in given]
+    # A suggestion is not drawn token by token, so it has no log-probabilities.
+    if body.logprobs is None and any(cursors):
+        pairs = zip(given, cursors, strict=True)
+        around = [found or Surroundings(each, "") for each, found in pairs]
+        yield from _suggestion_chunks(completer, body, around, settings.stop)
+        return
     prompts, prompt_tokens, generated, cached = [], 0, 0, 0
-    for each in given:
-        text, suffix = (each, "") if body.echo else _without_markers(each)
-        prompts.append(completer.prepare(text, [suffix, body.suffix]))
+    for each, found in zip(given, cursors, strict=True):
+        prompts.append(completer.prepare(*found or (each, body.suffix)))
         prompt_tokens += prompts[-1].tokens
         check_length(prompt_tokens * (body.n if body.echo else 1))
     for number, (own, prompt) in enumerate(zip(given, prompts, strict=True)):
@@ -77,13 +83,40 @@ def completion_chunks(completer: Completer, body: CompletionBody) -> Work[Json]:
             for step in completer.complete(scorer, prompt, settings, index):
                 generated += 1
                 yield choice.chunk(step.text, _entries_of(step, body.logprobs), step.finish)
+    yield _usage(prompt_tokens, generated, cached)
+
+
+def _surroundings(prompt: str | list[int], body: CompletionBody) -> Surroundings | None:
+    """Those of a cursor, if the prompt stands for one."""
+    if body.echo or not isinstance(prompt, str):
+        return None
+    return Surroundings(prompt, body.suffix) if body.suffix else take_apart(prompt)
+
+
+def _suggestion_chunks(
+    completer: Completer, body: CompletionBody, cursors: list[Surroundings], stops: Sequence[str]
+) -> Work[Json]:
+    max_tokens = body.max_tokens if "max_tokens" in body.model_fields_set else MOST_TOKENS
+    prompt_tokens, generated, cached = 0, 0, 0
+    for number, surroundings in enumerate(cursors):
+        place = completer.suggester.read(*surroundings, stops)
+        prompt_tokens, cached = prompt_tokens + place.tokens, cached + place.cached_tokens
+        suggestions = yield from completer.suggest(place, max_tokens, body.n)
+        for index, each in enumerate(suggestions, number * body.n):
+            generated += len(completer.tokenizer.encode(each.text))
+            choice = {"index": index, "text": each.text, "confidence": each.confidence}
+            yield {"choices": [choice | {"logprobs": None, "finish_reason": "stop"}]}
+    yield _usage(prompt_tokens, generated, cached)
+
+
+def _usage(prompt_tokens: int, generated: int, cached: int) -> Json:
     usage = {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": generated,
         "total_tokens": prompt_tokens + generated,
         "prompt_tokens_details": {"cached_tokens": cached},
     }
-    yield {"choices": [], "usage": usage}
+    return {"choices": [], "usage": usage}
 
 
 def envelope(model: str) -> Json:
@@ -104,19 +137,6 @@ def join_chunks(chunks: Sequence[Json]) -> Json:
                 name: [value for part in each for value in part["logprobs"][name]] for name in names
             }
     return {"choices": choices, "usage": chunks[-1]["usage"]}
-
-
-def _without_markers(prompt: str | list[int]) -> tuple[str | list[int], str]:
-    """The prefix and the suffix of a prompt in the template that Continue uses for any model."""
-    if not isinstance(prompt, str):
-        return prompt, ""
-    opening, dividing, closing = _FILL_IN_MARKERS
-    start, middles = opening.match(prompt), list(closing.finditer(prompt, max(0, len(prompt) - 16)))
-    if start and middles and middles[-1].end() == len(prompt):
-        parts = dividing.split(prompt[start.end() : middles[-1].start()], maxsplit=1)
-        if len(parts) == 2:
-            return parts[0], parts[1]
-    return prompt, ""
 
 
 def _score(

@@ -1,5 +1,6 @@
 """The fields of each route's JSON. Unknown ones are ignored, and null means the default."""
 
+import re
 from typing import Annotated, Any, Self
 
 import pydantic
@@ -15,6 +16,8 @@ _Count = Annotated[int, Field(ge=1, le=limits.COMPLETIONS)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Stop = Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]
 _EXPECTED = {"prompt": "a string, a list of strings, a list of token ids, or a list of such lists"}
+# Escapes are matched from the left, so that a backslash which is itself escaped begins none.
+_HALF_CHARACTER = re.compile(rb"(?i)\\(?:\\|ud[89ab]\w\w\\ud[c-f]\w\w|(ud[89a-f][\da-f]{2}))")
 
 
 class Body(pydantic.BaseModel, strict=True, allow_inf_nan=False):
@@ -27,6 +30,8 @@ class Body(pydantic.BaseModel, strict=True, allow_inf_nan=False):
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
+        # Editors count in UTF-16, and cut a text in the middle of an emoji.
+        body = _HALF_CHARACTER.sub(lambda found: rb"\ufffd" if found[1] else found[0], body)
         try:
             return cls.model_validate_json(body)
         except pydantic.ValidationError as error:
@@ -121,7 +126,6 @@ class InfillBody(_SamplingBody):
     n_predict: Annotated[int, Field(ge=-1, le=limits.MAX_TOKENS)] = 128
     n_cmpl: _Count = 1
     n_indent: Annotated[int, Field(ge=0)] = 0
-    t_max_predict_ms: float = 0.0
     stream: bool = False
 
 

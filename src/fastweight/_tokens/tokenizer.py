@@ -167,6 +167,17 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         return [id for ids in self.encode_stream([text]) for id in ids]
 
+    def encode_beginning(self, text: str, size: int) -> list[int]:
+        """The ids of its first `size` bytes. Only byte-level BPE can end inside a character."""
+        head, splitter, ids = text.encode()[:size], self._backend.pre_tokenizer, []
+        characters = head.decode(errors="ignore")
+        if characters.encode() == head or splitter is None:
+            return self.encode(characters)
+        for word, _ in splitter.pre_tokenize_str(text):  # A letter of it stands for a byte.
+            ids += [token.id for token in self._backend.model.tokenize(word[: max(0, size)])]
+            size -= len(word)
+        return ids
+
     def encode_stream(self, pieces: Iterable[str]) -> Iterator[list[int]]:
         """Yield ids as soon as no later text can change them."""
         for segment in self.segments(pieces):

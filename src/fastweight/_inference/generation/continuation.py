@@ -11,7 +11,7 @@ from fastweight._errors import InputError
 from fastweight._inference.generation.memory import Memory, continue_reading
 from fastweight._inference.generation.sampling import PENALISED_TOKENS, Sampling, penalise, sample
 from fastweight._inference.generation.text_stream import TextStream
-from fastweight._inference.generation.token_healing import TokenHealer
+from fastweight._inference.generation.token_healing import Cut, TokenHealer, Ways
 from fastweight._inference.scoring.scorer import Scorer
 from fastweight._model.decoder import Logits
 from fastweight._model.recall.recall_cursor import RecallCursor
@@ -49,14 +49,14 @@ class Continuation:
         self.done = not self._left
         self.token = 0
 
-    def begin(self, scorer: Scorer, healer: TokenHealer | None, held: list[int]) -> Iterator[Step]:
-        """Bring `scorer` to the end of the prompt, whose last tokens `held` it has yet to read."""
+    def begin(self, scorer: Scorer, cuts: Sequence[Cut]) -> Iterator[Step]:
+        """Bring `scorer` to the end of the prompt, which it has read up to the `cuts`."""
         if not len(scorer.pending):
             if self._tokenizer.start_token is None:
                 raise InputError("This model has no start token to begin with. Give a --prompt.")
             continue_reading(scorer, [self._tokenizer.start_token])
-        if healer is not None and held:
-            ways = healer.ways(scorer, held)
+        if cuts:
+            ways = Ways(scorer, cuts, self._tokenizer.token_bytes)
             chosen = sample(ways.logits, self._settings, self._rng)
             scorer.pending = np.concatenate([scorer.pending, ways.ids(chosen)])  # Not learned from.
             if ways.extra(chosen):
@@ -80,10 +80,9 @@ class Continuation:
         return Step(draw, text + self._text_stream.close(), "stop" if has_stopped else "length")
 
 
-def split_prompt(ids: list[int], healer: TokenHealer | None) -> tuple[list[int], list[int]]:
-    """The tokens to read as they are, and the last few, which may be chosen again."""
-    sure = len(ids) - (healer.count_unsure(ids) if healer else 0)
-    return ids[:sure], ids[sure:]
+def split_prompt(ids: list[int], healer: TokenHealer | None) -> tuple[list[int], list[Cut]]:
+    """The tokens to read as they are, and the cuts at which the rest is chosen again."""
+    return healer.split(ids) if healer else (ids, [])
 
 
 def generate(
@@ -102,9 +101,9 @@ def generate(
         for batch in (indices[start : start + size] for start in indices[::size]):
             scorers = [memory._scorer.fork() for _ in batch]
             for index, scorer in zip(batch, scorers, strict=True):
-                sure, held = split_prompt(tokenizer.encode(memory._tail + prompts[index]), healer)
+                sure, cuts = split_prompt(tokenizer.encode(memory._tail + prompts[index]), healer)
                 continue_reading(scorer, sure)
-                steps = rows[index].begin(scorer, healer, held)
+                steps = rows[index].begin(scorer, cuts)
                 yield from ((index, step.text) for step in steps if step.text)
             for place, step in decode(scorers, [rows[index] for index in batch]):
                 if step.text:

@@ -1,12 +1,15 @@
 """Continues a prompt that may end inside a token.
 
 `impor` is encoded as tokens that never precede a `t` in training, where `import` is one token.
-So the prompt's last tokens are held back, and each way to cover their text is weighed by its
-probability: the tokens of some of it, then one token that starts with all the rest. That token may
-begin inside one of the prompt's own, as when `sys` goes on to be `sy` `stem`.
+Whatever follows, one token of the whole text covers the prompt's last byte. Each place where that
+token could begin is a *cut*, and each token that could stand there is a *way*, which is weighed by
+its probability. So `sys` can go on to be `sy` `stem`, and a line break with four spaces can give
+the last of them to ` return`.
 """
 
 import bisect
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -16,23 +19,54 @@ from fastweight._inference.scoring.scorer import Scorer
 from fastweight._model.decoder import Logits
 from fastweight._tokens.tokenizer import Tokenizer
 
+# A cut that is this much less likely than another is not worth a pass of the network.
+_NEGLIGIBLE = math.log(1e-4)
 
-class _Cut(NamedTuple):
+
+class Cut(NamedTuple):
     before: list[int]
+    """The tokens from the prompt's sure ones up to the cut."""
     covering: list[int]
     """The tokens that start with all the rest of the text."""
     known: int
     """The bytes in that rest."""
 
 
-class Ways:
-    """The ways to cover the text of the held tokens, by number."""
+def common_beginning(*sequences: list[int]) -> list[int]:
+    columns = zip(*sequences, strict=False)
+    return [ids[0] for ids in itertools.takewhile(lambda ids: len(set(ids)) == 1, columns)]
 
-    def __init__(self, cuts: list[_Cut], logits: Logits, bytes_of: Callable[[int], bytes]) -> None:
-        self._cuts, self.logits, self._bytes = cuts, logits, bytes_of
+
+class Ways:
+    """The ways to cover the end of a prompt, by number."""
+
+    def __init__(
+        self, scorer: Scorer, cuts: Sequence[Cut], bytes_of: Callable[[int], bytes]
+    ) -> None:
+        """`scorer` has read the sure tokens, and is left as it is."""
+        self._cuts, self._bytes = list[Cut](), bytes_of
+        predicted: dict[tuple[int, ...], Logits] = {}
+
+        def log_prob_at_most(cut: Cut) -> float:
+            steps = ((tuple(cut.before[:at]), token) for at, token in enumerate(cut.before))
+            return sum(predicted[path][token] for path, token in steps if path in predicted)
+
+        weights, best, left = [], -math.inf, sorted(cuts, key=lambda cut: -len(cut.before))
+        while left:
+            left.remove(cut := max(left, key=log_prob_at_most))
+            if log_prob_at_most(cut) < best + _NEGLIGIBLE:
+                break
+            if (path := tuple(cut.before)) not in predicted:
+                # One pass also gives the predictions after each beginning of its tokens.
+                rows = scorer.predict(path)[0].float().log_softmax(-1).cpu().numpy()
+                predicted = {path[:count]: row for count, row in enumerate(rows)} | predicted
+            self._cuts.append(cut)
+            weights.append(log_prob_at_most(cut) + predicted[path][cut.covering])
+            best = max(best, weights[-1].max())
+        self.logits: Logits = np.concatenate(weights)
 
     def ids(self, way: int) -> list[int]:
-        """What the model reads in place of the held tokens."""
+        """What the model reads after the sure tokens."""
         cut, token = self._find(way)
         return [*cut.before, token]
 
@@ -41,7 +75,7 @@ class Ways:
         cut, token = self._find(way)
         return self._bytes(token)[cut.known :]
 
-    def _find(self, way: int) -> tuple[_Cut, int]:
+    def _find(self, way: int) -> tuple[Cut, int]:
         for cut in self._cuts:
             if way < len(cut.covering):
                 return cut, cut.covering[way]
@@ -51,51 +85,45 @@ class Ways:
 
 class TokenHealer:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._encode, self._bytes = tokenizer.encode, tokenizer.token_bytes
+        self._tokenizer, self._bytes = tokenizer, tokenizer.token_bytes
         self._ids = sorted(range(tokenizer.vocab_size), key=self._bytes)
         self._longest = int(tokenizer.byte_lengths.max())
 
-    def count_unsure(self, ids: Sequence[int]) -> int:
-        """How many of the last tokens hold text that could be the start of a longer token."""
-        unsure, ending = 0, b""
-        for count, id in enumerate(reversed(ids), 1):
-            for byte in reversed(self._bytes(id)):
-                ending = bytes([byte]) + ending
-                if len(ending) >= self._longest:
-                    return unsure
-                if any(self._bytes(other) != ending for other in self._starting_with(ending)):
-                    unsure = count
-        return unsure
-
-    def ways(self, scorer: Scorer, held: list[int]) -> Ways:
-        """What may follow the text that `scorer` has read. The scorer is left as it is."""
+    def split(self, ids: list[int]) -> tuple[list[int], list[Cut]]:
+        """The tokens that no later text can change, and the cuts, unless there is only one way."""
+        held = self._last_segment(ids)
         text, cuts = self._text(held), []
-        for place in range(len(text)):
+        for place in range(max(0, len(text) - self._longest), len(text)):
             covering = self._starting_with(text[place:])
             if covering and (before := self._tokens_before(place, held)) is not None:
-                cuts.append(_Cut(before, covering, len(text) - place))
-        # One pass also gives the predictions after each beginning of its tokens.
-        predicted: dict[tuple[int, ...], Logits] = {}
-        for before, _, _ in reversed(cuts):
-            if tuple(before) not in predicted:
-                log_probs = scorer.predict(before)[0].float().log_softmax(-1).cpu().numpy()
-                for count in range(len(before) + 1):
-                    predicted.setdefault(tuple(before[:count]), log_probs[: count + 1])
-        weights = []
-        for before, covering, _ in cuts:
-            log_probs = predicted[tuple(before)]
-            weights.append(log_probs[range(len(before)), before].sum() + log_probs[-1, covering])
-        return Ways(cuts, np.concatenate(weights), self._bytes)
+                cuts.append(Cut(before, covering, len(text) - place))
+        if sum(len(cut.covering) for cut in cuts) < 2:
+            return ids, []
+        common = common_beginning(*(cut.before for cut in cuts))
+        cuts = [cut._replace(before=cut.before[len(common) :]) for cut in cuts]
+        return ids[: len(ids) - len(held)] + common, cuts
+
+    def _last_segment(self, ids: list[int]) -> list[int]:
+        """Its tokens, or those of its end if it is long. They begin with a whole character."""
+        ending = ids[-2 * self._longest :]
+        text = self._text(ending).decode(errors="ignore")
+        size = len(["", *self._tokenizer.segments([text])][-1].encode())
+        starts = range(len(ending))
+        whole = (at for at in starts if not b"\x80" <= self._bytes(ending[at]) < b"\xc0")
+        sizes = list(itertools.accumulate(len(self._bytes(id)) for id in reversed(ending)))
+        return next((ending[at:] for at in whole if sizes[-1 - at] <= size), [])
+
+    def _tokens_before(self, cut: int, held: list[int]) -> list[int] | None:
+        """The whole text's tokens up to `cut`, if one of them ends there. None if none can."""
+        text = self._text(held)
+        ends = list(itertools.accumulate((len(self._bytes(id)) for id in held), initial=0))
+        if cut in ends:
+            return held[: ends.index(cut)]
+        ids = self._tokenizer.encode_beginning(text.decode(errors="replace"), cut)
+        return ids if self._text(ids) == text[:cut] else None
 
     def _text(self, ids: Sequence[int]) -> bytes:
         return b"".join(map(self._bytes, ids))
-
-    def _tokens_before(self, cut: int, held: list[int]) -> list[int] | None:
-        """Tokens for the first `cut` bytes of `held`, or None if they cannot be encoded alone."""
-        kept = max(count for count in range(len(held)) if len(self._text(held[:count])) <= cut)
-        part = self._text(held)[len(self._text(held[:kept])) : cut]
-        ids = self._encode(part.decode(errors="ignore"))
-        return [*held[:kept], *ids] if self._text(ids) == part else None
 
     def _starting_with(self, start: bytes) -> list[int]:
         first = bisect.bisect_left(self._ids, start, key=self._bytes)

@@ -15,9 +15,11 @@ from fastweight._inference.dynamic_evaluation import BLOCK, DynamicEvaluator
 from fastweight._inference.scoring.token_rows import Ids, Losses, as_batch, unmark
 from fastweight._model.network import Features, Network
 from fastweight._model.recall.document_memory import DocumentMemory
+from fastweight._model.recall.recall_cursor import BranchingCursor
 from fastweight._model.state import State, map_state
-from fastweight._ops.recall_lookup import Evidence
+from fastweight._ops.recall_lookup import Evidence, look_up
 from fastweight._tokens.corpus_index import CorpusIndex
+from fastweight._tokens.ngram_index import NgramIndex
 
 
 class NotFiniteError(FastweightError):
@@ -70,6 +72,8 @@ class Scorer:
         self.corpus = corpus
         self.document = network.empty_document()
         """Recall's memory of the same tokens as are in `state`."""
+        self.own_copy = (0, 0)
+        """The span of the corpus that a prompt may not recall."""
         self._hidden = np.empty((0, 2), np.int64)
         self.pending: Ids = np.empty(0, np.int64)
         """Scored, but not yet in `state`: the last token, or an evaluator's unfinished block."""
@@ -117,13 +121,20 @@ class Scorer:
             size = self._block_size(len(tokens) - 1)
             block, tokens, evidence = tokens[: size + 1], tokens[size:], None
             if self.network.absorbs_evidence:
-                evidence, self.document = self._recall(block, np.zeros((size, 2), np.int64))
+                evidence, self.document = self._recall(block, np.tile(self.own_copy, (size, 1)))
             elif self.document is not None:
                 self.document = self.document.write(block.astype(np.int32))
             inputs, resets = unmark(block[None, :-1], self._device)
             with self._in_reading_precision():
                 self.state = _widened(self.network.absorb(inputs, self.state, resets, evidence))
         self.pending = tokens.copy()
+
+    def skim(self, row: Ids) -> None:
+        """Let recall alone have these tokens, which takes a fraction of the time to read them."""
+        if self.document is not None:
+            tokens = np.concatenate([self.pending, row])
+            self.document = self.document.write(tokens.astype(np.int32))
+            self.pending = tokens[-1:]
 
     def read_with_log_probs(self, ids: Sequence[int]) -> Tensor:
         """Read on without learning, and give the log-probabilities in each id's place."""
@@ -137,8 +148,8 @@ class Scorer:
         return logits.float().log_softmax(-1)
 
     def _hidden_from(self, tokens: Ids) -> Ids:
-        """For tokens that begin with the pending ones. Nothing is hidden from a prompt."""
-        spans = np.zeros((len(tokens), 2), np.int64)
+        """For tokens that begin with the pending ones."""
+        spans = np.tile(self.own_copy, (len(tokens), 1))
         spans[: len(self._hidden)] = self._hidden
         return spans
 
@@ -146,8 +157,7 @@ class Scorer:
         """The evidence for as many tokens as `hidden` has spans, and the memory after them."""
         if self.document is None:
             return None, None
-        ngrams = None if self.corpus is None else self.corpus.ngrams
-        return self.document.read(tokens.astype(np.int32), len(hidden), ngrams, hidden)
+        return self.document.read(tokens.astype(np.int32), len(hidden), self._ngrams, hidden)
 
     def _block_size(self, left: int) -> int:
         return min(left, BLOCK) if self.evaluator else block_size(left, self._longest_block)
@@ -186,6 +196,38 @@ class Scorer:
         evidence, _ = self._recall(row, self._hidden_from(row))
         features, state = self.network(tokens, self.state, resets, evidence=evidence)
         return self.network.logits(features[0, -1 - len(ahead) :]), state
+
+    @torch.no_grad()
+    def predict_each(self, rows: Sequence[Sequence[int]]) -> Tensor:
+        """In one pass, the logits [rows, longest, vocab] in the place of each of the rows' tokens.
+
+        Recall counts those as recent tokens, but does not look among them for n-grams.
+        """
+        longest = max(map(len, rows))
+        batch = np.array([[*self.pending, *row, *[0] * (longest - len(row))][:-1] for row in rows])
+        evidence = None
+        if self.document is not None:
+            marked = batch.astype(np.int32)
+            query = self.document.branches(marked, batch.shape[1], self._ngrams, self.own_copy)
+            evidence = look_up(query)
+        tokens, resets = unmark(batch, self._device)
+        state = self.network.join([self.state] * len(rows))
+        features, _ = self.network(tokens, state, resets, evidence=evidence)
+        return self.network.logits(features[:, -longest:])
+
+    def branch(self, rows: int) -> BranchingCursor | None:
+        """Recall for some continuations of all that has been read, if the network has it."""
+        if self.document is None:
+            return None
+        pending = self.pending.astype(np.int32)
+        last = np.tile(pending[-1:], (rows, 1))
+        return BranchingCursor(
+            self.document.write(pending).branches(last, 1, self._ngrams, self.own_copy)
+        )
+
+    @property
+    def _ngrams(self) -> NgramIndex | None:
+        return None if self.corpus is None else self.corpus.ngrams
 
     @torch.inference_mode(False)
     def fork(self) -> Self:

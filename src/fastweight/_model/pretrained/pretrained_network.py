@@ -34,6 +34,7 @@ Contexts = tuple[Context, ...]
 class PretrainedNetwork(Network):
     shape: PretrainedShape
     spelling: Tensor
+    reach = None
 
     def __init__(self, shape: PretrainedShape, base: FrozenBase) -> None:
         super().__init__()
@@ -133,13 +134,19 @@ class PretrainedNetwork(Network):
         losses = [frozen_token_losses(*x, targets.flatten()[rows]) for rows, x in parts]
         return torch.cat(losses).view(targets.shape)
 
-    def decoder(self, states: Sequence[Contexts], evidence: Evidence | None = None) -> Decoder:
-        contexts = tuple(itertools.chain(*states))
+    def join(self, states: Sequence[Contexts | None]) -> Any:
+        return states[0] and tuple(context for state in states for context in state or ())
 
-        def decode(tokens: Sequence[int]) -> Logits:
+    def decoder(self, states: Sequence[Contexts], evidence: Evidence | None = None) -> Decoder:
+        contexts = self.join(states)
+
+        def decode(tokens: Sequence[int], parents: Sequence[int] | None = None) -> Logits:
             nonlocal contexts
+            if parents is not None:
+                contexts = tuple(contexts[row] for row in parents)
+            found = evidence and evidence.map(lambda each: each[: len(tokens)])
             batch = torch.tensor(tokens, device=self.device)[:, None]
-            features, contexts = self(batch, contexts, batch < 0, evidence=evidence)
+            features, contexts = self(batch, contexts, batch < 0, evidence=found)
             return self.logits(features[:, 0]).cpu().numpy()
 
         return decode

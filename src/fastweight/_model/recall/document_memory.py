@@ -84,6 +84,16 @@ class DocumentMemory:
         context = np.concatenate([np.full(HISTORY, -1, np.int32), self.history, tokens])
         return self._query(context[1 - HISTORY - count :], bounds, corpus)
 
+    def branches(
+        self, rows: Marked, count: int, corpus: NgramIndex | None, hidden: tuple[int, int]
+    ) -> Query:
+        """`ahead` for several rows of tokens, which count as recent ones as they do in training."""
+        queries = [self.ahead(tokens, count, corpus) for tokens in rows]
+        contexts = np.concatenate([each.tokens for each in queries])
+        bounds = np.concatenate([each.bounds for each in queries])
+        bounds[..., 2], bounds[..., 3:] = bounds[..., 0], hidden
+        return queries[0]._replace(tokens=contexts, bounds=bounds)
+
     def _query(
         self, context: Marked, bounds: npt.NDArray[np.int64], corpus: NgramIndex | None
     ) -> Query:

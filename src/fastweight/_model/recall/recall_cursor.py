@@ -7,7 +7,7 @@ import numpy as np
 import numpy.typing as npt
 
 from fastweight._model.recall.document_memory import DocumentMemory
-from fastweight._ops.recall_lookup import bind_look_up, no_evidence
+from fastweight._ops.recall_lookup import Query, bind_look_up, no_evidence
 from fastweight._tokens.ngram_index import NgramIndex
 
 
@@ -32,3 +32,19 @@ class RecallCursor:
             context[:-1], context[-1] = context[1:], token
             bounds[0] += 1
             look_up()
+
+
+class BranchingCursor:
+    """For the branches of a search, each of which goes on from one of those before."""
+
+    def __init__(self, query: Query) -> None:
+        """The query has a row for each branch, and is changed in place."""
+        self._contexts, self._bounds = query.tokens, query.bounds
+        self.evidence = no_evidence(len(query.tokens), 1)
+        self._look_up = bind_look_up(query, self.evidence)
+
+    def advance(self, tokens: Sequence[int], parents: Sequence[int]) -> None:
+        contexts = self._contexts[: len(tokens)]
+        contexts[:, :-1], contexts[:, -1] = self._contexts[list(parents), 1:], tokens
+        self._bounds[..., [0, 2]] += 1
+        self._look_up()

@@ -99,9 +99,9 @@ class RecallingNetwork(TTTNetwork):
         gate = bind_gate(step.logits, recall.gate, self.shape.gate_floor, rows)
         vocab_size = self.shape.vocab_size
 
-        def decode(tokens: Sequence[int]) -> Logits:
+        def decode(tokens: Sequence[int], parents: Sequence[int] | None = None) -> Logits:
             blend()
-            values = step(tokens)
+            values = step(tokens, parents)
             gate()
             return values[:, :vocab_size]
 

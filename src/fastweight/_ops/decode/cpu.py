@@ -171,15 +171,25 @@ class TokenStep:
             _BoundCall(inputs, mixers, weights, old, logits, new, added)
             for old, new in ((first, second), (second, first))
         ]
+        self._states = [[x.numpy() for x in copy] for copy in (first, second)]
         self._tokens, self._logits = tokens.numpy(), logits.numpy()
 
-    def __call__(self, tokens: Sequence[int]) -> npt.NDArray[np.float32]:
-        """The logits [B, vocab] after one more token in each row, valid until the next call."""
+    def __call__(
+        self, tokens: Sequence[int], parents: Sequence[int] | None = None
+    ) -> npt.NDArray[np.float32]:
+        """The logits [B, vocab] after one more token in each row, valid until the next call.
+
+        With `parents`, the first rows go on from those rows, and any others are left idle.
+        """
         _check_vocabulary(tokens, self._logits.shape[1])
-        self._tokens[:] = tokens
+        self._tokens[: len(tokens)] = tokens
+        if parents is not None:
+            for part in self._states[0]:
+                part[: len(parents)] = part[list(parents)]
         self._calls[0].run()
         self._calls.reverse()
-        return self._logits
+        self._states.reverse()
+        return self._logits[: len(tokens)]
 
 
 def _as_float32(tensor: Tensor) -> Tensor:

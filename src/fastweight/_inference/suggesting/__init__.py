@@ -1,0 +1,1 @@
+"""What an editor shows at the cursor, and how much typing that saves."""

@@ -1,0 +1,66 @@
+"""Replays the typing of finished files, and counts what suggestions would have done for it."""
+
+import dataclasses
+import itertools
+import random
+from collections.abc import Sequence
+from typing import NamedTuple
+
+CURSORS = 2000
+CHARACTERS_OF_A_FILE = 24_000
+_LINES_BELOW, _SHORTEST_LINE, _MOST_IN_A_LINE = 64, 4, 3
+
+
+class Cursor(NamedTuple):
+    document: int
+    prefix: str
+    hidden: str
+    """The rest of the line."""
+    suffix: str
+
+
+def draw_cursors(texts: Sequence[str], count: int = CURSORS) -> list[Cursor]:
+    """Every third stands just after the indentation. The same texts give the same cursors."""
+    documents, rng = [text.split("\n") for text in texts], random.Random(0)
+    rows = [
+        (document, row)
+        for document, lines in enumerate(documents)
+        for row, end in enumerate(itertools.accumulate(len(line) + 1 for line in lines))
+        if end <= CHARACTERS_OF_A_FILE and len("".join(lines[row].split())) >= _SHORTEST_LINE
+    ]
+    rng.shuffle(rows)
+    cursors = []
+    for number, (document, row) in enumerate((rows * _MOST_IN_A_LINE)[:count]):
+        lines = documents[document]
+        line = lines[row].rstrip()
+        indent = len(line) - len(line.lstrip())
+        column = rng.randrange(indent + 1, len(line)) if number % 3 else indent
+        prefix = "\n".join([*lines[:row], line[:column]])
+        suffix = "\n".join(["", *lines[row + 1 :][:_LINES_BELOW]])
+        cursors.append(Cursor(document, prefix, line[column:], suffix))
+    return sorted(cursors, key=lambda cursor: (cursor.document, len(cursor.prefix)))
+
+
+@dataclasses.dataclass(frozen=True)
+class TypingFigures:
+    shown: float
+    """The share of cursors that get a suggestion."""
+    right: float
+    """The share of those that are a beginning of the rest of the line, or all of it."""
+    saved: float
+    """The characters of the right ones, as a share of all that were hidden."""
+    exact: float
+    """The share of cursors whose suggestion is all the rest of the line."""
+
+
+def judge(cursors: Sequence[Cursor], suggestions: Sequence[str]) -> TypingFigures:
+    """Only the first line of a suggestion counts."""
+    lines = (text.partition("\n")[0].rstrip() for text in suggestions)
+    shown = [(line, cursor.hidden) for line, cursor in zip(lines, cursors, strict=True) if line]
+    right = [line for line, hidden in shown if hidden.startswith(line)]
+    return TypingFigures(
+        shown=len(shown) / len(cursors),
+        right=len(right) / max(1, len(shown)),
+        saved=sum(map(len, right)) / sum(len(cursor.hidden) for cursor in cursors),
+        exact=sum(line == hidden for line, hidden in shown) / len(cursors),
+    )
