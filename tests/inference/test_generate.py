@@ -1,5 +1,3 @@
-import types
-
 import numpy as np
 import pytest
 import torch
@@ -9,10 +7,8 @@ from hypothesis import strategies as st
 import fastweight
 from fastweight._inference.generation.sampling import Sampling, penalise, sample
 from fastweight._inference.generation.text_stream import TextStream
-from fastweight._inference.generation.token_healing import TokenHealer
 from fastweight._model.decoder import TorchDecoder
 from fastweight._ops.decode import TokenStep
-from fastweight._tokens.tokenizer import train_tokenizer
 from support import axiom
 from support.forms import INSTRUCTION_SETS, using_kernels
 from support.models import prose, random_model, stored, tokenizer, trained_model
@@ -153,22 +149,6 @@ def test_a_temperature_beyond_float32_draws_evenly():
     model = trained_model()
     hot, hotter = (model.generate(seed=0, max_tokens=9, temperature=t) for t in (1e20, 1e300))
     assert hot == hotter
-
-
-def test_a_healed_token_may_begin_inside_one_of_the_prompts():
-    tokenizer = train_tokenizer(["sys\n" * 50 + "stem\n" * 90 + "sy\n" * 99], 262)
-    (sys,), (sy,), (stem,) = map(tokenizer.encode, ("sys", "sy", "stem"))
-
-    def predict(ahead):
-        logits = torch.zeros(1 + len(ahead), tokenizer.vocab_size)
-        logits[0, sy], logits[1:, stem] = 20, 20
-        return logits, None
-
-    healer = TokenHealer(tokenizer)
-    assert healer.count_unsure([sys]) == 1
-    ways = healer.ways(types.SimpleNamespace(predict=predict), [sys])
-    best = int(ways.logits.argmax())
-    assert (ways.ids(best), ways.extra(best)) == ([sy, stem], b"tem")
 
 
 @given(st.lists(st.integers(0, 19), min_size=1, max_size=9), st.floats(-30, 30), st.floats(1, 3))

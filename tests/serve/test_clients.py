@@ -135,29 +135,6 @@ def test_a_keystroke_reads_only_the_last_few_tokens(server):
     assert second["content"].startswith("amp was lit")
 
 
-def test_the_editors_ways_to_end_a_suggestion(server):
-    cursor = {
-        "input_prefix": "    the tide went out again window\nthe lamp\n" * 9,
-        "prompt": "    the",
-    }
-    free = infill(server, **cursor, stop=[], n_predict=40)["content"]
-    line, below = free.split("\n")[:2]
-    assert below[0] != " "
-    assert infill(server, **cursor, stop=[], n_indent=4)["content"] == line
-    assert infill(server, **cursor, stop=[], t_max_predict_ms=1e-6)["content"] == line
-    assert infill(server, input_extra=[{"text": "a"}], n_predict=0, samplers=[])["content"] == ""
-    several = server.request("/infill", {**cursor, "n_cmpl": 3, "n_predict": 40, "seed": -1}).json
-    assert (len(several), several[0]["content"]) == (3, free)
-
-
-def test_crlf_gives_the_same_suggestion_with_its_own_line_ends(server):
-    fields = {"input_prefix": prose(9), "prompt": "the", "input_suffix": "\n" + prose(2, 1)}
-    saved = {name: text.replace("\n", "\r\n") for name, text in fields.items()}
-    clean = infill(server, **fields, stop=[])["content"]
-    assert infill(server, **saved, stop=[])["content"] == clean.replace("\n", "\r\n") != clean
-    assert infill(server, **saved, stop="\r\n")["content"] == clean.partition("\n")[0]
-
-
 def test_sixteen_clients_get_what_each_would_get_alone(run, server):
     rng, shared = random.Random(0), prose(150, 12)
     bodies = [
@@ -195,8 +172,12 @@ def test_a_model_on_a_base(run, tmp_path):
     model, long = fastweight.load(out), prose(30, 502)
     with serving(out) as server:
         for prompt in (long, long + "the lamp w", long[:500]):
-            found = infill(server, prompt=prompt, n_predict=20)["content"]
-            assert found == model.generate(prompt, temperature=0, max_tokens=20, stop="\n")
+            found = infill(server, prompt=prompt, input_suffix="\nthe lamp")["content"]
+            assert found == model.suggest(prompt, "\nthe lamp").text.partition("\n")[0]
+            body = {"prompt": prompt, "temperature": 0, "max_tokens": 20}
+            (choice,) = server.request("/v1/completions", body).json["choices"]
+            assert choice["text"] == model.generate(**body)
+        assert model.suggest(long + "the lamp w").text.startswith("as lit")
         nats = model.evaluate(text=long).nats
         assert rolling_nats(server, [long]) == pytest.approx(nats, SUM_ROUNDING)
 

@@ -126,6 +126,8 @@ class InfillBody(_SamplingBody):
     n_predict: Annotated[int, Field(ge=-1, le=limits.MAX_TOKENS)] = 128
     n_cmpl: _Count = 1
     n_indent: Annotated[int, Field(ge=0)] = 0
+    response_fields: _Texts = []
+    """Only llama.vim sends these."""
     stream: bool = False
 
 

@@ -16,14 +16,15 @@ class RequestError(InputError):
         self.status, self.field = status, field
 
 
-def encode(content: Any) -> str:
-    """Without spaces: llama.vim drops a reply that has one after `"content":`."""
-    return json.dumps(content, separators=(",", ":"), allow_nan=False, ensure_ascii=False)
+def encode(content: Any, spaced: bool = False) -> str:
+    """llama.vim drops a reply that has a space after `"content":`."""
+    separators = (",", ": " if spaced else ":")
+    return json.dumps(content, separators=separators, allow_nan=False, ensure_ascii=False)
 
 
-def json_response(content: Any, status: int = 200) -> Response:
+def json_response(content: Any, status: int = 200, *, spaced: bool = False) -> Response:
     # A message may quote a lone surrogate from the request.
-    body = encode(content).encode(errors="replace")
+    body = encode(content, spaced).encode(errors="replace")
     return Response(body, status, media_type="application/json")
 
 

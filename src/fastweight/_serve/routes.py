@@ -112,7 +112,9 @@ class Application:
     async def _infill(self, request: Request) -> Response:
         body = InfillBody.parse(await _read_body(request))
         replies = await self._gather(request, infill_replies(self._completer, body))
-        return json_response(replies if body.n_cmpl > 1 else replies[0])
+        # Given an empty suggestion, llama.vim would show its statistics and swallow the Tab key.
+        is_for_vim_to_drop = bool(body.response_fields) and not replies[0]["content"]
+        return json_response(replies if body.n_cmpl > 1 else replies[0], spaced=is_for_vim_to_drop)
 
     async def _tokenize(self, request: Request) -> Response:
         text, completer = TokenizeBody.parse(await _read_body(request)).prompt, self._completer

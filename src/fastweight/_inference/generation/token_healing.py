@@ -106,12 +106,13 @@ class TokenHealer:
     def _last_segment(self, ids: list[int]) -> list[int]:
         """Its tokens, or those of its end if it is long. They begin with a whole character."""
         ending = ids[-2 * self._longest :]
-        text = self._text(ending).decode(errors="ignore")
-        size = len(["", *self._tokenizer.segments([text])][-1].encode())
-        starts = range(len(ending))
-        whole = (at for at in starts if not b"\x80" <= self._bytes(ending[at]) < b"\xc0")
+        segments = list(self._tokenizer.segments([_characters(self._text(ending))]))
+        size = len(segments[-1].encode()) if segments else 0
         sizes = list(itertools.accumulate(len(self._bytes(id)) for id in reversed(ending)))
-        return next((ending[at:] for at in whole if sizes[-1 - at] <= size), [])
+        for start, id in enumerate(ending):
+            if sizes[-1 - start] <= size and not b"\x80" <= self._bytes(id) < b"\xc0":
+                return ending[start:]
+        return []
 
     def _tokens_before(self, cut: int, held: list[int]) -> list[int] | None:
         """The whole text's tokens up to `cut`, if one of them ends there. None if none can."""
@@ -119,7 +120,7 @@ class TokenHealer:
         ends = list(itertools.accumulate((len(self._bytes(id)) for id in held), initial=0))
         if cut in ends:
             return held[: ends.index(cut)]
-        ids = self._tokenizer.encode_beginning(text.decode(errors="replace"), cut)
+        ids = self._tokenizer.encode_beginning(_characters(text), cut)
         return ids if self._text(ids) == text[:cut] else None
 
     def _text(self, ids: Sequence[int]) -> bytes:
@@ -129,3 +130,8 @@ class TokenHealer:
         first = bisect.bisect_left(self._ids, start, key=self._bytes)
         stop = bisect.bisect_right(self._ids, start, key=lambda id: self._bytes(id)[: len(start)])
         return self._ids[first:stop]
+
+
+def _characters(text: bytes) -> str:
+    """A last one that is cut short is completed, with a neighbour of what it would have been."""
+    return (text + b"\xa0" * 3).decode(errors="ignore")

@@ -100,7 +100,7 @@ class BeamSearch:
     def _prune(self, branches: Sequence[_Branch]) -> list[_Branch]:
         budget, total = self._budget, self._forecast.total
         least = budget.least * total
-        if budget.needs_a_line:
+        if budget.needs_a_line and not self._gap.is_before_words:
             least = min(least, self._best_line / 4)
         beam: list[_Branch] = []
         for branch in sorted(branches, key=lambda each: -each.probability):

@@ -1,9 +1,9 @@
 """Which text to show, out of all that a search has found, and where to cut it."""
 
 import dataclasses
+import math
 import re
 import unicodedata
-from collections.abc import Iterator
 
 from fastweight._inference.suggesting.forecast import Forecast
 from fastweight._inference.suggesting.gap import Gap
@@ -11,8 +11,10 @@ from fastweight._inference.suggesting.gap import Gap
 LEAST_CONFIDENCE = 0.3
 """By default. Only a long suggestion is worth showing at so little."""
 LEAST_FOR_MORE_LINES = 0.8
-# In characters of typing: what a right suggestion is worth besides its own, and a wrong one costs.
-_REWARD, _PENALTY = 2, 5
+# In characters of typing: what being right and finishing the line add, and what a miss costs.
+_RIGHT, _FINISHED, _WRONG = 1, 3, 5
+# A logistic fit of being right to the model's log-odds. docs/performance.md names its code bases.
+_SLOPE, _INTERCEPT = 0.9, -0.05
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,30 +31,38 @@ def choose(
 ) -> list[Suggestion]:
     """The best suggestion, and then the likeliest other whole lines. Empty ones make up `count`."""
     ranked = sorted(forecast.fills, key=lambda text: -forecast.fills[text])
-    lines = list(_as_suggestions(ranked, forecast, gap))
+    lines = [text for text in ranked if gap.takes(text)]
     if min_confidence == 0 and lines:
         best = lines[0]
     else:
         least = LEAST_CONFIDENCE if min_confidence is None else min_confidence
-        cuts = _as_suggestions(_cuts(forecast, gap, least), forecast, gap)
-        worthwhile = (each for each in cuts if min_confidence is not None or _worth(each) > 0)
-        best = max(worthwhile, key=_worth, default=Suggestion("", 0.0))
+        worths = {text: _worth(text, forecast) for text in _cuts(forecast, gap, least)}
+        best = max(filter(gap.takes, worths), key=worths.__getitem__, default=b"")
+        if best and min_confidence is None and worths[best] <= 0:
+            best = b""
     # An editor would show the second in place of an empty first.
-    others = [each for each in lines if each != best and best.text]
-    return [best, *others, *[Suggestion("", 0.0)] * count][:count]
+    texts = [best, *(text for text in lines if best and text != best), *[b""] * count]
+    return [Suggestion(text.decode(), _confidence(text, forecast)) for text in texts[:count]]
 
 
-def _worth(suggestion: Suggestion) -> float:
+def _confidence(text: bytes, forecast: Forecast) -> float:
+    probability = forecast.begins.get(text, 0.0) / forecast.total if text else 0.0
+    right, wrong = (max(0.0, each) ** _SLOPE for each in (probability, 1 - probability))
+    return right / (right + wrong * math.exp(-_INTERCEPT))
+
+
+def _worth(text: bytes, forecast: Forecast) -> float:
     """The typing that it can be expected to save. Editors type the indentation themselves."""
-    saved = len(re.sub(r"\s\s+", " ", suggestion.text)) + _REWARD
-    return suggestion.confidence * saved - (1 - suggestion.confidence) * _PENALTY
+    confidence, finishes = _confidence(text, forecast), forecast.fills.get(text, 0) / forecast.total
+    saved = len(re.sub(r"\s\s+", " ", text.decode(errors="replace"))) + _RIGHT
+    return confidence * saved + finishes * _FINISHED - (1 - confidence) * _WRONG
 
 
 def _cuts(forecast: Forecast, gap: Gap, least: float) -> list[bytes]:
     """The texts that are sure enough, and end with a word or, after the first line, with a line."""
     cuts, total = [], forecast.total
     for text, probability in forecast.begins.items():
-        if probability < least * total:
+        if probability <= 0 or _confidence(text, forecast) < least:
             continue
         if b"\n" in text:
             is_whole = forecast.begins.get(text + b"\n", 0) >= LEAST_FOR_MORE_LINES * total
@@ -71,9 +81,3 @@ def _may_end_inside_a_word(text: bytes) -> bool:
     """Chinese and Japanese put nothing between words, so any of their characters may end one."""
     last = text.decode(errors="replace")[-1]
     return (last.isalnum() or last == "_") and unicodedata.east_asian_width(last) != "W"
-
-
-def _as_suggestions(texts: list[bytes], forecast: Forecast, gap: Gap) -> Iterator[Suggestion]:
-    for text in filter(gap.takes, texts):
-        if "\ufffd" not in (decoded := text.decode(errors="replace")):
-            yield Suggestion(decoded, min(1.0, max(0.0, forecast.begins[text] / forecast.total)))

@@ -7,7 +7,7 @@ _WORD = rb"[\w\x80-\xff]"
 _CLOSER_OF = {bytes([a]): bytes([b]) for a, b in (b"()", b"[]", b"{}", b'""', b"''", b"``")}
 _BRACKETS = rb"""\\.|[][(){}"'`]"""
 # Read backwards: three times a longer piece, or six times a short one. A ruled line is no loop.
-_LOOP = re.compile(rb"(?!([-=*#~/_\s])\1{5})(?:(.{3,}?)\2\2|(..?)\3{5})")
+_LOOP = re.compile(rb"(?!([-=*#~/_\s])\1{5})(?:(.{3,}?)\2{2,}|(..?)\3{5})")
 _SHORTEST_LOOP, _LONGEST_LOOP = 12, 240
 
 
@@ -29,14 +29,15 @@ class Gap:
         """Then only a text that leads up to them can be told from one that breaks the line."""
         opening = re.match(rb"\s*(?:%b+\W?|\S)|" % _WORD, rest)
         assert opening is not None
-        self._landmarks = re.compile(rb"(%b)|%b" % (re.escape(opening[0]), _BRACKETS))
+        self._opening = opening[0]
+        self._landmarks = re.compile(rb"(%b)|%b" % (re.escape(self._opening), _BRACKETS))
 
     def end_of(self, text: bytes) -> int | None:
-        """Where a text's first line ends or meets the text after the cursor, if it does."""
-        ends = [text.find(stop) for stop in (b"\n", b"\r", *self._stops)]
-        if not self.is_at_line_end:
-            ends.append(self._scan(text)[0])
-        return min((end for end in ends if end >= 0), default=None)
+        """How much of a text fills the gap, if it reaches that far."""
+        end = self._limit(text)
+        if end is not None and self.is_before_words and not text.startswith(self._opening, end):
+            return None
+        return end
 
     def rules_out(self, text: bytes) -> bool:
         """Whether nothing that begins with this text can be inserted."""
@@ -46,13 +47,14 @@ class Gap:
             repeats = self._line_below in lines or len(set(lines)) < len(lines)
             if repeats or not self.is_at_line_end or any(stop in text for stop in self._stops):
                 return True
-        elif self.end_of(text) is not None:
+        elif self._limit(text) is not None:
             return True
         return bool(text) and _ends_in_a_loop(further[-1] if further else first)
 
     def takes(self, text: bytes) -> bool:
         """Whether the text can be inserted as it is."""
-        if not self.is_at_line_end and self._scan(text)[1]:
+        is_text = "\ufffd" not in text.decode(errors="replace")
+        if not is_text or (not self.is_at_line_end and self._scan(text)[1]):
             return False
         return bool(text.strip()) and not self.rules_out(text) and not self.repeats_a_line(text)
 
@@ -60,6 +62,13 @@ class Gap:
         """Whether it ends by completing a copy of the line below, or of one of its own."""
         *earlier, last = map(bytes.strip, (self._typed + text).split(b"\n"))
         return bool(last) and last in (self._line_below, *earlier)
+
+    def _limit(self, text: bytes) -> int | None:
+        """Where a text's first line ends or meets the text after the cursor, if it does."""
+        ends = [text.find(stop) for stop in (b"\n", b"\r", *self._stops)]
+        if not self.is_at_line_end:
+            ends.append(self._scan(text)[0])
+        return min((end for end in ends if end >= 0), default=None)
 
     def _scan(self, text: bytes) -> tuple[int, bool]:
         """Where the text meets the rest of the line, or -1, and whether it leaves a bracket open.
