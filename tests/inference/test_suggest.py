@@ -71,6 +71,18 @@ def test_a_suggestion_ends_with_the_last_word_that_is_sure(lines, expected):
         ("val", "ue = 1", "ue = 1", ""),
         ("y = ", "size + 1", " + 1", "size"),
         ("f(", "a,\n  b)", ")", "a,"),
+        ("f(", "a, b)", ")  # why", "a, b"),
+        ("x = f", "oo(a)", "  # why", "oo(a)"),
+        ('x = "do', "n't do that\"", '"', "n't do that"),
+        ("fn f(", "x: &'a str)", ")", "x: &'a str"),
+        ("Vec<", "Option<u8>> = f();", "> = f();", "Option<u8>"),
+        ("c = g(x, ", "y))", "\n", "y)"),
+        ("c = f(\n  g(x, ", "y))", "\n\n)", "y))"),
+        ("x = f(al", "pha)", "\n)\n", "pha"),
+        ("x = f(", "a)", ")\nx = f(a)", ""),
+        pytest.param("be " * 99, "be be be", "", "", id="a line that loops already"),
+        ("n = 1", "000000", "", "000000"),
+        ("a = [0, 0, 0, 0, 0]\nb = [", "0, 0, 0, 0, 0]", "", "0, 0, 0, 0, 0]"),
         ("    ", "count += 1\nreturn count", "\n\n  return count", "count += 1"),
     ],
 )
@@ -97,6 +109,12 @@ def test_other_whole_lines_follow_only_a_suggestion_that_is_shown():
     assert chosen(lines, count=5) == ["self.", "self.count", "self.size", "self.total", ""]
     assert chosen(lines, min_confidence=0, count=2) == ["self.count", "self.size"]
     assert chosen(lines, min_confidence=0.9, count=2) == ["", ""]
+    assert chosen(lines, min_confidence=0.5, count=2) == ["self.", ""]
+
+
+def test_a_line_that_is_surely_finished_is_whole_as_it_is():
+    assert chosen({"\n": 0.95, " + 1\n": 0.05}, "x = y", min_confidence=0) == [""]
+    assert chosen({"\n": 0.7, " + 1\n": 0.3}, "x = y", min_confidence=0) == [" + 1"]
 
 
 @pytest.mark.parametrize("kernels", ["", "off"])

@@ -37,6 +37,7 @@ def message_of(reply, status):
         (COMPLETIONS, b'{"prompt":"\xff"}', 400, "UTF-8"),
         (COMPLETIONS, {"prompt": "<|fim_start|>a<|fim_gap|>b"}, 400, "<|fim_start|>"),
         (COMPLETIONS, {"prompt": "<fim_prefix>a<fim_suffix>b"}, 400, "<fim_prefix>"),
+        (COMPLETIONS, {"prompt": "[PRE]a[SUF]b[MID]"}, 400, "[MID]"),
         (COMPLETIONS, {"prompt": "a<|mask:0|>b<|mask:0|>"}, 400, "<|mask:0|>"),
         (COMPLETIONS, b"[" * 100_000, 400, "JSON"),
         (COMPLETIONS, b'{"temperature":NaN}', 400, "temperature"),

@@ -54,7 +54,7 @@ def complete(server, prompt, **fields):
     [
         ("mix = blend(", ")\n", "red, blue"),
         ("mix = ble", "\n", "nd(red, blue)"),
-        ("paint = ", "\n", ""),
+        ("paint = ", "", ""),
         ("if tide:\n    ", "\n    lamp.dim()\n", "ferry.wait(rope)"),
         ("if ti", "\n", "de:\n    ferry.wait(rope)\n    lamp.dim()\nlog(tide)"),
     ],
@@ -120,7 +120,7 @@ def test_half_a_character_and_a_buffer_that_is_too_long(server):
         ("a<|file_separator|><|fim_prefix|>{0}<|fim_suffix|>{1}<|fim_middle|>", "a"),
         ("<\uff5cfim▁begin\uff5c>{0}<\uff5cfim▁hole\uff5c>{1}<\uff5cfim▁end\uff5c>", ""),
         ("<PRE> {0} <SUF>{1} <MID>", ""),
-        ("[SUFFIX]{1}[PREFIX]{0}", ""),
+        ("<s>[SUFFIX]{1}[PREFIX]{0}", ""),
         ("<[fim-suffix]>{1}<[fim-prefix]>{0}<[fim-middle]>", ""),
         ("#a\n<|code_suffix|>{1}<|code_prefix|>{0}<|code_middle|><|assistant|>\n", "#a"),
     ],
@@ -132,7 +132,7 @@ def test_the_templates_of_the_common_models(template, extra):
 
 @pytest.mark.parametrize(
     "text",
-    ["", "<PRE> a </PRE>", "<mask>", "x = '<fim_prefix>a<fim_middle>'\n", "a[SUFFIX][PREFIX]"],
+    ["", "<PRE> a </PRE>", "<mask>", "x = '<fim_prefix>a<fim_middle>'\n", "a[SUFFIX][PREFIX]b"],
 )
 def test_text_that_only_mentions_a_marker_is_no_template(text):
     assert take_apart(text) is None

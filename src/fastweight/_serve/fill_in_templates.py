@@ -16,11 +16,13 @@ _TEMPLATES = (
     ("[PREFIX]", "[SUFFIX]", "[MIDDLE]"),  # Codestral
     ("<|code_prefix|>", "<|code_suffix|>", "<|code_middle|>"),  # CodeGeeX
 )
-_FILE_MARKER = re.compile(r"<\|?(?:repo_?name|file_?name|file_sep|file_separator)\|?>")
+_FILE_MARKER = re.compile(r"<\|?(?:s|repo_?name|file_?name|file_sep|file_separator)\|?>|\+{5} ")
 _ANY_MARKER = re.compile(
-    r"<[|\uff5c\[]?(?i:fim)(?![a-z])[^<>\s]{0,24}>|<(?:SUF|MID|COMPLETION)>"
+    r"<[|\uff5c\[]?(?i:fim)(?![a-z])[^<>\s]{0,24}>"
     r"|<[|\uff5c][^<>\s]{0,24}(?i:prefix|suffix|middle|hole|mask|fill)[^<>\s]{0,24}>"
+    r"|<\|?(?i:suf|mid|middle|fill_me)\|?>|<COMPLETION>|\[(?:PREFIX|SUFFIX|MID|MIDDLE)\]"
 )
+_LAST_MARKER = re.compile(f"(?:{_ANY_MARKER.pattern})$")
 
 
 class Surroundings(NamedTuple):
@@ -44,8 +46,7 @@ def take_apart(prompt: str) -> Surroundings | None:
         is_at_an_end = not extra or _FILE_MARKER.match(extra) or (is_closed and not answer)
         if is_opened and (is_closed or is_suffix_first) and is_at_an_end:
             return Surroundings(prefix + answer, suffix, _FILE_MARKER.sub("\n", extra))
-    ending = prompt.rstrip()
-    if marker := _ANY_MARKER.match(prompt) or _ANY_MARKER.fullmatch(ending[ending.rfind("<") :]):
+    if marker := _ANY_MARKER.match(prompt) or _LAST_MARKER.search(prompt.rstrip()[-64:]):
         raise RequestError(
             f"The prompt has {marker[0]}, but is not a whole fill-in template that this server "
             "knows. Use <fim_prefix>...<fim_suffix>...<fim_middle>, or the field suffix.",

@@ -4,7 +4,7 @@ import re
 import time
 from typing import Any
 
-from fastweight._serve import limits
+from fastweight._inference.suggesting.suggester import MOST_TOKENS
 from fastweight._serve.completer import Completer
 from fastweight._serve.request_bodies import InfillBody
 from fastweight._serve.responses import RequestError
@@ -18,9 +18,7 @@ def infill_replies(completer: Completer, body: InfillBody) -> Work[dict[str, Any
     if body.stream:
         raise RequestError("/infill does not stream. Use /v1/completions.", field="stream")
     started = time.monotonic()
-    settings = body.sampling(
-        limits.MAX_TOKENS if body.n_predict < 0 else body.n_predict, body.n_cmpl
-    )
+    settings = body.sampling(MOST_TOKENS if body.n_predict < 0 else body.n_predict, body.n_cmpl)
     prefix, extra = body.input_prefix + body.prompt, "\n".join(x.text for x in body.input_extra)
     place = completer.suggester.read(prefix, body.input_suffix, extra, settings.stop)
     read = _timings("prompt", place.tokens - place.cached_tokens, started)

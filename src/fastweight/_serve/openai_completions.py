@@ -90,7 +90,9 @@ def _surroundings(prompt: str | list[int], body: CompletionBody) -> Surroundings
     """Those of a cursor, if the prompt stands for one."""
     if body.echo or not isinstance(prompt, str):
         return None
-    return Surroundings(prompt, body.suffix) if body.suffix else take_apart(prompt)
+    if found := take_apart(prompt):
+        return found._replace(suffix=found.suffix or body.suffix)
+    return Surroundings(prompt, body.suffix) if "suffix" in body.model_fields_set else None
 
 
 def _suggestion_chunks(

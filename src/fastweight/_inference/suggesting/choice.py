@@ -11,6 +11,7 @@ from fastweight._inference.suggesting.gap import Gap
 LEAST_CONFIDENCE = 0.3
 """By default. Only a long suggestion is worth showing at so little."""
 LEAST_FOR_MORE_LINES = 0.8
+_LEAST_FOR_FINISHED = 0.9
 # In characters of typing: what being right and finishing the line add, and what a miss costs.
 _RIGHT, _FINISHED, _WRONG = 1, 3, 5
 # A logistic fit of being right to the model's log-odds. docs/performance.md names its code bases.
@@ -31,8 +32,12 @@ def choose(
 ) -> list[Suggestion]:
     """The best suggestion, and then the likeliest other whole lines. Empty ones make up `count`."""
     ranked = sorted(forecast.fills, key=lambda text: -forecast.fills[text])
-    lines = [text for text in ranked if gap.takes(text)]
-    if min_confidence == 0 and lines:
+    lines = [
+        x for x in ranked if gap.takes(x) and _confidence(x, forecast) >= (min_confidence or 0)
+    ]
+    if forecast.fills.get(b"", 0) >= _LEAST_FOR_FINISHED * forecast.total and min_confidence == 0:
+        best = b""
+    elif min_confidence == 0 and lines:
         best = lines[0]
     else:
         least = LEAST_CONFIDENCE if min_confidence is None else min_confidence
@@ -46,7 +51,9 @@ def choose(
 
 
 def _confidence(text: bytes, forecast: Forecast) -> float:
-    probability = forecast.begins.get(text, 0.0) / forecast.total if text else 0.0
+    probability = forecast.begins.get(text, 0.0) / forecast.total
+    if probability and _may_end_inside_a_word(text):  # The first half of a word is not right.
+        probability = min(probability, 2 * forecast.ends_word.get(text, 0.0) / forecast.total)
     right, wrong = (max(0.0, each) ** _SLOPE for each in (probability, 1 - probability))
     return right / (right + wrong * math.exp(-_INTERCEPT))
 

@@ -82,7 +82,8 @@ class Suggester:
 
     def read(self, prefix: str, suffix: str, extra: str = "", stops: Sequence[str] = ()) -> Place:
         """`extra` is other text that may be relevant. No suggestion holds one of the `stops`."""
-        line_end = "\r\n" if "\r\n" in prefix or "\r\n" in suffix else "\n"
+        around = prefix[-MOST_CHARACTERS:] + suffix[:MOST_CHARACTERS]
+        line_end = "\r\n" if 2 * around.count("\r\n") > around.count("\n") else "\n"
         prefix, suffix, extra, *stops = map(_as_in_training, (prefix, suffix, extra, *stops))
         start = max(prefix.rfind("\n") + 1, len(prefix) - _LONGEST_LINE)
         hits = self._read_above.cache_info().hits
@@ -102,7 +103,7 @@ class Suggester:
             typed,
             scorer,
             cuts,
-            Gap(prefix[start:], suffix[:_LONGEST_LINE], stops),
+            Gap(prefix, suffix, stops),
             line_end,
             tokens=above.tokens + len(ids),
             cached_tokens=cached_tokens,
@@ -180,7 +181,7 @@ class Suggester:
 
     def _segments(self, text: str) -> list[str]:
         """Paragraphs stay the same while an editor's window of lines slides over them."""
-        return list(self._tokenizer.segments(re.split(r"(?<=\n\n)", text)))
+        return list(self._tokenizer.segments(re.split(r"(?<=\n\n)(?=[ \t]*\S)", text)))
 
     def _encode(self, segments: list[str]) -> Ids:
         return np.concatenate([np.empty(0, np.int64), *map(self._encode_segment, segments)])
