@@ -74,6 +74,9 @@ def test_a_suggestion_ends_with_the_last_word_that_is_sure(lines, expected):
         ("f(", "a, b)", ")  # why", "a, b"),
         ("x = f", "oo(a)", "  # why", "oo(a)"),
         ('x = "do', "n't do that\"", '"', "n't do that"),
+        ("c = '\\", "\\';", "'", "\\"),
+        ('s = "a\\', '"b";', '"', '"b'),
+        ("do {", " f(); \\", "}", " f();"),
         ("fn f(", "x: &'a str)", ")", "x: &'a str"),
         ("Vec<", "Option<u8>> = f();", "> = f();", "Option<u8>"),
         ("c = g(x, ", "y))", "\n", "y)"),
@@ -163,6 +166,23 @@ def test_with_no_least_confidence_it_gives_a_whole_line_but_never_the_one_below(
     second = model.suggest(ABOVE + "a fer", f"\n\n  a fer{first.text}\n", 0).text
     assert re.fullmatch(r"ry crossed the sound \w+", second)
     assert second != first.text
+
+
+def test_a_line_between_the_same_neighbours_is_offered_again_though_the_model_cannot_spell_it():
+    model, first, last = trained_model(), "BEGIN QUOTED SECTION 7\n", "\nEND OF THE SECTION\n"
+    above = f"{first}  Zq = #7%{last}{ABOVE}{first}"
+    assert model.suggest(above + "  ", last).text == "Zq = #7%"
+    assert model.suggest(above, last).text == "  Zq = #7%"
+    assert model.suggest(above + "\tZq", last).text == " = #7%"
+    assert "Zq" not in model.suggest(above + " ", last, 0).text
+    assert "Zq" not in model.suggest(above + "  ", "\n  Zq = #7%" + last, 0).text
+
+
+def test_a_copy_of_the_first_line_leaves_the_model_as_sure_of_the_second():
+    forecast = Forecast()
+    forecast.note(b"one\ntwo\n", 0, 0.9, 3)
+    forecast.add_line(b"one\n", 1.0, 3)
+    assert choose(forecast, Gap("", ""), None, 1)[0].text == "one\ntwo"
 
 
 def test_the_line_below_decides_between_lines_that_are_equally_likely(tmp_path):

@@ -16,15 +16,17 @@ _ROUND_OR_SQUARE = re.compile(rb"[][()]")
 class RestOfLine:
     """The text after a cursor on its line. An insertion before it must be balanced in itself."""
 
-    def __init__(self, text: bytes) -> None:
+    def __init__(self, text: bytes, typed: bytes) -> None:
         self.text = text
+        self._escaped = (len(typed) - len(typed.rstrip(b"\\"))) % 2
+        """1 if a backslash before the cursor escapes the first character of the insertion."""
         self.has_words = bool(re.search(_WORD, _TRAILING_COMMENT.sub(b"", text)))
         self.opening = next(re.finditer(rb"\s*(?:%b+\W?|\S)" % _WORD, text))[0]
         first = self.opening.strip()
         # In a string only its own quote is one. Elsewhere, Rust's lifetimes are none.
         quotes = first if first in _QUOTES else rb"""["`]|(?<![&<])'"""
         angles = rb"|<|(?<![-=])>" if first == b">" else b""
-        self._marks = re.compile(rb"\\.|[][(){}]|" + quotes + angles)
+        self._marks = re.compile(rb"\\.?|[][(){}]|" + quotes + angles)
 
     def limit(self, text: bytes) -> int:
         """Where a text meets this one or closes what it did not open, or else -1."""
@@ -34,14 +36,16 @@ class RestOfLine:
         return self._scan(text)[1]
 
     def _scan(self, text: bytes) -> tuple[int, bool]:
-        awaited, outside_from = list[bytes](), 0
-        for found in self._marks.finditer(text):
+        awaited, outside_from = list[bytes](), self._escaped
+        for found in self._marks.finditer(text, self._escaped):
             if not awaited and 0 <= (met := text.find(self.opening, outside_from)) <= found.start():
                 return met, False
             if awaited[-1:] == [mark := found[0]]:
                 awaited.pop()
             elif mark in _CLOSER_OF:
                 awaited.append(_CLOSER_OF[mark])
+            elif mark == b"\\":  # It would escape what follows the cursor.
+                return -1, True
             elif len(mark) == 1:
                 return found.start(), bool(awaited)
             outside_from = found.end()

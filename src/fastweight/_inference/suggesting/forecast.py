@@ -29,11 +29,22 @@ class Forecast:
         if end is not None:
             self.fills[text[:end]] += probability
 
+    def add_line(self, line: bytes, probability: float, end: int | None) -> None:
+        """From another source than the model, which still says what would follow the line."""
+        if before := self.begins.get(line, 0):
+            self._scale_what_follows(line, 1 + probability / before)
+        self.note(line, 0, probability, end)
+        self.total += probability
+
     def revise(self, fills: Mapping[bytes, float]) -> None:
         """Give some whole lines new probabilities, and their beginnings with them."""
         for line, probability in fills.items():
             before = self.fills[line]
             self.note(line + b"\n", 0, probability - before, len(line))
-            for text in self.begins:
-                if text.startswith(line + b"\n") and len(text) > len(line) + 1:
-                    self.begins[text] *= min(1.0, probability / before)
+            if probability < before:
+                self._scale_what_follows(line + b"\n", probability / before)
+
+    def _scale_what_follows(self, line: bytes, factor: float) -> None:
+        for text in self.begins:
+            if text.startswith(line) and text != line:
+                self.begins[text] *= factor

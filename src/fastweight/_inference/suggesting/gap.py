@@ -15,13 +15,14 @@ class Gap:
     """Texts are UTF-8 here, since a token may hold a part of a character."""
 
     def __init__(self, prefix: str, suffix: str, stops: Sequence[str] = ()) -> None:
-        rest, _, lines_below = suffix[:_NEARBY].partition("\n")
-        self._above, self._below = prefix[-_NEARBY:].encode(), lines_below.encode()
-        self._typed, self._stops = self._above.rpartition(b"\n")[2], [x.encode() for x in stops]
-        self._line_below = self._below.lstrip().partition(b"\n")[0].strip()
-        self._rest = RestOfLine(rest.encode()) if rest.strip() else None
-        self._brackets = self._rest or SpareClosers(self._above, self._below)
-        self.is_auto_indent = self._typed.isspace()
+        rest, _, below = suffix[:_NEARBY].encode().partition(b"\n")
+        self._above, self.lines_below = prefix[-_NEARBY:].encode(), below
+        self.lines_above, _, self.typed = self._above.rpartition(b"\n")
+        self._stops = [x.encode() for x in stops]
+        self._line_below = self.lines_below.lstrip().partition(b"\n")[0].strip()
+        self._rest = RestOfLine(rest, self.typed) if rest.strip() else None
+        self._brackets = self._rest or SpareClosers(self._above, self.lines_below)
+        self.is_auto_indent = self.typed.isspace()
         self.is_before_words = self._rest is not None and self._rest.has_words
         """Then only a text that leads up to them can be told from one that breaks the line."""
         adjoining = re.match(r"[ \t]*(\n[ \t]*\S.{0,80}(?:\n.{0,80})?)", suffix)
@@ -58,7 +59,7 @@ class Gap:
         return bool(last) and last in (self._line_below, *earlier)
 
     def _lines(self, text: bytes) -> list[bytes]:
-        return [line.strip() for line in (self._typed + text).split(b"\n")]
+        return [line.strip() for line in (self.typed + text).split(b"\n")]
 
     def _limit(self, text: bytes, *line_ends: bytes) -> int | None:
         """Where a text comes to a stop, or to something that is there already."""
@@ -70,5 +71,6 @@ class Gap:
         if not (found := _LOOP.match(line[: -_LONGEST_LOOP - 1 : -1])):
             return False
         loop, is_stutter = found[0][::-1], found[3] is not None and not found[3].isdigit()
-        is_meant = len(loop) < _LONGEST_LOOP / 2 and (loop in self._above or loop in self._below)
+        is_nearby = loop in self._above or loop in self.lines_below
+        is_meant = is_nearby and len(loop) < _LONGEST_LOOP / 2
         return not is_meant and (is_stutter or len(loop) >= _SHORTEST_LOOP)

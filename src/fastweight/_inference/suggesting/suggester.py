@@ -19,6 +19,7 @@ from fastweight._inference.suggesting.beam_search import BeamSearch, Budget
 from fastweight._inference.suggesting.choice import LEAST_FOR_MORE_LINES, Suggestion, choose
 from fastweight._inference.suggesting.forecast import Forecast
 from fastweight._inference.suggesting.gap import Gap
+from fastweight._inference.suggesting.nearby_lines import odds_of_copies
 from fastweight._model.recall.document_memory import Aside
 
 MOST_CHARACTERS = 1 << 18
@@ -27,7 +28,7 @@ MOST_TOKENS = 128
 _LONGEST_LINE, _LEFT_PENDING = 2048, 32
 _KEPT_PARAGRAPHS, _KEPT_TEXTS = 2048, 16
 _WIDEST_BEAM, _NARROWEST_BEAM, _PARAMETERS_IN_A_ROUND = 8, 2, 200_000_000
-_LEAST_BRANCH = 0.03
+_LEAST_BRANCH, _COPIES = 0.03, 8
 # The line below is weak evidence, since those between may be still to be written.
 _RIVALS, _TOKENS_BELOW, _TRUST_IN_THE_LINE_BELOW = 4, 8, 0.3
 
@@ -134,6 +135,7 @@ class Suggester:
                 raise place.scorer.overflow() from error
             forecast.revise(dict.fromkeys(filter(place.gap.repeats_a_line, forecast.fills), 0.0))
             forecast.revise(self._weighed_by_the_line_below(forecast, place))
+            self._add_copies(forecast, place.gap, tokens)
         return [
             dataclasses.replace(each, text=each.text.replace("\n", place.line_end))
             for each in choose(forecast, place.gap, min_confidence, count)
@@ -163,6 +165,12 @@ class Suggester:
         before = np.array([fills[text] for text in rivals])
         after = before * np.exp(_TRUST_IN_THE_LINE_BELOW * (evidence - evidence.max()))
         return dict(zip(rivals, (after * before.sum() / after.sum()).tolist(), strict=True))
+
+    def _add_copies(self, forecast: Forecast, gap: Gap, most_tokens: int) -> None:
+        total, odds = forecast.total, odds_of_copies(gap)
+        for rest in sorted(odds, key=lambda rest: -odds[rest])[:_COPIES]:
+            if len(self._tokenizer.encode(rest.decode())) <= most_tokens:
+                forecast.add_line(rest + b"\n", odds[rest] * total, gap.end_of(rest + b"\n"))
 
     def _read_new_above(self, text: str) -> _Above:
         *segments, tail = self._segments(self._memory._tail + text) or [""]
