@@ -12,10 +12,10 @@ from pathlib import Path
 
 import torch
 
-from fastweight._model.axiom import AxiomNetwork
-from fastweight._model.axiom_architecture import AxiomShape
+from fastweight._axiom.architecture import AxiomShape
+from fastweight._axiom.files import export_axiom
+from fastweight._axiom.network import AxiomNetwork
 from fastweight._ops.head import head_loss, token_losses
-from fastweight._storage.axiom.axiom_files import export_axiom
 from fastweight._tokens.tokenizer import train_tokenizer
 from fastweight.optim import AdamW
 from tests.support.axiom_engine import engine_scores, run_engine

@@ -1,4 +1,4 @@
-// Axiom's update rule, forward and backward. _ops/axiom/reference.py defines it.
+// Axiom's update rule, forward and backward. _axiom/rule/reference.py defines it.
 //
 // Every update is W ← keep·W + uκᵀ, and the passes over d×d matrices take nearly all the time. The
 // forward kernel makes one for each token. The backward kernel stores no past W: the recurrence for

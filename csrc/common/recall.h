@@ -1,4 +1,4 @@
-// The sizes of recall's evidence. _ops/recall_lookup/portable.py explains them.
+// The sizes of recall's evidence. _recall/lookup/portable.py explains them.
 #pragma once
 
 #include <array>
@@ -48,7 +48,7 @@ constexpr int kSlotFeatures = 4, kFeatures = kSlotFeatures * kSlots;
 
 typedef float Features __attribute__((vector_size(4 * kSlotFeatures)));
 
-// `hit_features` in _ops/recall_blend/portable.py defines them.
+// `hit_features` in _recall/blend/portable.py defines them.
 inline const auto kLog1p = [] {
   std::array<float, 256> table;
   for (int count = 0; count < 256; ++count) table[count] = std::log1p(float(count));

@@ -1,4 +1,4 @@
-// What recall feeds into the network. _ops/recall_blend/portable.py defines it.
+// What recall feeds into the network. _recall/blend/portable.py defines it.
 #include "common/kernels.h"
 #include "common/rows.h"
 

@@ -1,4 +1,4 @@
-// How recall changes the network's prediction. _ops/recall_gate/portable.py defines it.
+// How recall changes the network's prediction. _recall/gate/portable.py defines it.
 #include <memory>
 #include <utility>
 

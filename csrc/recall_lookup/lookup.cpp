@@ -1,4 +1,4 @@
-// Recall's lookup. _ops/recall_lookup/portable.py defines it.
+// Recall's lookup. _recall/lookup/portable.py defines it.
 #include "recall_lookup/matches.h"
 #include "recall_lookup/recent_tokens.h"
 

@@ -15,7 +15,7 @@ constexpr int kOrderOfRow[kOrders] = {12, 6, 4, 3, 2, 1}, kWordRow = kOrders - 1
 constexpr int kPositionBits = 24, kHashBits = 39;
 constexpr Key kMultiplier = 0x9e3779b97f4a7c15u;
 
-// What a token may see. `Query` in _ops/recall_lookup/portable.py explains them.
+// What a token may see. `Query` in _recall/lookup/portable.py explains them.
 struct Bounds {
   Index position, start, stop, hidden_start, hidden_stop;
 };
@@ -59,7 +59,7 @@ struct Entries {
   Index size() const { return last - first; }
 };
 
-// A row of the table that _ops/recall_lookup/cpu.py builds. The limits in its methods only keep a
+// A row of the table that _recall/lookup/cpu.py builds. The limits in its methods only keep a
 // damaged index from being read out of bounds.
 struct NgramIndex {
   const Key* keys;

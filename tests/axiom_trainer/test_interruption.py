@@ -12,7 +12,7 @@ from unittest import mock
 import filelock
 import pytest
 
-from fastweight._storage.axiom.axiom_files import read_axiom
+from fastweight._axiom.files import read_axiom
 from fastweight._train.train_step import TrainStep
 from support.commands import COMMAND
 from support.corpora import prose, write_files

@@ -12,12 +12,12 @@ from support.triton_forms import DEVICE, TOLERANCE, check, each_type
 
 pytest.importorskip("triton")
 
+from fastweight._axiom.rule import Inner
+from fastweight._axiom.rule import cuda as axiom_cuda
+from fastweight._axiom.rule import reference as axiom
 from fastweight._ops.add_norm import cpu as add_norm_cpu
 from fastweight._ops.add_norm import cuda as add_norm_cuda
 from fastweight._ops.add_norm import portable as add_norm
-from fastweight._ops.axiom import Inner
-from fastweight._ops.axiom import cuda as axiom_cuda
-from fastweight._ops.axiom import reference as axiom
 from fastweight._ops.delta_mixer import cuda as mixer_cuda
 from fastweight._ops.delta_mixer import portable as mixer
 from fastweight._ops.delta_rule import reference
@@ -25,10 +25,10 @@ from fastweight._ops.head import cuda as head_cuda
 from fastweight._ops.head import portable as head
 from fastweight._ops.mlp import cuda as mlp_cuda
 from fastweight._ops.mlp import portable as mlp
-from fastweight._ops.recall_gate import portable as gate
-from fastweight._ops.recall_gate.cuda import SparseStep
 from fastweight._ops.window_attention import cuda as attention_cuda
 from fastweight._ops.window_attention import portable as attention
+from fastweight._recall.gate import portable as gate
+from fastweight._recall.gate.cuda import SparseStep
 
 mix_token_by_token = functools.partial(mixer.mix, rule=reference.delta_rule)
 

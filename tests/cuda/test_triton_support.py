@@ -13,9 +13,10 @@ import pytest
 import torch
 
 from fastweight import _ops
-from fastweight._model.axiom_architecture import AxiomArchitecture
-from fastweight._model.recall import recalling_network  # noqa: F401 (it brings in every operation)
-from fastweight._ops import axiom, delta_mixer, triton_support, window_attention
+from fastweight._axiom import rule as axiom
+from fastweight._axiom.architecture import AxiomArchitecture
+from fastweight._model import recalling_network  # noqa: F401 (it brings in every operation)
+from fastweight._ops import delta_mixer, triton_support, window_attention
 from fastweight._ops.delta_rule import reference
 from support.triton_forms import DEVICE, HAS_GPU
 

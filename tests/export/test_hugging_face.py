@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from fastweight._storage.axiom.axiom_files import read_axiom
+from fastweight._axiom.files import read_axiom
 from fastweight._storage.model_folder import save_model
 from support import axiom, models
 from support.commands import fastweight_json, refusal

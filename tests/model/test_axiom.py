@@ -5,11 +5,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fastweight._axiom.architecture import AxiomShape
+from fastweight._axiom.files import read_axiom
+from fastweight._axiom.network import AxiomNetwork
 from fastweight._errors import InputError
-from fastweight._model.axiom import AxiomNetwork
-from fastweight._model.axiom_architecture import AxiomShape
 from fastweight._model.network import Role
-from fastweight._storage.axiom.axiom_files import read_axiom
 from support.axiom import FAST_FORMS, GOLDEN, each_mode, mean_loss, random_network, use_form
 from support.tolerances import TOKEN_ROUNDING
 

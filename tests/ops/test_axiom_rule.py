@@ -3,9 +3,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fastweight._axiom.rule import axiom_rule
+from fastweight._axiom.rule.inner import STATE_LIMIT, Inner
 from fastweight._errors import InputError
-from fastweight._ops.axiom import axiom_rule
-from fastweight._ops.axiom.inner import STATE_LIMIT, Inner
 from support.axiom import FAST_FORMS, each_mode, use_form
 
 each_gradient = pytest.mark.parametrize("cut", [True, False], ids=["token", "window"])

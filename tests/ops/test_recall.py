@@ -7,10 +7,11 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastweight._model.recall.document_memory import DocumentMemory
-from fastweight._ops import recall_blend, recall_gate
-from fastweight._ops.recall_gate import CONTEXT, new_gate_weights, portable
-from fastweight._ops.recall_lookup import look_up, no_evidence, reference
+from fastweight._recall import blend as recall_blend
+from fastweight._recall import gate as recall_gate
+from fastweight._recall.document_memory import DocumentMemory
+from fastweight._recall.gate import CONTEXT, new_gate_weights, portable
+from fastweight._recall.lookup import look_up, no_evidence, reference
 from support.accuracy import TOLERANCE, check, each_type
 from support.forms import (
     INSTRUCTION_SETS,

@@ -16,9 +16,9 @@ from fastweight._model.architectures import architecture_of, shape_on_base
 from fastweight._model.building import build_network
 from fastweight._model.pretrained.base_files import find_base, find_unchanged_base
 from fastweight._model.pretrained.base_loading import load_causal_model
-from fastweight._ops.recall_gate import CONTEXT as GATE_CONTEXT
-from fastweight._ops.recall_gate import new_gate_weights, portable
-from fastweight._ops.recall_gate.frozen_head import (
+from fastweight._recall.gate import CONTEXT as GATE_CONTEXT
+from fastweight._recall.gate import new_gate_weights, portable
+from fastweight._recall.gate.frozen_head import (
     frozen_log_probs,
     frozen_loss,
     frozen_token_losses,

@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 import torch
 
-from fastweight._ops.recall_lookup import look_up
 from fastweight._order.windows import Windows
-from fastweight._tokens import corpus_index
-from fastweight._tokens.corpus_index import ensure_index
+from fastweight._recall import corpus_index
+from fastweight._recall import windows as window_recall
+from fastweight._recall.corpus_index import ensure_index
+from fastweight._recall.lookup import look_up
+from fastweight._recall.ngram_index import spelling_of
+from fastweight._recall.windows import WindowRecall
 from fastweight._tokens.spool import content_key
-from fastweight._train import window_recall
-from fastweight._train.window_recall import WindowRecall
 from support.caches import prepare
 from support.forms import using_kernels
 from support.models import vocabulary_of
@@ -39,7 +40,9 @@ def recall_of(cache, size=32, mode="corpus", echo_tokens=0):
     shape = types.SimpleNamespace(start_token=cache.tokenizer.start_token)
     plan = types.SimpleNamespace(seed=0, recall=mode, network_shape=shape, echo_tokens=echo_tokens)
     windows = Windows(cache.train, size, 0)
-    return WindowRecall(windows, ensure_index(cache), cache.tokenizer.spelling, plan), windows
+    return WindowRecall(
+        windows, ensure_index(cache), spelling_of(cache.tokenizer.vocabulary), plan
+    ), windows
 
 
 def share_given_away(cache):

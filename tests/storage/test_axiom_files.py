@@ -8,15 +8,15 @@ import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
-from fastweight._errors import InputError
-from fastweight._model.network import Role
-from fastweight._storage.axiom.axiom_files import (
+from fastweight._axiom.files import (
     export_axiom,
     read_axiom,
     read_optimizer,
     write_axiom,
     write_optimizer,
 )
+from fastweight._errors import InputError
+from fastweight._model.network import Role
 from fastweight.optim import AdamW, Muon, optimizer_tensors, restore_optimizer
 from support.axiom import GOLDEN, each_mode, mean_loss, random_network
 from support.axiom_engine import engine_loss, needs_engine

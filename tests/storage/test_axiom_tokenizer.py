@@ -2,9 +2,9 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from tokenizers.processors import TemplateProcessing
 
+from fastweight._axiom.files import write_axiom
+from fastweight._axiom.tokenizer import write_engine_tokenizer
 from fastweight._errors import InputError
-from fastweight._storage.axiom.axiom_files import write_axiom
-from fastweight._storage.axiom.axiom_tokenizer import write_engine_tokenizer
 from support.axiom import GOLDEN, mean_loss, random_network
 from support.axiom_engine import engine_loss, needs_engine
 from support.tolerances import ENGINE_ROUNDING

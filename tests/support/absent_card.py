@@ -5,8 +5,9 @@ from unittest import mock
 
 from triton.backends.compiler import GPUTarget
 
-from fastweight._model.recall import recalling_network  # noqa: F401 (it brings in every operation)
-from fastweight._ops import axiom, delta_mixer, forms, triton_support, window_attention
+from fastweight._axiom import rule as axiom
+from fastweight._model import recalling_network  # noqa: F401 (it brings in every operation)
+from fastweight._ops import delta_mixer, forms, triton_support, window_attention
 
 
 class AbsentCard:

@@ -8,8 +8,8 @@ from unittest import mock
 import pytest
 import torch
 
-from fastweight._model.axiom import AxiomNetwork
-from fastweight._model.axiom_architecture import AxiomShape
+from fastweight._axiom.architecture import AxiomShape
+from fastweight._axiom.network import AxiomNetwork
 from fastweight._ops import kernels
 
 GOLDEN = Path(__file__).parents[1] / "fixtures" / "axiom"

@@ -20,16 +20,16 @@ def compile_all(capability, dtype, heads=2):
         compiled[kernel.__name__] = launch(kernel, *arguments, warmup=True, **keywords)
 
     JITFunction.run = only_compile
+    from fastweight._axiom.rule import Inner
+    from fastweight._axiom.rule.cuda import axiom_rule
     from fastweight._ops.add_norm.cuda import add_norm
-    from fastweight._ops.axiom import Inner
-    from fastweight._ops.axiom.cuda import axiom_rule
     from fastweight._ops.delta_mixer.cuda import mix
     from fastweight._ops.head.cuda import LOSS
     from fastweight._ops.mlp.cuda import mlp
-    from fastweight._ops.recall_gate.cuda import SparseStep
-    from fastweight._ops.recall_gate.portable import gated_loss, new_gate_weights
-    from fastweight._ops.recall_lookup import no_evidence
     from fastweight._ops.window_attention.cuda import attend
+    from fastweight._recall.gate.cuda import SparseStep
+    from fastweight._recall.gate.portable import gated_loss, new_gate_weights
+    from fastweight._recall.lookup import no_evidence
 
     def zeros(*shape, dtype=torch.float32):
         return torch.zeros(shape, dtype=dtype, requires_grad=True)

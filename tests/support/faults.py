@@ -6,8 +6,8 @@ from unittest import mock
 import torch
 
 from fastweight._model.ttt import TTTNetwork
-from fastweight._ops.recall_gate import gated_loss
 from fastweight._ops.stack_loss import StackLoss
+from fastweight._recall.gate import gated_loss
 
 
 @contextlib.contextmanager
@@ -31,7 +31,7 @@ def in_each_pass(fault):
         return factor * loss
 
     with (
-        mock.patch("fastweight._model.recall.recalling_network.gated_loss", through_autograd),
+        mock.patch("fastweight._model.recalling_network.gated_loss", through_autograd),
         mock.patch.object(StackLoss, "__call__", through_kernel),
     ):
         yield

@@ -11,6 +11,7 @@ from fastweight._model.digest import weights_digest
 from fastweight._model.shape import TTTShape
 from fastweight._model.ttt import TTTNetwork
 from fastweight._optim.adamw import AdamW
+from fastweight._recall.ngram_index import spelling_of
 from fastweight._storage.model_folder import StoredModel, save_model
 from fastweight._storage.run_folder import RunFolder
 from fastweight._tokens.tokenizer import train_tokenizer
@@ -35,7 +36,7 @@ def tokenizer():
 
 
 def stored(network):
-    network.learn_spelling(tokenizer().spelling)
+    network.learn_spelling(spelling_of(tokenizer().vocabulary))
     return StoredModel(network.eval(), tokenizer(), 32, weights_digest(network.stored_tensors()))
 
 

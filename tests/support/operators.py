@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from fastweight import _ops
-from fastweight._ops.recall_blend import FEATURES
-from fastweight._ops.recall_gate import CONTEXT, new_gate_weights
+from fastweight._recall.blend import FEATURES
+from fastweight._recall.gate import CONTEXT, new_gate_weights
 from support.recall import some_evidence
 from support.ttt_rule import rule_inputs
 

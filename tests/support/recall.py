@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 
-from fastweight._model.recall.document_memory import DocumentMemory
-from fastweight._ops.recall_lookup import Evidence, reference
-from fastweight._tokens.ngram_index import build_index, spelling_of
+from fastweight._recall.document_memory import DocumentMemory
+from fastweight._recall.lookup import Evidence, reference
+from fastweight._recall.ngram_index import build_index, spelling_of
 
 # The same words can be spelled in several ways, with or without a space before them.
 VOCABULARY = [b"", b"a", b" a", b"aa", b"(", b"b", b"ab", b".b", b"a "]

@@ -10,9 +10,9 @@ import torch
 
 import fastweight as api
 from fastweight._errors import FastweightError
+from fastweight._recall.windows import WindowRecall
 from fastweight._train import loop, training_state, validation
 from fastweight._train.train_step import TrainStep
-from fastweight._train.window_recall import WindowRecall
 from support.faults import in_each_pass
 from support.runs import assert_same_run, checkpoints, metrics, tensors, write_corpus
 from support.tolerances import MEAN_LOSS_ROUNDING

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 import fastweight as api
-from fastweight._ops.recall_gate import gated_loss, log_probs
+from fastweight._recall.gate import gated_loss, log_probs
 from fastweight._tokens.token_cache import TokenCache
 from fastweight._train import validation
 from support.commands import fastweight, fastweight_json, refusal
@@ -90,7 +90,7 @@ def test_last_token_only_computes_one_row_of_logits_a_window(corpus, tmp_path, m
         return gated_loss(hidden, *rest)
 
     means = []
-    monkeypatch.setattr("fastweight._model.recall.recalling_network.gated_loss", checked)
+    monkeypatch.setattr("fastweight._model.recalling_network.gated_loss", checked)
     train(corpus, tmp_path, "--steps", 30, "--last-token-only", "--precision", "fp32")
     assert losses(tmp_path) == pytest.approx(means, abs=MEAN_LOSS_ROUNDING)
 

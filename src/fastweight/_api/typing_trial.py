@@ -19,9 +19,9 @@ from fastweight._inference.suggesting.typing_replay import (
     judge,
 )
 from fastweight._progress import log
+from fastweight._recall.corpus_index import MOST_TOKENS
 from fastweight._text.documents import Document
 from fastweight._text.wording import counted
-from fastweight._tokens.corpus_index import MOST_TOKENS
 from fastweight._tokens.token_cache import TokenCache
 
 

@@ -15,19 +15,22 @@ from fastweight._errors import FastweightError, InputError
 from fastweight._plan.contention import yielding_when_contended
 from fastweight._plan.threads import threads_within_quota
 
-# The module and function of each command, imported only when it runs, and its line in the help.
+# The function of each command, imported only when it runs, and its line in the help.
 COMMANDS = {
-    "train": ("train", "Prepare, train and resume: the same command does all three."),
-    "preview": ("preview", "Show what would be read from a corpus, and how."),
-    "prepare": ("prepare", "Only train the tokenizer and fill the token cache."),
-    "eval": ("evaluate", "Measure a model's loss on held-out text."),
-    "generate": ("generate", "Continue a prompt."),
-    "score": ("score", "Rank files and lines by how much they surprise a model."),
-    "serve": ("serve", "Complete text for editors and other programs, over HTTP."),
-    "info": ("info", "Show where a run stands."),
-    "report": ("report", "Write an HTML page about one run or several."),
-    "export": ("export", "Write a model for Hugging Face or the Axiom engine."),
-    "train-semantic": ("train_semantic", "Stand in for Axiom's trainer, set by AXIOM_* variables."),
+    "train": ("_cli.train:train", "Prepare, train and resume: the same command does all three."),
+    "preview": ("_cli.preview:preview", "Show what would be read from a corpus, and how."),
+    "prepare": ("_cli.prepare:prepare", "Only train the tokenizer and fill the token cache."),
+    "eval": ("_cli.evaluate:evaluate", "Measure a model's loss on held-out text."),
+    "generate": ("_cli.generate:generate", "Continue a prompt."),
+    "score": ("_cli.score:score", "Rank files and lines by how much they surprise a model."),
+    "serve": ("_cli.serve:serve", "Complete text for editors and other programs, over HTTP."),
+    "info": ("_cli.info:info", "Show where a run stands."),
+    "report": ("_cli.report:report", "Write an HTML page about one run or several."),
+    "export": ("_cli.export:export", "Write a model for Hugging Face or the Axiom engine."),
+    "train-semantic": (
+        "_axiom.semantic.command:train_semantic",
+        "Stand in for Axiom's trainer, set by AXIOM_* variables.",
+    ),
 }
 _BROKEN_PIPE_STATUS = 141  # As a shell reports SIGPIPE, which Windows has no name for.
 
@@ -47,10 +50,10 @@ def _build_app(chosen: list[str]) -> App:
         result_action="return_value",
         suppress_keyboard_interrupt=False,
     )
-    for order, (name, (module, summary)) in enumerate(COMMANDS.items()):
+    for order, (name, (function, summary)) in enumerate(COMMANDS.items()):
         # A summary would hide the command's own, longer help.
         about = None if name in chosen else summary
-        app.command(f"fastweight._cli.{module}:{module}", name=name, help=about, sort_key=order)
+        app.command(f"fastweight.{function}", name=name, help=about, sort_key=order)
     return app
 
 

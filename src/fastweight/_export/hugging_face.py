@@ -53,8 +53,10 @@ def _code_files(wrapper: str) -> dict[str, bytes]:
 def _exported_as(module: str) -> tuple[str, str]:
     """A module's name in the export, and its source. An operation goes in its portable form."""
     _, *parts = module.split(".")
-    if parts[0] == "_ops":
-        return parts[1], f"_ops/{parts[1]}/portable.py"
+    if resources.files("fastweight").joinpath(operation := "/".join(parts[:2])).is_dir() and (
+        parts[0] != "_model"
+    ):
+        return parts[1], f"{operation}/portable.py"
     return parts[-1], f"{'/'.join(parts)}.py"
 
 

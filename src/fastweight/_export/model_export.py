@@ -7,9 +7,9 @@ import shutil
 from pathlib import Path
 from typing import Literal
 
+from fastweight._axiom.files import export_axiom
 from fastweight._errors import InputError
 from fastweight._files import require_empty, staged_folder
-from fastweight._storage.axiom.axiom_files import export_axiom
 from fastweight._storage.hugging_face_folder import hugging_face_type
 from fastweight._storage.model_corpus import CORPUS, open_corpus_of
 from fastweight._storage.model_folder import CONFIG, TOKENIZER, WEIGHTS, StoredModel

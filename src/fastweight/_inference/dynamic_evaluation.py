@@ -9,8 +9,8 @@ from torch import Tensor
 from fastweight._inference.scoring.token_rows import Ids, as_batch
 from fastweight._model.network import Features, Network, Role
 from fastweight._model.state import State, map_state
-from fastweight._ops.recall_lookup import Evidence
 from fastweight._optim.adamw import AdamW
+from fastweight._recall.lookup import Evidence
 
 BLOCK = 32
 """Tokens between steps. Fewer predict better, and take longer."""

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from fastweight._axiom.architecture import AxiomArchitecture
 from fastweight._config import Settings, flag
 from fastweight._errors import InputError
 from fastweight._model.architecture import Architecture
-from fastweight._model.axiom_architecture import AxiomArchitecture
 from fastweight._model.pretrained.pretrained_architecture import PretrainedArchitecture
 from fastweight._model.shape import Shape
 from fastweight._model.ttt_architecture import TTTArchitecture

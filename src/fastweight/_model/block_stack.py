@@ -6,13 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from fastweight._model.initialisation import random_matrix
-from fastweight._model.recall.recall_layer import RecallLayer
 from fastweight._model.shape import TTTShape
 from fastweight._model.state import State
 from fastweight._ops.add_norm import add_norm
 from fastweight._ops.linear import embed
 from fastweight._ops.mlp import mlp
-from fastweight._ops.recall_lookup import Evidence
+from fastweight._recall.layer import RecallLayer
+from fastweight._recall.lookup import Evidence
 
 
 class Block(nn.Module):

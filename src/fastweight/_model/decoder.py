@@ -9,7 +9,7 @@ import numpy.typing as npt
 import torch
 
 from fastweight._model.state import State, flatten_state, map_state
-from fastweight._ops.recall_lookup import Evidence
+from fastweight._recall.lookup import Evidence
 
 if TYPE_CHECKING:
     from fastweight._model.network import Network

@@ -14,12 +14,12 @@ from torch import Tensor
 
 from fastweight._model.block_stack import BlockStack
 from fastweight._model.mixers.built_in import BUILT_IN
-from fastweight._model.recall.padded_recall import RowMemory, recall_batch
 from fastweight._model.shape import TTTShape
 from fastweight._model.state import State, map_state
-from fastweight._ops.recall_gate import log_probs
-from fastweight._ops.recall_lookup import Evidence
-from fastweight._tokens.ngram_index import NgramIndex, build_index
+from fastweight._recall.gate import log_probs
+from fastweight._recall.lookup import Evidence
+from fastweight._recall.ngram_index import NgramIndex, build_index
+from fastweight._recall.padded import RowMemory, recall_batch
 
 if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 17):
     raise ImportError(

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 
 from fastweight._errors import InputError
 from fastweight._model.decoder import Decoder, TorchDecoder, join_states
-from fastweight._model.recall.document_memory import DocumentMemory
 from fastweight._model.shape import Shape
 from fastweight._model.state import State, flatten_state, unflatten_state
 from fastweight._ops.head import IGNORED, head_loss, token_losses
-from fastweight._ops.recall_lookup import Evidence
 from fastweight._optim.sharding import copy_whole_into
-from fastweight._tokens.ngram_index import Spelling
+from fastweight._recall.document_memory import DocumentMemory
+from fastweight._recall.lookup import Evidence
+from fastweight._recall.ngram_index import Spelling
 
 Features = Any
 """A tensor, or something else that can be indexed by batch and position as one can."""

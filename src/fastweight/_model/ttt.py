@@ -17,9 +17,9 @@ from fastweight._model.ttt_architecture import has_fused_pass
 from fastweight._ops.decode import LayerWeights, TokenStep
 from fastweight._ops.forms import runs_natively
 from fastweight._ops.kernels import ACTIVATION_TYPES
-from fastweight._ops.recall_lookup import Evidence
 from fastweight._ops.stack_loss import RecallWeights, StackLoss
 from fastweight._optim.sharding import is_sharded
+from fastweight._recall.lookup import Evidence
 
 # Users' pickles look for `TTTLayer` and `LayerState` in this module.
 __all__ = ["LayerState", "TTTLayer", "TTTNetwork"]

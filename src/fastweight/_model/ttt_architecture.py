@@ -40,7 +40,7 @@ class TTTArchitecture(Architecture[TTTShape]):
     scoring_cost = 0.5  # Only training has a fused pass.
 
     def build(self, shape: TTTShape, dropout: float) -> "TTTNetwork":
-        from fastweight._model.recall.recalling_network import RecallingNetwork
+        from fastweight._model.recalling_network import RecallingNetwork
         from fastweight._model.ttt import TTTNetwork
 
         return (TTTNetwork if shape.recall == "off" else RecallingNetwork)(shape, dropout)
@@ -180,8 +180,8 @@ def _layers(shape: TTTShape) -> list[tuple[MixerKind, int]]:
 
 
 def _recall_parameters(shape: TTTShape) -> int:
-    from fastweight._model.recall.recall_layer import RecallLayer
     from fastweight._model.specimen import count_parameters, specimen
+    from fastweight._recall.layer import RecallLayer
 
     return count_parameters(specimen(lambda: RecallLayer(shape), shape.d_model))
 

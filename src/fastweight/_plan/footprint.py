@@ -16,7 +16,7 @@ from fastweight._optim.precision import Precision
 from fastweight._plan.control_groups import container_headroom
 from fastweight._plan.hardware import Hardware
 from fastweight._plan.plan import Plan
-from fastweight._tokens.corpus_index import BYTES_PER_TOKEN
+from fastweight._recall.corpus_index import BYTES_PER_TOKEN
 
 MIB = 1 << 20
 HEADROOM = 1.1

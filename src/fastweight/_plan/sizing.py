@@ -20,7 +20,7 @@ from fastweight._plan.hardware import Hardware
 from fastweight._plan.plan import Plan, Stage
 from fastweight._plan.recipe import Recipe
 from fastweight._progress import log
-from fastweight._tokens.corpus_index import BYTES_PER_TOKEN, MOST_TOKENS
+from fastweight._recall.corpus_index import BYTES_PER_TOKEN, MOST_TOKENS
 from fastweight._tokens.token_cache import TokenCache
 
 # Larger passes fall out of a CPU's cache and get slower, however much memory there is.

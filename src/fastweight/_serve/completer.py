@@ -15,7 +15,7 @@ from fastweight._inference.scoring.scorer import Scorer
 from fastweight._inference.scoring.token_rows import Ids
 from fastweight._inference.suggesting.choice import Suggestion
 from fastweight._inference.suggesting.suggester import Place, Suggester
-from fastweight._model.recall.document_memory import Aside
+from fastweight._recall.document_memory import Aside
 from fastweight._serve import limits
 from fastweight._serve.responses import RequestError
 from fastweight._tokens.prefix_cache import PrefixCache

@@ -12,10 +12,10 @@ from fastweight._errors import InputError
 from fastweight._model.architectures import find_architecture
 from fastweight._model.building import build_network
 from fastweight._model.digest import weights_digest
+from fastweight._recall.corpus_index import IndexInMemory
+from fastweight._recall.ngram_index import build_index, spelling_of
 from fastweight._storage.model_folder import CONFIG, TOKENIZER, WEIGHTS, StoredModel
 from fastweight._storage.tensor_files import read_noted_tensors
-from fastweight._tokens.corpus_index import IndexInMemory
-from fastweight._tokens.ngram_index import build_index
 from fastweight._tokens.tokenizer import Tokenizer, load_if_whole
 from fastweight._versioned_files import (
     hash_json,
@@ -89,7 +89,9 @@ def load_export(folder: Path) -> StoredModel:
         ids = corpus.numpy()
         marked = np.where(ids == network.shape.start_token, ~ids, ids)
         index = IndexInMemory(
-            build_index(np.append(marked, marked[0]), len(marked), tokenizer.spelling)
+            build_index(
+                np.append(marked, marked[0]), len(marked), spelling_of(tokenizer.vocabulary)
+            )
         )
     digest = weights_digest(network.stored_tensors())
     return StoredModel(network.eval(), tokenizer, _UNRECORDED_WINDOW, digest, corpus=index)

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from fastweight._errors import DamagedFileError, InputError
 from fastweight._progress import log
+from fastweight._recall.corpus_index import INDEX_FOLDER, CorpusIndex
 from fastweight._storage.model_folder import StoredModel
 from fastweight._storage.model_paths import StrPath
 from fastweight._storage.run_folder import find_run
-from fastweight._tokens.corpus_index import INDEX_FOLDER, CorpusIndex
 from fastweight._tokens.token_cache import Manifest
 
 CORPUS = "corpus"

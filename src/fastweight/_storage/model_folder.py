@@ -20,6 +20,7 @@ from fastweight._model.architectures import architecture_of, read_shape
 from fastweight._model.building import build_network
 from fastweight._model.digest import weights_digest
 from fastweight._model.network import Network, Weights
+from fastweight._recall.corpus_index import CorpusIndex
 from fastweight._storage.run_folder import find_run
 from fastweight._storage.tensor_files import (
     OpenTensors,
@@ -27,7 +28,6 @@ from fastweight._storage.tensor_files import (
     read_noted_tensors,
     write_tensors,
 )
-from fastweight._tokens.corpus_index import CorpusIndex
 from fastweight._tokens.tokenizer import Tokenizer, load_if_whole
 from fastweight._versioned_files import pop_checksum, read_versioned, with_checksum, write_versioned
 

@@ -89,7 +89,7 @@ def find_model_folder(path: Path) -> Path:
 
 
 def _open_axiom(path: Path, tokenizer: Path | None) -> StoredModel:
-    from fastweight._storage.axiom.axiom_files import read_axiom
+    from fastweight._axiom.files import read_axiom
 
     network, tokenizer_path, sidecar = read_axiom(path, tokenizer)
     return StoredModel(

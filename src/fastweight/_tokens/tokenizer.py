@@ -16,7 +16,6 @@ from fastweight._config import HUB_NAME
 from fastweight._errors import InputError
 from fastweight._files import write_atomic
 from fastweight._progress import log
-from fastweight._tokens.ngram_index import Spelling, spelling_of
 from fastweight._tokens.round_trip import RoundTrips
 from fastweight._tokens.segments import GPT2_BOUNDARY, SEGMENT_CHARS, WORD_BOUNDARY, by_line, cut_at
 from fastweight._versioned_files import hash_json
@@ -185,22 +184,18 @@ class Tokenizer:
 
     def token_bytes(self, id: int) -> bytes:
         """The bytes that a token stands for, which may be part of a character."""
-        return self._bytes_by_id[id]
+        return self.vocabulary[id]
 
     @functools.cached_property
     def byte_lengths(self) -> npt.NDArray[np.int64]:
-        return np.array([len(token) for token in self._bytes_by_id], dtype=np.int64)
-
-    @functools.cached_property
-    def spelling(self) -> Spelling:
-        return spelling_of(self._bytes_by_id)
+        return np.array([len(token) for token in self.vocabulary], dtype=np.int64)
 
     def decode(self, ids: Iterable[int]) -> str:
         """Special tokens give no text, and an incomplete character gives U+FFFD."""
-        return b"".join(map(self._bytes_by_id.__getitem__, ids)).decode(errors="replace")
+        return b"".join(map(self.vocabulary.__getitem__, ids)).decode(errors="replace")
 
     @functools.cached_property
-    def _bytes_by_id(self) -> list[bytes]:
+    def vocabulary(self) -> list[bytes]:
         stages = (self._backend.normalizer, self._backend.pre_tokenizer)
         byte_level = any(b'"ByteLevel"' in stage.__getstate__() for stage in stages if stage)
         to_bytes = _from_byte_level if byte_level else _from_sentencepiece

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from fastweight._ops.head import IGNORED
-from fastweight._ops.recall_lookup import Evidence
 from fastweight._ops.transfers import pinned, upload
 from fastweight._order.windows import Windows
-from fastweight._train.window_recall import WindowRecall
+from fastweight._recall.lookup import Evidence
+from fastweight._recall.windows import WindowRecall
 
 Sample = tuple[int, int]
 """An epoch, and the index of a window in it."""

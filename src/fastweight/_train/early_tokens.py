@@ -11,8 +11,8 @@ from fastweight._plan.preparation_limits import time_left, usual_cpu_work
 from fastweight._plan.recipe import Recipe
 from fastweight._plan.run_file import RunFile
 from fastweight._progress import Progress
+from fastweight._recall.corpus_index import ensure_index
 from fastweight._storage.run_folder import RunFolder
-from fastweight._tokens.corpus_index import ensure_index
 from fastweight._train.run_tokens import given_tokenizer, open_corpus
 
 # With any of these, it takes torch to choose the tokenizer or to refuse bad input in good time.

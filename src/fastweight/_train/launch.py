@@ -26,11 +26,13 @@ from fastweight._plan.preparation_limits import time_left, usual_cpu_work, warni
 from fastweight._plan.recipe import Recipe
 from fastweight._plan.run_file import RunFile, claim, has_spare
 from fastweight._progress import Progress, log
+from fastweight._recall.corpus_index import CorpusIndex, ensure_index
+from fastweight._recall.ngram_index import spelling_of
+from fastweight._recall.windows import WindowRecall
 from fastweight._storage.checkpoint_folder import Checkpoint
 from fastweight._storage.model_paths import open_weights
 from fastweight._storage.run_folder import RunFolder
 from fastweight._text.source import STDIN
-from fastweight._tokens.corpus_index import CorpusIndex, ensure_index
 from fastweight._tokens.token_cache import DamagedCacheError, TokenCache
 from fastweight._tokens.tokenizer import Tokenizer
 from fastweight._train.best_model import BestFolder
@@ -43,7 +45,6 @@ from fastweight._train.run_tokens import given_tokenizer, open_corpus
 from fastweight._train.train_step import PassTooLargeError
 from fastweight._train.training_state import read_counters
 from fastweight._train.validation import Validation, document_spans, sample_spans, spread_windows
-from fastweight._train.window_recall import WindowRecall
 
 
 @dataclasses.dataclass(frozen=True)
@@ -309,8 +310,8 @@ def _build_job(
     windows = Windows(cache.train, plan.window, plan.seed)
     recall = None
     if index is not None:
-        network.learn_spelling(cache.tokenizer.spelling)
-        recall = WindowRecall(windows, index, cache.tokenizer.spelling, plan)
+        network.learn_spelling(spelling_of(cache.tokenizer.vocabulary))
+        recall = WindowRecall(windows, index, spelling_of(cache.tokenizer.vocabulary), plan)
     corpus = index if plan.recall == "corpus" else None
     validation = Validation(cache.val, spans, cache.tokenizer.byte_lengths, corpus)
     best = BestFolder(run, plan, cache.tokenizer, group)

@@ -19,6 +19,7 @@ from fastweight._plan.counters import Counters
 from fastweight._plan.lr_schedule import rate_share
 from fastweight._plan.plan import Plan
 from fastweight._progress import Progress, log
+from fastweight._recall.windows import WindowRecall
 from fastweight._save_schedule import SaveSchedule
 from fastweight._storage.checkpoint_folder import Checkpoint
 from fastweight._storage.checkpoint_store import CheckpointStore
@@ -39,7 +40,6 @@ from fastweight._train.status_line import Status
 from fastweight._train.train_step import TrainStep, UnreadRecord
 from fastweight._train.training_state import TrainingState
 from fastweight._train.validation import Validation, ValidationSums, pass_limits
-from fastweight._train.window_recall import WindowRecall
 
 # Enough for a dynamic loss scale to fall from its highest to its lowest.
 MOST_SKIPS_IN_A_ROW = 25

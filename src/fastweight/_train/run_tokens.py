@@ -15,11 +15,11 @@ from fastweight._plan.preparation_limits import sample_limit, warn_if_too_much_t
 from fastweight._plan.recipe import Recipe
 from fastweight._plan.run_file import RunFile, claim
 from fastweight._progress import Progress, log
+from fastweight._recall.corpus_index import ensure_index
 from fastweight._storage.run_folder import RunFolder
 from fastweight._text.read_options import FLAGS, ReadOptions
 from fastweight._text.skip_log import tell
 from fastweight._tokens.cache_builder import TokenSettings
-from fastweight._tokens.corpus_index import ensure_index
 from fastweight._tokens.preparation import ChangedTextError, Preparation
 from fastweight._tokens.token_cache import (
     MANIFEST,

@@ -16,7 +16,7 @@ from fastweight._inference.scoring.row_batch import score_rows
 from fastweight._inference.scoring.scorer import fastest_pass
 from fastweight._model.network import Network
 from fastweight._order.windows import Ids, Stream
-from fastweight._tokens.corpus_index import CorpusIndex
+from fastweight._recall.corpus_index import CorpusIndex
 from fastweight._train.train_step import finite_or_none
 
 Span = tuple[int, int]

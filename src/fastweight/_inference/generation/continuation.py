@@ -14,7 +14,7 @@ from fastweight._inference.generation.text_stream import TextStream
 from fastweight._inference.generation.token_healing import Cut, TokenHealer, Ways
 from fastweight._inference.scoring.scorer import Scorer
 from fastweight._model.decoder import Logits
-from fastweight._model.recall.recall_cursor import RecallCursor
+from fastweight._recall.cursors import RecallCursor
 from fastweight._tokens.tokenizer import Tokenizer
 
 Finish = Literal["stop", "length"]

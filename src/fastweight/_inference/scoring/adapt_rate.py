@@ -7,7 +7,7 @@ from fastweight._inference.scoring.scorer import NotFiniteError, Scorer
 from fastweight._inference.scoring.spans import Span, score_spans
 from fastweight._model.network import Network
 from fastweight._progress import Progress
-from fastweight._tokens.corpus_index import CorpusIndex
+from fastweight._recall.corpus_index import CorpusIndex
 
 DEFAULT_RATE = 8e-4
 TRIAL_TOKENS = 1 << 12

@@ -6,9 +6,9 @@ import torch
 from fastweight._inference.scoring.scorer import block_size
 from fastweight._inference.scoring.token_rows import Ids, Losses, as_batch
 from fastweight._model.network import Network
-from fastweight._ops.recall_lookup import Evidence
 from fastweight._ops.transfers import upload
-from fastweight._tokens.corpus_index import CorpusIndex
+from fastweight._recall.corpus_index import CorpusIndex
+from fastweight._recall.lookup import Evidence
 
 
 @torch.no_grad()

@@ -14,12 +14,12 @@ from fastweight._errors import FastweightError
 from fastweight._inference.dynamic_evaluation import BLOCK, DynamicEvaluator
 from fastweight._inference.scoring.token_rows import Ids, Losses, as_batch, unmark
 from fastweight._model.network import Features, Network
-from fastweight._model.recall.document_memory import DocumentMemory
-from fastweight._model.recall.recall_cursor import BranchingCursor
 from fastweight._model.state import State, map_state
-from fastweight._ops.recall_lookup import Evidence, look_up
-from fastweight._tokens.corpus_index import CorpusIndex
-from fastweight._tokens.ngram_index import NgramIndex
+from fastweight._recall.corpus_index import CorpusIndex
+from fastweight._recall.cursors import BranchingCursor
+from fastweight._recall.document_memory import DocumentMemory
+from fastweight._recall.lookup import Evidence, look_up
+from fastweight._recall.ngram_index import NgramIndex
 
 
 class NotFiniteError(FastweightError):

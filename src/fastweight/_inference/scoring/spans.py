@@ -10,9 +10,9 @@ import tokenizers
 
 from fastweight._inference.scoring.scorer import Scorer
 from fastweight._inference.scoring.token_rows import Ids, Losses, ResetMarker
+from fastweight._recall.corpus_index import CorpusIndex
 from fastweight._text.credentials import blank_stream
 from fastweight._text.documents import Document
-from fastweight._tokens.corpus_index import CorpusIndex
 from fastweight._tokens.spool import content_key
 from fastweight._tokens.token_cache import TokenStream
 from fastweight._tokens.tokenizer import Tokenizer

@@ -20,7 +20,7 @@ from fastweight._inference.suggesting.choice import LEAST_FOR_MORE_LINES, Sugges
 from fastweight._inference.suggesting.forecast import Forecast
 from fastweight._inference.suggesting.gap import Gap
 from fastweight._inference.suggesting.nearby_lines import odds_of_copies
-from fastweight._model.recall.document_memory import Aside
+from fastweight._recall.document_memory import Aside
 
 MOST_CHARACTERS = 1 << 18
 """Of each of the text above the cursor, the text below it, and other files."""

@@ -53,7 +53,7 @@ class PretrainedArchitecture(Architecture[PretrainedShape]):
         return f"recall on the frozen {shape.base}"
 
     def count_parameters(self, shape: PretrainedShape) -> int:
-        from fastweight._ops.recall_gate.portable import HIDDEN, SIZES
+        from fastweight._recall.gate.portable import HIDDEN, SIZES
 
         return (HIDDEN + 1) * (shape.d_model + CONFIDENCE) + sum(SIZES) + shape.vocab_size
 

@@ -13,19 +13,19 @@ from torch import Tensor, nn
 from fastweight._model.decoder import Decoder, Logits
 from fastweight._model.network import Network, Role
 from fastweight._model.pretrained.frozen_base import Context, FrozenBase
-from fastweight._model.recall.document_memory import DocumentMemory
-from fastweight._model.recall.recalling_network import RecalledFeatures
+from fastweight._model.recalling_network import RecalledFeatures
 from fastweight._model.shape import CONFIDENCE, PretrainedShape
 from fastweight._ops.head import logit_rows
-from fastweight._ops.recall_gate import ADDED_BIAS, CONTEXT, HIDDEN, new_gate_weights
-from fastweight._ops.recall_gate.frozen_head import (
+from fastweight._recall.document_memory import DocumentMemory
+from fastweight._recall.gate import ADDED_BIAS, CONTEXT, HIDDEN, new_gate_weights
+from fastweight._recall.gate.frozen_head import (
     frozen_log_probs,
     frozen_loss,
     frozen_token_losses,
 )
-from fastweight._ops.recall_gate.portable import SIZES, flattened
-from fastweight._ops.recall_lookup import Evidence, no_evidence
-from fastweight._tokens.ngram_index import Spelling
+from fastweight._recall.gate.portable import SIZES, flattened
+from fastweight._recall.lookup import Evidence, no_evidence
+from fastweight._recall.ngram_index import Spelling
 
 Contexts = tuple[Context, ...]
 """The network's state, with one for each row."""

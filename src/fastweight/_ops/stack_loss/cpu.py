@@ -11,10 +11,10 @@ from fastweight._ops import kernels
 from fastweight._ops.argument_checks import check, empty_like, sizes
 from fastweight._ops.decode import LayerWeights
 from fastweight._ops.delta_mixer import HEAD_SIZE, TAPS
-from fastweight._ops.recall_blend import FEATURES
-from fastweight._ops.recall_gate.portable import CONTEXT, HIDDEN, SIZES
-from fastweight._ops.recall_lookup import SUMMARY, Evidence, no_evidence
-from fastweight._ops.recall_lookup.cpu import check_evidence
+from fastweight._recall.blend import FEATURES
+from fastweight._recall.gate.portable import CONTEXT, HIDDEN, SIZES
+from fastweight._recall.lookup import SUMMARY, Evidence, no_evidence
+from fastweight._recall.lookup.cpu import check_evidence
 
 
 class RecallWeights(NamedTuple):

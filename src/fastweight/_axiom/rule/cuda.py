@@ -1,0 +1,144 @@
+"""Axiom's update rule in chunks, as in portable.py, with the loop over a chunk's tokens in Triton.
+
+Only the state goes from chunk to chunk. All else is done for every chunk at once, and resets are
+folded into the decay, so the host never looks at a value unless the state is clamped.
+"""
+
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import triton
+from torch import Tensor
+
+from fastweight._axiom.rule import portable
+from fastweight._axiom.rule.inner import KEY_EPS, STATE_LIMIT, Inner
+from fastweight._axiom.rule.write_kernels import writes_backward, writes_forward
+from fastweight._ops.second_derivatives import refuse_second_derivatives
+from fastweight._ops.triton_support import on_device_of
+from fastweight._progress import log
+
+CHUNK = 32
+
+
+def axiom_rule(
+    qkv: Tensor, rate: Tensor, keep: Tensor | None, state: Tensor, resets: Tensor, inner: Inner
+) -> tuple[Tensor, Tensor]:
+    """See `axiom_rule` in this package."""
+    length, first_state = qkv.shape[1], state
+    size = min(CHUNK, triton.next_power_of_2(length))
+
+    def past(x: Tensor) -> Tensor:
+        return x.detach() if inner.cut_gradient else x
+
+    def chunked(x: Tensor, padding: float = 0) -> Tensor:
+        """[chunks, B, size, ...]. Padding neither writes nor forgets."""
+        padded = F.pad(x, (*[0, 0] * (x.ndim - 2), 0, -length % size), value=padding)
+        return padded.unflatten(1, (-1, size)).transpose(0, 1).contiguous()
+
+    q, k, v = chunked(qkv).chunk(3, dim=-1)
+    keys = k / (k.norm(dim=-1, keepdim=True) + KEY_EPS) if inner.stabilize else k
+    rates = chunked(rate)
+    decay = torch.ones_like(rates) if keep is None else chunked(keep, 1)
+    of_state, of_identity, of_writes = _what_is_left(past(decay), chunked(resets))
+    overlaps = of_writes[..., :-1, :] * (keys @ past(keys).mT)
+    from_identity = of_identity[..., :-1, :] * keys + inner.bias
+    keys_at_end = of_writes[..., -1, :, None] * keys
+    identity = torch.eye(state.shape[-1], device=state.device)
+    learner = torch.cat([inner.gain, inner.sharpness[None], inner.threshold[None]])
+
+    starts, all_writes = [], []
+    by_chunk = (
+        of_state[..., :-1, :] * keys,
+        from_identity,
+        keys_at_end,
+        overlaps,
+        v - k,
+        rates,
+        decay,
+    )
+    for chunk, parts in enumerate(zip(*(x.unbind() for x in by_chunk), strict=True)):
+        looked_up, added, at_end, *tokens, gates = parts
+        starts.append(state := past(state))
+        pending = torch.baddbmm(added, looked_up, state.mT)
+        writes = _Writes.apply(pending, *tokens, None if keep is None else gates, learner, inner)
+        all_writes.append(writes)
+        kept = of_state[chunk, :, -1:] * state + of_identity[chunk, :, -1:] * identity
+        state = torch.baddbmm(kept, writes.mT, at_end)
+    states, writes = torch.stack(starts), torch.stack(all_writes)
+    if inner.stabilize and _may_reach_the_limit(states, writes, keys):
+        _warn_of_clamping()
+        return portable.axiom_rule(qkv, rate, keep, first_state, resets, inner)
+
+    recalled = of_state[..., :-1, :] * (q @ states) + of_identity[..., :-1, :] * q
+    recalled = recalled + (of_writes[..., :-1, :] * (q @ past(writes).mT)) @ past(keys)
+    read = decay[..., None] * recalled + (q * writes).sum(-1, keepdim=True) * keys
+    output = F.layer_norm(q + read, q.shape[-1:], inner.gain, eps=inner.eps)
+    return output.transpose(0, 1).flatten(1, 2)[:, :length], past(state)
+
+
+def _what_is_left(decay: Tensor, resets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Of the chunk's first state, of the identity that a reset brings, and of each write.
+
+    Row t is for token t, after its reset and before its update. A last row is for the next chunk.
+    """
+    left = portable.decay_products(decay.flatten(0, 1)).unflatten(0, decay.shape[:2])
+    document = F.pad(resets, (0, 1)).cumsum(-1)
+    is_same = document[..., None] == document[..., None, :-1]
+    of_identity = (left[..., :-1] * (is_same & resets[..., None, :])).sum(-1, keepdim=True)
+    return left[..., :1] * (document == 0)[..., None], of_identity, left[..., 1:] * is_same
+
+
+@torch.no_grad()
+def _may_reach_the_limit(states: Tensor, writes: Tensor, keys: Tensor) -> bool:
+    """Clamping is not an update that a chunk can make. An identity has entries of at most 1."""
+    return bool((states.abs().clamp(min=1) + writes.abs().mT @ keys.abs()).max() > STATE_LIMIT)
+
+
+@functools.cache
+def _warn_of_clamping() -> None:
+    log.warning(
+        "Axiom's fast weights are near their limit, where its GPU kernel does not apply, so a much "
+        "slower path is used. --device cpu is faster for such a model."
+    )
+
+
+def _settings(pending: Tensor, inner: Inner) -> dict[str, Any]:
+    _, chunk, size = pending.shape
+    padded = triton.next_power_of_2(size)
+    warps = min(16, max(1, padded // 64))  # 64 values of the tile to a thread. Not tuned on a card.
+    return {"SIZE": size, "PADDED": padded, "CHUNK": chunk, "EPS": inner.eps, "num_warps": warps}
+
+
+class _Writes(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        pending, *tensors, ctx.inner = arguments
+        pending, inputs = (
+            pending.contiguous(),
+            [x if x is None else x.contiguous() for x in tensors],
+        )
+        writes, predictions = torch.empty_like(pending), torch.empty_like(pending)
+        with on_device_of(pending):
+            writes_forward[(len(pending),)](
+                pending, *inputs, writes, predictions, **_settings(pending, ctx.inner)
+            )
+        ctx.save_for_backward(writes, predictions, *inputs)
+        return writes
+
+    @staticmethod
+    def backward(ctx: Any, grad_writes: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivatives()
+        writes, predictions, *inputs = ctx.saved_tensors
+        _, targets, rates, keeps, learner = inputs
+        grad_pending, *grads = (
+            x if x is None else torch.empty_like(x) for x in (writes, targets, rates, keeps)
+        )
+        grad_learner = learner.new_empty(len(writes), len(learner))
+        writes_backward[(len(writes),)](
+            *(predictions, *inputs, grad_writes.contiguous(), grad_pending, *grads, grad_learner),
+            **_settings(writes, ctx.inner),
+            IS_CUT=ctx.inner.cut_gradient,
+        )
+        return grad_pending, grad_pending @ writes.mT, *grads, grad_learner.sum(0), None

@@ -1,0 +1,206 @@
+"""One invocation of `train-semantic`: resume the last if it was interrupted, or begin another."""
+
+import dataclasses
+import functools
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fastweight._allocator import keep_freed_memory
+from fastweight._axiom.architecture import AxiomShape
+from fastweight._axiom.files import optimizer_path, read_axiom, read_optimizer
+from fastweight._axiom.network import AxiomNetwork
+from fastweight._axiom.semantic import recipe
+from fastweight._axiom.semantic.best_files import BestFiles
+from fastweight._axiom.semantic.corpus import AxiomCorpus, load_corpus, load_tokenizer
+from fastweight._axiom.semantic.environment import Environment
+from fastweight._axiom.semantic.workspace import Workspace, open_workspace
+from fastweight._axiom.sidecar import named_tokenizers, read_sidecar
+from fastweight._distributed.process_group import ProcessGroup
+from fastweight._errors import FastweightError, InputError
+from fastweight._model.architectures import find_architecture
+from fastweight._ops.device import choose_device
+from fastweight._optim.optimizer_state import restore_optimizer
+from fastweight._optim.precision import Precision
+from fastweight._plan.plan import Plan
+from fastweight._progress import Progress, log
+from fastweight._storage.checkpoint_folder import Checkpoint
+from fastweight._train.loop import MOST_SKIPS_IN_A_ROW, Job, Trainer
+from fastweight._train.process_settings import private_randomness
+from fastweight._train.train_step import finite_or_none
+from fastweight._train.training_state import read_counters
+
+DEFAULT_TOKENIZER = Path("checkpoints/axiom_bpe.json")
+_ENDINGS = {"steps": "AXIOM_STEP_CAP", "epochs": "AXIOM_EPOCHS", "patience": "AXIOM_PATIENCE"}
+
+
+def invoke(
+    environment: Environment, progress: Progress, started: float
+) -> tuple[str, float | None]:
+    """Why it stopped, and the validation loss of the model in the files."""
+    with open_workspace(environment.checkpoint) as workspace:
+        trainer, best = _set_up(environment, workspace)
+        keep_freed_memory()
+        reason = trainer.run(started, progress)
+        if reason.startswith("SIG"):
+            return reason, workspace.record.loss
+        workspace.finish(next_window=best.next_window(trainer.state))
+    cure = "Lower AXIOM_LR or AXIOM_INNER_LR, or set AXIOM_TTT_STABILIZE=1."
+    if trainer.state.scaler.overflowed_in_a_row >= MOST_SKIPS_IN_A_ROW:
+        raise FastweightError(
+            f"The loss or gradient was not finite in {MOST_SKIPS_IN_A_ROW} steps in a row. None of "
+            f"them was applied, and any model saved before is intact. {cure}"
+        )
+    if reason == "diverged":
+        raise FastweightError(
+            "Training has diverged: the loss is far worse than a uniform guess, or not finite. "
+            f"That model was not saved, and any saved before is intact. {cure}"
+        )
+    log.info(
+        f"Stopped by {_ENDINGS[reason]} after {trainer.state.counters.step:,} steps. The best "
+        f"model is in {environment.checkpoint}."
+    )
+    return reason, workspace.record.loss
+
+
+def _set_up(environment: Environment, workspace: Workspace) -> tuple[Trainer, BestFiles]:
+    device = find_architecture("axiom").automatic_device(ProcessGroup().device("auto"))
+    stored = None
+    if workspace.record.files["weights"] is None:
+        tokenizer_path = environment.tokenizer or DEFAULT_TOKENIZER
+        workspace.check_for_clashes(tokenizer_path)
+        corpus = load_corpus(environment, tokenizer_path)
+        shape = _new_shape(environment, workspace, corpus)
+    else:
+        tokenizer_path = _own_tokenizer(environment, workspace)
+        stored, _, sidecar = read_axiom(workspace.weights, tokenizer_path)
+        shape = recipe.continued_shape(environment, stored.shape)
+        if environment.last_token_only is None:
+            environment = dataclasses.replace(environment, last_token_only=sidecar.last_token_only)
+        corpus = load_corpus(environment, tokenizer_path)
+
+    with private_randomness(torch.device("cpu")):
+        torch.default_generator.manual_seed(0)
+        network = AxiomNetwork(shape)
+    plan = recipe.make_plan(environment, network, corpus)
+    log.info(
+        f"Model:  width {shape.d_model}, {shape.layers} layers, {plan.parameters:,} parameters, "
+        f"on {device}; {len(corpus.windows):,} steps in an epoch"
+    )
+    if interrupted := _find_interrupted(workspace, corpus, shape):
+        plan = _with_a_last_evaluation(plan, interrupted)
+    best = BestFiles(workspace, network, tokenizer_path, plan, len(corpus.windows))
+    callbacks = [functools.partial(_log_step, environment.log_every)]
+    job = Job(
+        workspace.run, plan, corpus.tokenizer, corpus.windows, corpus.validation, best, callbacks
+    )
+    trainer = Trainer(job, network, ProcessGroup(), device, Precision.FP32)
+    if interrupted:
+        trainer.resume(interrupted)
+    else:
+        _begin(trainer, workspace, corpus, stored, device)
+    return trainer, best
+
+
+def _log_step(every: int, record: dict[str, Any]) -> None:
+    if every and record["step"] % every == 0 and not record["skipped"]:
+        log.info("step {step}  loss {loss:.4f} nats/token  lr {lr:.3g}".format(**record))
+
+
+def _new_shape(environment: Environment, workspace: Workspace, corpus: AxiomCorpus) -> AxiomShape:
+    device = choose_device()  # Axiom's rule goes by the GPU, wherever the model then trains.
+    vocab_size, budget = corpus.tokenizer.vocab_size, recipe.memory_budget(environment, device)
+    begun = workspace.record.unfinished
+    if begun and environment.budget_mib is None and device.type == "cuda":
+        # Free memory comes and goes, and must not move an interrupted invocation to another rung.
+        rung = begun["d_model"], begun["layers"]
+        budget = recipe.ladder_bytes(*rung, vocab_size, environment.window)
+    return recipe.new_shape(environment, vocab_size, budget)
+
+
+def _own_tokenizer(environment: Environment, workspace: Workspace) -> Path:
+    """With another tokenizer a good model would score badly, and be replaced at once."""
+    weights, given = workspace.weights, environment.tokenizer
+    named = named_tokenizers(weights, read_sidecar(weights))
+    choices = [given] if given else named or [DEFAULT_TOKENIZER]
+    cure = (
+        "Set AXIOM_BPE to the tokenizer that it was trained with, or AXIOM_BPE_CKPT to a new path."
+    )
+    if not os.path.isfile(choices[0]):
+        raise InputError(f"{weights} exists, but the tokenizer {choices[0]} does not. {cure}")
+    digest = functools.cache(lambda path: load_tokenizer(path).digest)
+    recorded = workspace.record.tokenizer
+    expected = {recorded} if recorded else set(map(digest, named))
+    if len(expected) > 1 and not given:
+        raise InputError(f"The tokenizer of {weights} may be {named[0]} or {named[1]}. {cure}")
+    for path in choices:
+        if not expected or digest(path) in expected:
+            return path
+    raise InputError(f"{choices[0]} is not the tokenizer of {weights}. {cure}")
+
+
+def _find_interrupted(
+    workspace: Workspace, corpus: AxiomCorpus, shape: AxiomShape
+) -> Checkpoint | None:
+    record = workspace.record
+    if record.unfinished is None:
+        return None
+    now = corpus.digest, corpus.tokenizer.digest, dataclasses.asdict(shape)
+    if (record.corpus, record.tokenizer, record.unfinished) != now:
+        log.warning(
+            "The last invocation was interrupted, but the text, window or model has changed "
+            "since. The steps that it had not saved in %s are dropped.",
+            workspace.weights,
+        )
+        return None
+    return workspace.load_checkpoint()
+
+
+def _with_a_last_evaluation(plan: Plan, interrupted: Checkpoint) -> Plan:
+    """If the length was lowered to less than is done, one more step leads to an evaluation."""
+    counters = read_counters(interrupted)
+    if counters.stop_reason in _ENDINGS or counters.evaluation is not None:
+        return plan
+    return dataclasses.replace(plan, steps=max(plan.steps or 0, interrupted.step + 1))
+
+
+def _begin(
+    trainer: Trainer,
+    workspace: Workspace,
+    corpus: AxiomCorpus,
+    stored: AxiomNetwork | None,
+    device: torch.device,
+) -> None:
+    moments, updates, loss, next_window = {}, 0, None, 0
+    if stored is not None:
+        weights, record = workspace.weights, workspace.record
+        trainer.state.network.load_state_dict(stored.state_dict())
+        if moments := read_optimizer(weights, stored) or {}:
+            updates = int(moments["lm_head.weight.step"])
+        else:
+            log.warning("There is no %s, so the optimizer starts anew.", optimizer_path(weights))
+        # The sidecar's figure may be from other text, or a placeholder.
+        measured = corpus.validation.measure(stored.to(device), ProcessGroup()).loss
+        loss = finite_or_none(measured)
+        is_known = record.corpus == corpus.digest
+        next_window = record.next_window if is_known else updates % len(corpus.windows)
+        log.info(
+            f"Continuing from {weights} after {updates:,} updates, at window {next_window:,}. "
+            f"Its validation loss is {measured:.4f} nats per token."
+        )
+    workspace.begin(
+        dataclasses.asdict(trainer.state.network.shape),
+        loss=loss,
+        tokenizer=corpus.tokenizer.digest,
+        corpus=corpus.digest,
+        next_window=next_window,
+    )
+    # Take up the optimizer, the warm-up, the data and the loss to beat where they were.
+    state = trainer.state
+    if moments:
+        restore_optimizer(state.optimizer, moments)
+    state.counters.position = updates
+    state.sampler.commit(len(state.sampler.take(next_window)))
+    state.stopping.best = loss

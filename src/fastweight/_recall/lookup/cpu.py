@@ -1,0 +1,83 @@
+"""Recall's lookup by the kernel of csrc/recall_lookup. It takes arrays, so is no operator."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from fastweight._errors import InputError
+from fastweight._ops import kernels
+from fastweight._ops.argument_checks import check
+from fastweight._recall.lookup.portable import (
+    CANDIDATES,
+    RECENT,
+    SLOTS,
+    SUMMARY,
+    Evidence,
+    Query,
+)
+from fastweight._recall.ngram_index import ORDERS, NgramIndex
+
+_LAYOUT = (
+    ((CANDIDATES,), torch.int32),
+    ((CANDIDATES, SLOTS, 4), torch.uint8),
+    ((SUMMARY,), torch.float32),
+    ((RECENT,), torch.int32),
+)
+
+
+def look_up(query: Query) -> Evidence:
+    position, _, stop = np.moveaxis(query.bounds[..., :3], -1, 0)
+    if (stop > position).any():
+        raise InputError("A token may not see the positions after its own.")
+    rows, length, _ = query.bounds.shape
+    evidence = Evidence(
+        *(torch.empty(rows, length, *shape, dtype=dtype, device="cpu") for shape, dtype in _LAYOUT)
+    )
+    bind(query, evidence)()
+    return evidence
+
+
+def bind(query: Query, evidence: Evidence) -> Callable[[], None]:
+    """A call that fills `evidence` for whatever the query's arrays hold by then."""
+    tokens, bounds = torch.from_numpy(query.tokens), torch.from_numpy(query.bounds)
+    (rows, length, _), width = bounds.shape, tokens.shape[-1]
+    check("tokens", tokens, (rows, max(width, length)), torch.int32)
+    check("bounds", bounds, (rows, length, 5), torch.int64)
+    check_evidence((rows, length), *evidence)
+    table = torch.from_numpy(np.array([_row(each) for each in (query.corpus, *query.document)]))
+    vocab = len(query.spelling)
+    sizes = (rows, width, length, vocab, _address(query.spelling, np.int64, vocab, 2), len(table))
+    return kernels.bind("recall_look_up", *sizes, table, tokens, bounds, *evidence, keep=query)
+
+
+def check_evidence(positions: Sequence[int], *evidence: torch.Tensor) -> None:
+    """An operator may take only the first of its tensors."""
+    for name, tensor, (shape, dtype) in zip(Evidence._fields, evidence, _LAYOUT, strict=False):
+        check(name, tensor, (*positions, *shape), dtype)
+
+
+def _row(index: NgramIndex | None) -> tuple[int, ...]:
+    """As `NgramIndex` in lookup.cpp."""
+    if index is None:
+        return (0,) * 6
+    keys, successors, first, directory = index
+    size = len(successors)
+    row = (
+        _address(keys, np.int64, len(ORDERS), size),
+        _address(successors, np.int32, size),
+        size,
+        first,
+    )
+    if directory is None:
+        return *row, 0, 0
+    bits = directory.shape[-1].bit_length() - 1
+    return *row, _address(directory, np.int32, len(ORDERS), 2**bits + 1), bits
+
+
+def _address(array: npt.NDArray[Any], dtype: type, *shape: int) -> int:
+    if array.dtype != dtype or array.shape != shape or not array.flags.c_contiguous:
+        raise InputError(f"An index has an array that is not contiguous {dtype.__name__} {shape}.")
+    return array.ctypes.data
