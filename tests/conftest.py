@@ -1,3 +1,5 @@
+import atexit
+import gc
 import os
 import signal
 
@@ -16,6 +18,12 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 # Triton reads this when a kernel is defined.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_collection_finish():
+    # Or each full collection, such as the one that ends `train`, would scan all that is imported.
+    gc.freeze()
+    atexit.register(gc.unfreeze)  # Triton would report its frozen objects as leaks.
 
 
 @pytest.fixture(scope="session")

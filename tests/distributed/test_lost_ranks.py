@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import signal
 import threading
@@ -53,24 +54,23 @@ def test_agents_that_count_restarts_differently_still_meet(corpus, tmp_path):
 )
 def test_a_frozen_rank_ends_the_others(corpus, tmp_path, frozen, preparation, name):
     script = (
-        "import sys, time\n"
+        "import os, sys, time\n"
         "from fastweight._cli.app import run\n"
         "from fastweight._train import launch\n"
         "import torch._dynamo\n"  # DDP does, and the ranks must not wait for each other's import.
         "prepare = launch.open_corpus\n"
         f"launch.open_corpus = lambda *a, **k: time.sleep({preparation}) or prepare(*a, **k)\n"
-        "print(flush=True), input()\n"
+        "print(os.getpid(), flush=True), input()\n"
         "sys.exit(run(sys.argv[1:]))\n"
     )
     command = ("-c", script, "train", corpus, "--out", tmp_path, *ENDLESS, "--rank-timeout", "5s")
     world = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     with ended_afterwards(*(start_python(*command, RANK=n, **world) for n in (0, 1))) as ranks:
-        for rank in ranks:
-            rank.stdout.readline()
+        ids = [int(rank.stdout.readline()) for rank in ranks]
         for rank in ranks:
             print(file=rank.stdin, flush=True)
         wait_for_steps(tmp_path, 2, ranks[0])
-        ranks[frozen].send_signal(signal.SIGSTOP)
+        os.kill(ids[frozen], signal.SIGSTOP)
         told = ranks[1 - frozen].communicate(timeout=120)[1]
     assert ranks[1 - frozen].returncode == 1
     assert re.search(rf"error: Rank {1 - frozen} waited 5 s for {name} during step \d+\.", told)
@@ -84,7 +84,7 @@ def test_a_warning_signal_to_torchrun_saves_and_frees_the_run(corpus, tmp_path, 
     options = re.search(r"--signals-to-handle \S+", manual)[0].split() if is_recipe else []
     options += ["--nproc-per-node", 2, "--max-restarts", 3]
     command = ("-m", "fastweight", "train", corpus, "--out", tmp_path, *ENDLESS)
-    with ended_afterwards(start_torchrun(*options, *command)) as (agent,):
+    with ended_afterwards(start_torchrun(*options, *command, is_cold=not is_recipe)) as (agent,):
         wait_for_steps(tmp_path, 2, agent)
         workers = psutil.Process(agent.pid).children()
         try:

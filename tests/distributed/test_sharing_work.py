@@ -67,7 +67,7 @@ def runs(corpus, tmp_path_factory):
         probe="few_whole_blocks",
     )
     add("scalars", "fsdp", "--arch", "axiom", "--steps", 1, status=2)
-    return folder, on_ranks(2, jobs)
+    return folder, on_ranks(2, jobs, is_cold=True)
 
 
 @pytest.mark.parametrize("name", ["wide", "routed", "tied", "small"])

@@ -14,6 +14,7 @@ from fastweight._storage.model_folder import save_model
 from support import axiom, models
 from support.commands import fastweight_json, refusal
 from support.tolerances import MEAN_LOSS_ROUNDING, TOKEN_ROUNDING
+from support.warm import warm_python
 
 OLDEST_TRANSFORMERS = Path(sys.prefix, "oldest-transformers")
 TEXTS = ["the lamp was lit at dusk 漢字\n" * 9, "a ferry", ""]
@@ -188,7 +189,7 @@ def test_a_saved_copy_loads_without_fastweight(model, tokenizer, ours, tmp_path)
     text, home = "the tide <|endoftext|> went out", tmp_path / "home"
     variables = {"HF_HOME": str(home), "HF_MODULES_CACHE": str(home), "HF_HUB_OFFLINE": "1"}
     done = subprocess.run(
-        [sys.executable, "-c", WITHOUT_FASTWEIGHT, tmp_path / "copy", text],
+        [warm_python(), "-c", WITHOUT_FASTWEIGHT, tmp_path / "copy", text],
         env=os.environ | variables,
         capture_output=True,
         text=True,
@@ -203,7 +204,7 @@ def under_the_oldest_transformers(*arguments):
         "PYTHONPATH": str(OLDEST_TRANSFORMERS),
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
     }
-    command = [sys.executable, *map(str, arguments)]
+    command = [warm_python(), *map(str, arguments)]
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
 
 

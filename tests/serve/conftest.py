@@ -24,5 +24,5 @@ def model(run):
 
 @pytest.fixture(scope="module")
 def server(run):
-    with serving(run) as started:
+    with serving(run, is_cold=True) as started:
         yield started

@@ -8,6 +8,7 @@ import sys
 from typing import NamedTuple
 
 from fastweight._cli.app import run
+from support.warm import warm_python
 
 COMMAND = [sys.executable, "-m", "fastweight"]
 
@@ -23,6 +24,11 @@ def fastweight(*arguments):
     with contextlib.redirect_stdout(stdout), contextlib.redirect_stderr(stderr):
         status = run([str(argument) for argument in arguments])
     return Outcome(status, stdout.getvalue(), stderr.getvalue())
+
+
+def warm_command(*arguments):
+    """For a real process that starts at once. `support.warm` says where `COMMAND` is needed."""
+    return [warm_python(), *COMMAND[1:], *map(str, arguments)]
 
 
 def fastweight_process(*arguments, **options):

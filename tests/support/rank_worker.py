@@ -1,6 +1,7 @@
 """Under torchrun, runs several commands in one process group, some with a fault on rank 1."""
 
 import contextlib
+import gc
 import itertools
 import json
 import os
@@ -97,6 +98,7 @@ def context_for(name, rank):
     return with_fault(globals()[name])
 
 
+gc.freeze()  # As the command does, once it has imported torch.
 print("restart count", os.environ["TORCHELASTIC_RESTART_COUNT"], file=sys.stderr)
 with join_process_group() as group:
     for fault, expected_status, arguments in json.loads(sys.argv[1]):

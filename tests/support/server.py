@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import openai
 
-from support.commands import COMMAND
+from support.commands import COMMAND, warm_command
 
 
 class Reply(NamedTuple):
@@ -25,6 +25,7 @@ class Reply(NamedTuple):
 
 class Server(NamedTuple):
     process: subprocess.Popen
+    """Unless it was started cold, this is a relay: see `support.warm`."""
     port: int
 
     def client(self, key="unused"):
@@ -47,9 +48,9 @@ class Server(NamedTuple):
 
 
 @contextlib.contextmanager
-def serving(*arguments, **variables):
+def serving(*arguments, is_cold=False, **variables):
     """At the end, the server must have written nothing more, such as a traceback."""
-    command = [*COMMAND, "serve", *map(str, arguments), "--port", "0"]
+    command = [*(COMMAND if is_cold else warm_command()), "serve", *map(str, arguments), "--port=0"]
     options = {"stderr": subprocess.PIPE, "text": True, "env": os.environ | variables}
     with subprocess.Popen(command, **options) as process:
         try:

@@ -11,6 +11,7 @@ import pytest
 
 from support.runs import metrics
 from support.tolerances import MEAN_LOSS_ROUNDING
+from support.warm import warm_python
 
 STRATEGIES = ("ddp", "fsdp")
 WORKER = Path(__file__).with_name("rank_worker.py")
@@ -22,19 +23,22 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def start_python(*arguments, **variables):
+def start_python(*arguments, is_cold=False, **variables):
+    python = sys.executable if is_cold else warm_python()
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    environment["PYTHON_EXEC"] = python  # For the ranks that torchrun starts.
     environment |= {name: str(value) for name, value in variables.items()}
     paths = [str(WORKER.parents[1]), os.environ.get("PYTHONPATH")]
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    command = [sys.executable, *map(str, arguments)]
+    command = [python, *map(str, arguments)]
     return subprocess.Popen(command, env=environment, text=True, **pipes)
 
 
-def start_torchrun(*arguments, port=None):
+def start_torchrun(*arguments, port=None, is_cold=False):
+    """Cold ranks are the agent's own children, import as a user's do, and hash differently."""
     address = ("--master-addr", "127.0.0.1", "--master-port", port or free_port())
-    return start_python("-m", "torch.distributed.run", *address, *arguments)
+    return start_python("-m", "torch.distributed.run", *address, *arguments, is_cold=is_cold)
 
 
 def finish(process):
@@ -46,10 +50,11 @@ def finish(process):
     return stdout, stderr
 
 
-def on_ranks(size, jobs, *options):
+def on_ranks(size, jobs, *options, is_cold=False):
     """Each job is a fault, a probe or None; the expected exit status; and the flags of `train`."""
     listed = [(fault, status, ["train", *map(str, flags)]) for fault, status, flags in jobs]
-    return finish(start_torchrun("--nproc-per-node", size, *options, WORKER, json.dumps(listed)))[1]
+    arguments = ("--nproc-per-node", size, *options, WORKER, json.dumps(listed))
+    return finish(start_torchrun(*arguments, is_cold=is_cold))[1]
 
 
 def assert_close_run(found, expected):

@@ -3,7 +3,6 @@ import os
 import shutil
 import signal
 import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -12,7 +11,14 @@ import pytest
 import support.runs
 from fastweight._order.windows import Windows
 from fastweight._tokens.token_cache import TokenCache
-from support.commands import COMMAND, fastweight, fastweight_json, fastweight_process, refusal
+from support.commands import (
+    COMMAND,
+    fastweight,
+    fastweight_json,
+    fastweight_process,
+    refusal,
+    warm_command,
+)
 from support.runs import (
     TINY,
     assert_same_run,
@@ -22,6 +28,7 @@ from support.runs import (
     wait_for_steps,
     write_corpus,
 )
+from support.warm import warm_python
 
 RECIPE = (*TINY, "--dropout", 0.2, "--eval-every", 10, "--checkpoint-every", 10)
 
@@ -75,10 +82,10 @@ def test_pauses_leave_no_trace(corpus, tmp_path, options):
 def test_sigkill_at_every_file_operation(corpus, tmp_path, options):
     often = ("--eval-every", 4, "--checkpoint-every", 3, "--keep-checkpoints", 1, "--warmup", 2)
     command = ["train", corpus, *TINY, "--dropout", 0.2, *often, *options, "--json", "--out"]
-    assert fastweight_process(*command, tmp_path / "straight").status == 0
+    assert fastweight(*command, tmp_path / "straight").status == 0
     killer = Path(support.runs.__file__).with_name("kill_everywhere.py")
     done = subprocess.run(
-        [sys.executable, killer, *map(str, command), tmp_path / "killed"],
+        [warm_python(), killer, *map(str, command), tmp_path / "killed"],
         capture_output=True,
         text=True,
     )
@@ -94,8 +101,7 @@ def test_signals_save_and_a_second_trainer_is_refused(corpus, tmp_path):
     run, step = tmp_path / "run", 0
     settings = ["train", corpus, *TINY, "--dropout", 0.2, "--steps", 10**6, "--json", "--out"]
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
-        command = [*COMMAND, *map(str, settings), run]
-        with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        with subprocess.Popen(warm_command(*settings, run), stdout=subprocess.PIPE) as process:
             try:
                 wait_for_steps(run, step + 2, process)
                 assert "Another fastweight process" in refusal("train", "--out", run)
