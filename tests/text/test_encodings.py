@@ -67,6 +67,9 @@ def test_a_stray_byte_does_not_turn_utf8_into_another_encoding(read_file):
     assert skip.reason.startswith("line 9: undecodable")
     texts, [skip] = read_file("a.log", b"\xa9 2020\n" + TEXT.encode())
     assert texts == ["\ufffd 2020\n" + TEXT]
+    chinese = "昨天晚上我们去河边看日落。\n" * 9
+    texts, [skip] = read_file("tail.log", chinese.encode()[2:])  # As `tail -c` cuts it.
+    assert texts == ["\ufffd" + chinese[1:]]
 
 
 @pytest.mark.parametrize("stored", ["utf-16-le", "utf-16-be", "utf-32-be"])

@@ -1,4 +1,8 @@
-"""Bytes to text. What is not UTF-8 is whatever chardet says that it is."""
+"""Bytes to text. What is not UTF-8 is whatever chardet says that it is.
+
+It is not asked about UTF-8. It takes a coloured log for binary data, and one bad byte for another
+encoding, and has no option against either.
+"""
 
 import codecs
 import io
@@ -54,7 +58,7 @@ def _has_many_nuls(sample: bytes) -> bool:
 
 
 def _is_mostly_utf8(data: bytes) -> bool:
-    """Other encodings seldom form its sequences. To chardet, one bad byte rules it out."""
+    """As a log is that was cut inside a character. Other encodings seldom form its sequences."""
     text = data.decode(errors="replace")
     return len(text) - len(text.encode("ascii", "ignore")) >= 2 * text.count("\ufffd")
 
