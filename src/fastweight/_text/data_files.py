@@ -11,7 +11,7 @@ from fastweight._text.credentials import blank
 from fastweight._text.fields import Fields, Samples
 from fastweight._text.formats.columnar import read_columnar
 from fastweight._text.formats.json_files import open_json
-from fastweight._text.formats.json_records import first_object, read_json_lines
+from fastweight._text.formats.json_records import parse_json, read_json_lines
 from fastweight._text.formats.tables import read_table
 from fastweight._text.records import Record
 from fastweight._text.skip_log import UnreadableError
@@ -58,8 +58,9 @@ def open_data_file(file: SourceFile) -> DataFile | None:
 
 def _is_json_lines_by_content(file: SourceFile) -> bool:
     """Logs and dumps hold JSON Lines under any name: "app.log", "RC_2015-01.zst"."""
-    first, is_named = first_object(read_at_least(file.text(), 4096)), file.source.is_named
-    if first:
+    first, _ = parse_json(read_at_least(file.text(), 4096).lstrip().partition("\n")[0])
+    is_named = file.source.is_named
+    if first and isinstance(first, dict):
         samples, wanted = fields.sample_fields([first]), file.options.text_fields
         return is_named or any(fields.find_field(samples, name) for name in wanted)
     if is_named:
@@ -71,71 +72,82 @@ def _is_json_lines_by_content(file: SourceFile) -> bool:
     return False
 
 
+class _Sample:
+    """The first records: as many as it takes to choose, so that a pipe stays live."""
+
+    def __init__(self, records: Iterator[Record], wanted: tuple[str, ...]) -> None:
+        self.first: list[Record] = []
+        self.size, self._rest = 0, records
+        self.damage: UnreadableError | None = None
+        try:
+            self._take(set(wanted))
+        except UnreadableError as error:
+            self.damage = error  # The records before it are good.
+        self.values = [record.value for record in self.first if not record.problem]
+        self.texts = fields.sample_fields(self.values)
+
+    def _take(self, missing: set[str]) -> None:
+        for record in self._rest:
+            self.first.append(record)
+            self.size += record.size
+            if missing and not record.problem:
+                found = fields.sample_fields([record.value])
+                missing = {name for name in missing if fields.find_field(found, name) is None}
+                if not missing:
+                    return
+            if len(self.first) == SAMPLE_RECORDS or self.size > SAMPLE_CHARS:
+                return
+
+    def all_records(self) -> Iterator[Record]:
+        yield from self.first
+        if self.damage:
+            raise self.damage
+        yield from self._rest
+
+
 def _choose_fields(
     file: SourceFile,
     records: Iterator[Record],
     wanted: tuple[str, ...],
     is_from_one_object: bool = False,
 ) -> DataFile | None:
-    sample, damage = _sample(records, wanted)
-    good = [record.value for record in sample if not record.problem]
-    samples = fields.sample_fields(good)
-    # Projects keep their settings in JSON, and those are text like the rest of the project.
-    may_be_settings = file.suffix == ".json" and (
-        not file.source.is_named or (not wanted and (is_from_one_object or (good and not samples)))
-    )
-    name, records = DATA_FORMATS.get(file.suffix, "records"), _resumed(sample, records, damage)
-    if not good:  # What there is will be listed as damaged.
-        is_text = may_be_settings and (sample or damage)
-        return _read_as_text(file) if is_text else DataFile(name, records)
-
-    chosen = _find_wanted(samples, good, wanted) if wanted else fields.guess_fields(samples)
-    prose = fields.prose_fields(samples)
-    if may_be_settings and not wanted and not fields.is_known(samples, chosen or ()):
-        is_minor = 2 * fields.size(samples, prose) < sum(record.size for record in sample)
-        are_labels = is_minor and all(fields.is_slight(samples[path]) for path in prose)
-        is_small = file.source.size <= SETTINGS_FILE_BYTES
-        if not prose or (are_labels and not file.source.is_named and (is_small or not chosen)):
-            return _read_as_text(file)
-    if chosen:
-        present = tuple(path for path in chosen if wanted or path in samples)
-        if not wanted:
-            _report_guess(file, samples, present)
-        return DataFile(name, records, chosen, fields.list_fields(present))
-    if may_be_settings and (not prose or (is_from_one_object and len(good) == 1)):
+    sample, format = _Sample(records, wanted), DATA_FORMATS.get(file.suffix, "records")
+    texts = sample.texts
+    chosen = _find_wanted(texts, sample.values, wanted) if wanted else fields.guess_fields(texts)
+    if file.suffix == ".json" and _is_settings(file, sample, chosen, is_from_one_object):
         return _read_as_text(file)
-    if prose or file.source.is_named or file.suffix in COLUMNAR_FORMATS:
-        raise _no_field(file, samples, wanted)
+    if not sample.values:  # What there is will be listed as damaged.
+        return DataFile(format, sample.all_records())
+    if chosen:
+        present = tuple(path for path in chosen if wanted or path in texts)
+        if not wanted:
+            _report_guess(file, texts, present)
+        return DataFile(format, sample.all_records(), chosen, fields.list_fields(present))
+    if fields.prose_fields(texts) or file.source.is_named or file.suffix in COLUMNAR_FORMATS:
+        raise _no_field(file, texts, wanted)
     return _read_as_text(file)
 
 
-def _sample(
-    records: Iterator[Record], wanted: tuple[str, ...]
-) -> tuple[list[Record], UnreadableError | None]:
-    """The first records: as many as it takes to choose, so that a pipe stays live."""
-    sample: list[Record] = []
-    size, missing = 0, set(wanted)
-    try:
-        for record in records:
-            sample.append(record)
-            size += record.size
-            if wanted and not record.problem:
-                found = fields.sample_fields([record.value])
-                missing = {name for name in missing if fields.find_field(found, name) is None}
-            if (wanted and not missing) or len(sample) == SAMPLE_RECORDS or size > SAMPLE_CHARS:
-                break
-    except UnreadableError as error:
-        return sample, error  # The records before it are good.
-    return sample, None
-
-
-def _resumed(
-    sample: list[Record], rest: Iterator[Record], damage: UnreadableError | None
-) -> Iterator[Record]:
-    yield from sample
-    if damage:
-        raise damage
-    yield from rest
+def _is_settings(
+    file: SourceFile, sample: _Sample, chosen: Fields | None, is_from_one_object: bool
+) -> bool:
+    """Projects keep their settings in JSON, and those are text like the rest of the project."""
+    source, texts, wanted = file.source, sample.texts, file.options.text_fields
+    has_no_strings = sample.values and not texts
+    if source.is_named and (wanted or not (is_from_one_object or has_no_strings)):
+        return False
+    if not sample.values:
+        return bool(sample.first or sample.damage)
+    if chosen and (wanted or fields.is_known(texts, chosen)):
+        return False
+    is_one_record = is_from_one_object and len(sample.values) == 1
+    if not (prose := fields.prose_fields(texts)) or (is_one_record and not chosen):
+        return True
+    if wanted or source.is_named or (chosen and source.size > SETTINGS_FILE_BYTES):
+        return False
+    # Settings may have labels and descriptions, but those are short, and the lesser part.
+    is_minor = 2 * fields.size(texts, prose) < sample.size
+    return is_minor and all(fields.is_slight(texts[path]) for path in prose)
 
 
 def _find_wanted(samples: Samples, values: list[object], wanted: tuple[str, ...]) -> Fields | None:

@@ -18,15 +18,6 @@ DECODER = json.JSONDecoder(strict=False)
 _BETWEEN_VALUES = re.compile(r"[\s,:]*")
 
 
-def first_object(head: str) -> dict[str, Any] | None:
-    """The object that the first line holds, if it holds one."""
-    line = head.lstrip().partition("\n")[0]
-    try:
-        return DECODER.decode(line) if line.startswith("{") else None
-    except (ValueError, RecursionError):
-        return None
-
-
 def decode_at(text: str, start: int) -> tuple[Any, int]:
     """A value and its end. One that cannot be read is None, and ends with the text."""
     try:

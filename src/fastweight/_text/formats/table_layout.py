@@ -10,6 +10,8 @@ from fastweight._text.formats.rows import ONE_COLUMN, Dialect, Row, filled, read
 
 _SENTENCE_ENDS = (".", "!", "\u3002")
 _TITLE_ROWS = 5
+# Any text parses as one column, so that is only as good as a table that half fits.
+_FIT_OF_ONE_COLUMN = 0.5
 
 
 class TableLayout(NamedTuple):
@@ -22,6 +24,17 @@ class TableLayout(NamedTuple):
     first_line: int
     """That of the header, or of the first row if there is none."""
     has_header: bool
+
+
+class _Header(NamedTuple):
+    line: int
+    names_the_text: bool
+    is_data: bool
+    """Then the table has no header, and this is its first row."""
+    is_plain: bool
+    """Whether it is the top row, and holds only names."""
+    is_padded: bool
+    """Whether a space follows each delimiter."""
 
 
 def find_layout(sample: list[str], delimiters: str, wanted: Collection[str]) -> TableLayout | None:
@@ -41,37 +54,47 @@ def _one_column(sample: list[str], wanted: set[str]) -> TableLayout | None:
     are_sentences = 2 * sum(_is_name(row.cells[0]) for row in rows) < len(rows)
     header = (named or (words if are_sentences else []) or top)[0]
     has_header = bool(named) or _is_name(header.cells[0])
-    # Any text parses as one column, so that is only as good as a table that half fits.
-    return TableLayout(bool(named), 0.5, 1, dialect, header.line, has_header)
+    return TableLayout(bool(named), _FIT_OF_ONE_COLUMN, 1, dialect, header.line, has_header)
 
 
 def _columns(sample: list[str], delimiter: str, wanted: set[str]) -> TableLayout | None:
-    if not (widths := [line.count(delimiter) + 1 for line in sample if delimiter in line]):
+    if (first := next((line for line in sample if delimiter in line), None)) is None:
         return None
-    dialect = Dialect(delimiter, widths[0])
+    dialect = Dialect(delimiter, first.count(delimiter) + 1)
     parsed = list(read_rows(sample, dialect))
     if _has_only_stray_quotes(parsed):
         dialect = dialect._replace(is_quoted=False)
         parsed = list(read_rows(sample, dialect))
-    if not (rows := {row.line: row.cells for row in parsed if not row.problem}):
+    rows = {row.line: row.cells for row in parsed if not row.problem}
+    if not rows or (header := _header(rows, wanted)) is None:
         return None
-    line, is_named = _find_header(rows, wanted)
-    top = rows[min(rows)]
+    width = len(rows[header.line])
+    below = [row.cells for row in parsed if row.line > header.line]
+    fitting = sum(len(cells) >= width and not filled(cells[width:]) for cells in below)
+    fit = fitting / max(len(below), 1)
+    if header.is_plain and not header.is_padded:  # Then it is no worse than one column.
+        fit = max(fit, _FIT_OF_ONE_COLUMN)
+    dialect = dialect._replace(width=width, is_padded=header.is_padded)
+    return TableLayout(header.names_the_text, fit, width, dialect, header.line, not header.is_data)
+
+
+def _header(rows: dict[int, list[str]], wanted: set[str]) -> _Header | None:
+    """None if the delimiter that cut these rows seems to be part of the text."""
+    line, is_named = _find_header_line(rows, wanted)
+    top = rows[top_line := min(rows)]
     if not is_named and _is_data(rows[line]) and filled(top) > 1 and all(map(_is_name, top)):
-        line = min(rows)  # The rows are wider than their header, for want of quotes.
-    header, width = rows[line], len(rows[line])
-    is_on_top, are_names = line == min(rows), all(map(_is_name, header))
-    is_padded = {cell[:1] for cell in header[1:]} == {" "}
-    has_header = is_named or not _is_data(header)
-    is_punctuation = is_padded and not (are_names and is_on_top)
-    is_under_a_header = not has_header and not is_on_top and len(top) == 1
-    if width == 1 or (not is_named and (is_punctuation or is_under_a_header)):
-        return None
-    below = [row for row in parsed if row.line > line]
-    fitting = sum(len(row.cells) >= width and not filled(row.cells[width:]) for row in below)
-    fit = max(fitting / max(len(below), 1), 0.5 * (are_names and is_on_top and not is_padded))
-    dialect = dialect._replace(width=width, is_padded=is_padded)
-    return TableLayout(is_named, fit, width, dialect, line, has_header)
+        line = top_line  # The rows are wider than their header, for want of quotes.
+    cells = rows[line]
+    header = _Header(
+        line,
+        names_the_text=is_named,
+        is_data=not is_named and _is_data(cells),
+        is_plain=line == top_line and all(map(_is_name, cells)),
+        is_padded={cell[:1] for cell in cells[1:]} == {" "},
+    )
+    is_punctuation = header.is_padded and not (header.is_plain or is_named)
+    is_under_one_name = header.is_data and len(top) == 1
+    return None if len(cells) == 1 or is_punctuation or is_under_one_name else header
 
 
 def _has_only_stray_quotes(rows: list[Row]) -> bool:
@@ -98,7 +121,7 @@ def _is_data(cells: list[str]) -> bool:
     return any(has_number or cell.endswith(_SENTENCE_ENDS) for cell in long)
 
 
-def _find_header(rows: dict[int, list[str]], wanted: set[str]) -> tuple[int, bool]:
+def _find_header_line(rows: dict[int, list[str]], wanted: set[str]) -> tuple[int, bool]:
     """The header's line, and whether it names the text column."""
     # The header is the first row that is about as full as the rest: a title has a cell or two.
     width = statistics.mode(len(row) for row in reversed(rows.values()))
