@@ -14,8 +14,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastweight._serve import limits, peers
-from fastweight._serve.access import Access
+from fastweight._serve import limits
+from fastweight._serve.access import Access, ask_the_kernel, search_own_processes
 from fastweight._serve.responses import RequestError
 from support.commands import refusal
 from support.server import serving
@@ -222,7 +222,7 @@ def test_another_user_is_refused(server, path, status):
         assert link.recv(100).split()[1] == status
 
 
-@pytest.mark.parametrize("check", [peers.ask_the_kernel, peers.search_own_processes])
+@pytest.mark.parametrize("check", [ask_the_kernel, search_own_processes])
 @pytest.mark.parametrize("host", ["127.0.0.1", "::1", "::ffff:127.0.0.1"])
 def test_a_connection_is_the_owners_only_while_the_owner_holds_it(check, host):
     family = socket.AF_INET6 if host == "::1" else socket.AF_INET
@@ -234,7 +234,7 @@ def test_a_connection_is_the_owners_only_while_the_owner_holds_it(check, host):
     with listener, link, listener.accept()[0] as accepted:
         ends = accepted.getpeername()[:2], accepted.getsockname()[:2]
         assert check(*ends)
-        if not os.geteuid() and check is peers.search_own_processes:
+        if not os.geteuid() and check is search_own_processes:
             with subprocess.Popen(["cat"], stdin=link, user=65534) as other:
                 link.close()
                 is_owners = check(*ends)

@@ -12,8 +12,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from fastweight._errors import InputError
 from fastweight._progress import log
 from fastweight._serve import limits
-from fastweight._serve.access import Access
-from fastweight._serve.peers import find_owner_check
+from fastweight._serve.access import Access, find_owner_check
 
 KEY_VARIABLE = "FASTWEIGHT_API_KEY"
 _SECONDS_TO_FINISH = 3

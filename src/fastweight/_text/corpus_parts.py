@@ -7,11 +7,10 @@ from pathlib import Path
 from fastweight._errors import InputError
 from fastweight._text.credentials import HOLDING_SECRETS
 from fastweight._text.documents import EMPTY
-from fastweight._text.inventory import PLAIN_TEXT
 from fastweight._text.read_options import TRAIN, VALIDATION, ReadOptions
 from fastweight._text.selection import BY_EXCLUDE, BY_GITIGNORE, BY_INCLUDE, OF_TOOLS
 from fastweight._text.skip_log import SkipLog, Skipped
-from fastweight._text.source import DATA_FORMATS, Source, format_suffix
+from fastweight._text.source import DATA_FORMATS, PLAIN_TEXT, Source, format_suffix
 from fastweight._text.walk import find_sources
 
 

@@ -14,18 +14,19 @@ from fastweight._text.compression import CHUNK_BYTES, SUFFIXES
 from fastweight._text.data_files import DataFile, open_data_file
 from fastweight._text.formats import mail
 from fastweight._text.formats.document_formats import DOCUMENT_FORMATS, find_document_format
-from fastweight._text.generated import GENERATED, has_generated_name, has_generated_start
-from fastweight._text.inventory import PLAIN_TEXT, FileKind, Tally
 from fastweight._text.read_options import ReadOptions
+from fastweight._text.selection import GENERATED, has_generated_name, has_generated_start
 from fastweight._text.separators import read_separated, suggest_separator
 from fastweight._text.skip_log import (
     BinaryError,
+    FileKind,
     MissingExtraError,
     SkipLog,
     Skipped,
+    Tally,
     UnreadableError,
 )
-from fastweight._text.source import DATA_FORMATS, Source, format_suffix
+from fastweight._text.source import DATA_FORMATS, PLAIN_TEXT, Source, format_suffix
 from fastweight._text.source_file import SourceFile, read_at_least
 from fastweight._text.walk import find_sources
 

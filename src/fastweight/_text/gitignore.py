@@ -4,6 +4,8 @@ import contextlib
 import io
 import os
 import re
+import shutil
+import subprocess
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -13,11 +15,11 @@ from dulwich.wildmatch import MalformedPattern
 
 from fastweight._errors import InputError
 from fastweight._progress import log
-from fastweight._text.git_settings import exclude_files
 
 _KEEPS_THE_FOLDER = re.compile(rb"!/?(\.git|\.keep|readme)", re.IGNORECASE)
 _KEEPS_A_KIND = re.compile(rb"!(\*\*/)?\*\.(?!git|keep)")
 _ANY_FILE = "\0any\0"  # Only a pattern for everything matches it.
+_SECONDS_FOR_GIT = 30
 
 
 class Rules(NamedTuple):
@@ -86,7 +88,7 @@ def _without_patterns_for(rules: Rules, paths: list[str]) -> Rules:
 
 
 def _read_files(folder: Path) -> Iterator[bytes]:
-    of_git = exclude_files(folder) if os.path.exists(folder / ".git") else []
+    of_git = _exclude_files(folder) if os.path.exists(folder / ".git") else []
     for path in filter(os.path.isfile, (*of_git, folder / ".gitignore")):
         try:
             yield path.read_bytes()
@@ -94,6 +96,46 @@ def _read_files(folder: Path) -> Iterator[bytes]:
             raise InputError(
                 f"Cannot read {path}, which says what to leave out: {error.strerror}. Fix that."
             ) from error
+
+
+def _exclude_files(top: Path) -> list[Path]:
+    """The user's and then the repository's own. A later one overrules an earlier one."""
+    git_folder = _followed(top / ".git", top / ".git")
+    shared = _followed(git_folder, git_folder / "commondir")  # By all its work trees.
+    return [top / _users_exclude_file(git_folder), shared / "info" / "exclude"]
+
+
+def _followed(path: Path, pointer: Path) -> Path:
+    """Where the file `pointer` leads, or `path` if there is no such file."""
+    with contextlib.suppress(OSError):
+        if pointer.is_file():
+            target = os.fsdecode(pointer.read_bytes()).removeprefix("gitdir:").strip()
+            return pointer.parent / target
+    return path
+
+
+def _users_exclude_file(git_folder: Path) -> str:
+    """Only git knows all the places of its settings. Asking for one runs nothing else."""
+    usual = os.path.join(os.getenv("XDG_CONFIG_HOME") or "~/.config", "git", "ignore")
+    if (git := shutil.which("git")) is None:
+        return os.path.expanduser(usual)
+    command = [git, f"--git-dir={git_folder}", "config", "--path", "-z", "core.excludesFile"]
+    try:
+        answer = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_SECONDS_FOR_GIT
+        )
+    except (OSError, ValueError, subprocess.TimeoutExpired) as error:
+        raise _unknown(git_folder, str(error)) from error
+    if answer.returncode not in (0, 1):  # 1 means that it is not set.
+        raise _unknown(git_folder, " ".join(answer.stderr.decode(errors="replace").split()))
+    return os.fsdecode(answer.stdout[:-1]) if answer.stdout else os.path.expanduser(usual)
+
+
+def _unknown(git_folder: Path, cause: str) -> InputError:
+    return InputError(
+        f"Cannot tell which files {git_folder} ignores, since git cannot read its settings "
+        f"({cause}). Correct them."
+    )
 
 
 def _parse(files: Iterable[bytes]) -> list[Pattern]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from fastweight._text import compression
 
 STDIN = "-"
+PLAIN_TEXT = "plain text"
 COLUMNAR_FORMATS = {".parquet": "Parquet", ".arrow": "Arrow", ".feather": "Arrow"}
 DATA_FORMATS = {
     **COLUMNAR_FORMATS,

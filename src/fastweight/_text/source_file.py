@@ -10,12 +10,7 @@ from typing import IO
 
 from fastweight._errors import InputError
 from fastweight._text import compression
-from fastweight._text.compression import (
-    SUFFIXES,
-    chunks_of,
-    decompressed,
-    expands_too_much,
-)
+from fastweight._text.compression import SUFFIXES, chunks_of, decompressed, expands_too_much
 from fastweight._text.decoding import Findings, decode
 from fastweight._text.read_options import ReadOptions
 from fastweight._text.skip_log import SkipLog

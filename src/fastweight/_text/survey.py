@@ -7,8 +7,7 @@ from collections import defaultdict
 
 from fastweight._text.corpus_parts import CorpusPart
 from fastweight._text.documents import format_by_name, read_source
-from fastweight._text.inventory import EXCERPT_CHARS
-from fastweight._text.skip_log import Amount
+from fastweight._text.skip_log import EXCERPT_CHARS, Amount
 from fastweight._text.source import Source
 
 SECONDS = 3.0

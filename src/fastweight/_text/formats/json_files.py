@@ -1,18 +1,32 @@
 """Tells how a JSON file holds its records: as lines, in an array, or in an array in an object."""
 
+import contextlib
 import itertools
 import re
+import shlex
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from fastweight._text import fields
 from fastweight._text.conversations import as_conversation
+from fastweight._text.dataset_splits import rule_for_split, split_called, training_pattern
 from fastweight._text.fields import FieldPath
-from fastweight._text.formats.json_records import decode_at, read_json_lines, read_json_values
-from fastweight._text.formats.wrapped_arrays import Outline, read_wrapped, training_split
+from fastweight._text.formats.json_records import (
+    JsonScanner,
+    decode_at,
+    read_json_lines,
+    read_json_values,
+)
+from fastweight._text.read_options import TRAIN
 from fastweight._text.records import Record
+from fastweight._text.skip_log import UnreadableError
 from fastweight._text.source_file import SourceFile, read_at_least
 
 HEAD_CHARS = 1 << 20
+_MAX_WRAPPERS = 4
+_NOTE_CHARS = 256
+"""A member as short as this says how the file was made, and is no loss."""
+_KEY = re.compile(r'\s*[{,]\s*("(?:[^"\\]|\\.)*+")\s*:\s*')
 
 
 class JsonRecords(NamedTuple):
@@ -54,15 +68,15 @@ def _open_object(
     wanted = file.options.text_fields
     if file.suffix != ".json":
         return JsonRecords(read_json_values(whole, file.name), wanted)
-    outline = Outline(head, value)
+    outline = _Outline(head, value)
     if wanted and (named := outline.array_named_by(wanted)):
         inside = tuple(name.split(".", len(named))[-1] for name in wanted)
-        return JsonRecords(read_wrapped(whole, named, file, is_chosen=True), inside, True, named)
+        return JsonRecords(_read_wrapped(whole, named, file, is_chosen=True), inside, True, named)
     if not outline.is_record(wanted):
         if (path := outline.main_array()) is not None:
             if file.options.splits is not None:
-                path = training_split(path, file)
-            return JsonRecords(read_wrapped(whole, path, file), wanted, True, path)
+                path = _training_split(path, file)
+            return JsonRecords(_read_wrapped(whole, path, file), wanted, True, path)
         if not wanted:
             return None
     return JsonRecords(read_json_values(whole, file.name), wanted, True)
@@ -70,3 +84,149 @@ def _open_object(
 
 def _is_conversation(value: Any) -> bool:
     return isinstance(value, list) and bool(as_conversation(value))
+
+
+class _Member(NamedTuple):
+    size: int
+    start: int
+    key: str
+    value: Any
+
+
+class _Outline:
+    """What the start of an object shows. `value` is the object, if that is all of it."""
+
+    def __init__(self, head: str, value: Any) -> None:
+        self._head, self._is_whole = head, value is not None
+        self._samples = fields.sample_fields([self._start_of(0) if value is None else value])
+        self._path, self._start = self._largest_member()
+
+    def array_named_by(self, wanted: tuple[str, ...]) -> FieldPath:
+        """The array that all the names reach into, as "data.text" does into "data"."""
+        *path, _ = wanted[0].split(".")
+        start = 0
+        for depth, key in enumerate(path, 1):
+            if not all(name.startswith(".".join([*path[:depth], ""])) for name in wanted):
+                break
+            member = next((each for each in self._members(start) if each.key == key), None)
+            if member is None:
+                may_come_later = not (self._is_whole or self._is_in_items(wanted))
+                return tuple(path[:depth]) if may_come_later else ()
+            if self._head.startswith("[", start := member.start):
+                return tuple(path[:depth])
+        return ()
+
+    def is_record(self, wanted: tuple[str, ...]) -> bool:
+        """Whether the object is itself one record."""
+        samples, path = self._samples, self._path
+        if wanted:
+            is_on_top = ".".join(path) in wanted or fields.find_fields(samples, wanted) is not None
+            return is_on_top or not (self._is_whole or self._is_in_items(wanted))
+        if self._head.startswith('"', self._start) and fields.is_usual(path):
+            return True
+        guess = fields.guess_fields(samples) or ()
+        if not fields.is_known(samples, guess):
+            return False
+        if self._holds_records(self._start) and any(len(each) > len(path) for each in guess):
+            return False
+        return 3 * fields.size(samples, guess) > fields.size(samples, fields.prose_fields(samples))
+
+    def main_array(self) -> FieldPath | None:
+        if self._holds_records(self._start):
+            return self._path
+        members = self._members(self._start)
+        splits = (x.key for x in members if split_called(x.key) and self._holds_records(x.start))
+        return next(((*self._path, key) for key in splits), None)
+
+    def _is_in_items(self, wanted: tuple[str, ...]) -> bool:
+        items = {path[len(self._path) :]: texts for path, texts in self._samples.items()}
+        return any(fields.find_field(items, name) is not None for name in wanted)
+
+    def _start_of(self, start: int, depth: int = 0) -> Any:
+        """As much of a value as the head holds."""
+        if self._head.startswith("{", start) and depth < _MAX_WRAPPERS:
+            return {
+                key: self._start_of(at, depth + 1) if value is None else value
+                for _, at, key, value in self._members(start)
+            }
+        items = []
+        if self._head.startswith("[", start):
+            with contextlib.suppress(UnreadableError):
+                for item in JsonScanner(iter([self._head[start:]]), "").items():
+                    items.append(item.value)
+        return items
+
+    def _holds_records(self, start: int) -> bool:
+        """An array does, and so does an object that has a record under each id."""
+        if not self._head.startswith("{", start):
+            return self._head.startswith("[", start)
+        first = [member.value for member in itertools.islice(self._members(start), 3)]
+        if len(first) < 3 or not all(
+            isinstance(x, dict) and list(x) == list(first[0]) for x in first
+        ):
+            return False
+        samples = fields.sample_fields(first)
+        return fields.is_known(samples, fields.guess_fields(samples) or ())
+
+    def _largest_member(self) -> tuple[FieldPath, int]:
+        """The path and place of the innermost member that is most of the text."""
+        path: FieldPath = ()
+        start = 0
+        while len(path) < _MAX_WRAPPERS and not self._holds_records(start):
+            member = max(self._members(start), key=lambda each: each.size, default=None)
+            if member is None or 2 * member.size <= len(self._head):
+                break
+            path, start = (*path, member.key), member.start
+        return path, start
+
+    def _members(self, start: int) -> Iterator[_Member]:
+        while key := _KEY.match(self._head, start):
+            value, start = decode_at(self._head, key.end())
+            yield _Member(start - key.end(), key.end(), decode_at(key[1], 0)[0] or "", value)
+
+
+def _training_split(path: FieldPath, file: SourceFile) -> FieldPath:
+    """("train", "data") for ("test", "data"), if the file has such a member anywhere."""
+    for depth, key in enumerate(path):
+        if split_called(key) in (None, TRAIN):
+            continue
+        member, tail = re.compile(rf'"({training_pattern(key)})"\s*:\s*[\[{{]'), ""
+        for piece in file.text():
+            if found := member.search(tail + piece):
+                return (*path[:depth], found[1], *path[depth + 1 :])
+            tail = piece[-_NOTE_CHARS:]
+    return path
+
+
+def _read_wrapped(
+    pieces: Iterator[str], path: FieldPath, file: SourceFile, is_chosen: bool = False
+) -> Iterator[Record]:
+    """The records at `path`. Unless the user chose it, what else there is counts as lost."""
+    scanner, others = JsonScanner(pieces, file.name), {}
+
+    def walk(here: FieldPath) -> Iterator[Record]:
+        opening = scanner.peek()
+        if opening not in ("[", "{"):
+            others[here] = scanner.value().size, ""
+        elif here == path and is_chosen and opening == "{":
+            yield scanner.value()
+        elif here == path:
+            yield from scanner.items()
+        elif here == path[: len(here)] and opening == "{":
+            for key in scanner.keys():  # noqa: SIM118 (it is no dictionary)
+                yield from walk((*here, key))
+        else:
+            others[here] = sum(item.size for item in scanner.items()), ".FIELD"
+
+    while scanner.peek():
+        yield from walk(())
+    is_data_set = TRAIN in map(split_called, path)
+    for other, (size, inner) in others.items():
+        name = ".".join(other)
+        if is_data_set and other and (split := split_called(other[-1])):
+            file.left_out[rule_for_split(split)] += 1
+        elif size > _NOTE_CHARS and is_chosen:
+            file.left_out["by --text-field"] += 1
+        elif size > _NOTE_CHARS or (other and other[-1] in ("text", "body", "question")):
+            cure = f"to choose, give --text-field {shlex.quote(name + inner)}"
+            yield Record("", None, size, f"{name!r} is not read, only {'.'.join(path)!r}; {cure}")
