@@ -25,8 +25,6 @@ from fastweight._ops.head import cuda as head_cuda
 from fastweight._ops.head import portable as head
 from fastweight._ops.mlp import cuda as mlp_cuda
 from fastweight._ops.mlp import portable as mlp
-from fastweight._ops.window_attention import cuda as attention_cuda
-from fastweight._ops.window_attention import portable as attention
 from fastweight._recall.gate import portable as gate
 from fastweight._recall.gate.cuda import SparseStep
 
@@ -90,26 +88,6 @@ def test_the_delta_mixer_has_second_derivatives():
 
     inputs = mixer_inputs(5, torch.float32)
     check(penalty(mixer_cuda.mix), penalty(mix_token_by_token), inputs, torch.float32)
-
-
-@each_type
-@pytest.mark.parametrize(
-    ("length", "window", "size", "reset_share"),
-    [(2, 4, 32, 0), (140, 200, 32, 0), (200, 40, 6, 0.02), (70, 64, 80, 0.1)],
-)
-def test_attention(dtype, length, window, size, reset_share):
-    resets = torch.rand(2, length) < reset_share
-    inputs = [torch.randn(2, length, 4, 2, size).to(dtype), torch.randn(2, size), resets]
-
-    def flattened(out, cache):
-        return out, *cache[:2], cache[2].float()
-
-    check(
-        lambda *inputs: flattened(*attention_cuda.attend(*inputs, window)),
-        lambda *inputs: flattened(*attention.attend(*inputs, None, window)),
-        inputs,
-        dtype,
-    )
 
 
 @each_type

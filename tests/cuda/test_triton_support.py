@@ -16,7 +16,7 @@ from fastweight import _ops
 from fastweight._axiom import rule as axiom
 from fastweight._axiom.architecture import AxiomArchitecture
 from fastweight._model import recalling_network  # noqa: F401 (it brings in every operation)
-from fastweight._ops import delta_mixer, triton_support, window_attention
+from fastweight._ops import delta_mixer, triton_support
 from fastweight._ops.delta_rule import reference
 from support.triton_forms import DEVICE, HAS_GPU
 
@@ -36,8 +36,8 @@ def without_the_interpreter(cache, module, *arguments):
 @pytest.mark.skipif(HAS_GPU, reason="the blocks are compiled for the card itself")
 def test_each_block_is_one_graph_that_keeps_its_kernels(tmp_path):
     found = without_the_interpreter(tmp_path, "compile_blocks")
-    # Two norms, the MLP and a mixer of two kernels, each forward and backward. Then Axiom's.
-    assert [each["launches"] for each in found.values()] == [[10, 10, 10], [2]]
+    # Two norms, the MLP and delta's two kernels, each forward and backward. Attention has none.
+    assert [each["launches"] for each in found.values()] == [[10, 6, 10], [2]]
     assert all(each["error"] < 1e-6 for each in found.values())
 
 
@@ -54,7 +54,6 @@ def test_every_kernel_compiles_for_ampere_and_hopper(tmp_path, capability):
 def test_the_kernels_pass_the_checks_that_precede_their_first_use(caplog):
     with torch.inference_mode():
         assert delta_mixer._first_sound_form(DEVICE, torch.float16, 1, True) == "The delta mixer"
-    assert window_attention._is_sound(DEVICE, torch.float16, 1, 32)
     assert axiom._is_sound(DEVICE, 24, True, True)
     assert {name: check(DEVICE) for name, check in triton_support._CHECKS.items()} == dict.fromkeys(
         ("The norm", "The MLP", "The loss", "Recall's gate"), True

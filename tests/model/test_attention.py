@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -9,8 +10,8 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastweight._model.mixers.attention import Attention
-from fastweight._ops.window_attention.portable import ROTARY_BASE
+from fastweight._model.mixers import attention
+from fastweight._model.mixers.attention import ROTARY_BASE, Attention
 from support.forms import assert_all_close, results_and_gradients
 
 
@@ -63,7 +64,9 @@ def test_outputs_and_gradients_in_any_pieces(heads, window, length, cuts, starts
 
     expected = results_and_gradients(lambda x: by_definition(layer, x, resets), [x])
     # Both sides are float64, whose rounding is a thousand times smaller than this.
-    assert_all_close(results_and_gradients(in_pieces, [x]), expected, 1e-12)
+    for is_on_a_gpu in (False, True):
+        with mock.patch.object(attention, "_trains_on_a_gpu", return_value=is_on_a_gpu):
+            assert_all_close(results_and_gradients(in_pieces, [x]), expected, 1e-12)
 
 
 def test_precision_does_not_fade_along_a_long_input():

@@ -7,7 +7,8 @@ from triton.backends.compiler import GPUTarget
 
 from fastweight._axiom import rule as axiom
 from fastweight._model import recalling_network  # noqa: F401 (it brings in every operation)
-from fastweight._ops import delta_mixer, forms, triton_support, window_attention
+from fastweight._model.mixers import attention
+from fastweight._ops import delta_mixer, forms, triton_support
 
 
 class AbsentCard:
@@ -25,8 +26,7 @@ def using_triton_forms():
         for module, name, answer in (
             (forms, "runs_natively", False),
             (forms, "runs_on_triton", True),
-            (window_attention, "runs_on_triton", True),
-            (window_attention, "_check_on_card", True),
+            (attention, "_trains_on_a_gpu", True),
             (axiom, "_check_on_card", True),
             (delta_mixer, "_first_sound_form", "The delta mixer"),
         ):

@@ -26,7 +26,6 @@ def compile_all(capability, dtype, heads=2):
     from fastweight._ops.delta_mixer.cuda import mix
     from fastweight._ops.head.cuda import LOSS
     from fastweight._ops.mlp.cuda import mlp
-    from fastweight._ops.window_attention.cuda import attend
     from fastweight._recall.gate.cuda import SparseStep
     from fastweight._recall.gate.portable import gated_loss, new_gate_weights
     from fastweight._recall.lookup import no_evidence
@@ -45,7 +44,6 @@ def compile_all(capability, dtype, heads=2):
         gated_loss(x, *gate, resets.long(), SparseStep),
         axiom_rule(*tokens, resets.repeat(1, 2), inner)[0],
         mix(projected, zeros(4, 3 * width), zeros(2 * heads), resets, *state)[0],
-        attend(zeros(1, 16, 4, heads, 32, dtype=dtype), zeros(heads, 32), resets, 16)[0],
         add_norm(zeros(1, 16, width), x, zeros(width), 0.1)[1],
         mlp(x, matrix, matrix),
     ):
