@@ -7,9 +7,13 @@ from typing import Any
 from fastweight._api.training import train
 from fastweight._config import Settings
 from fastweight._errors import InputError
+from fastweight._model.architectures import architecture_of
+from fastweight._model.building import build_network
 from fastweight._model.digest import weights_digest
-from fastweight._model.mixers.interface import MixerInterfaceError
 from fastweight._model.mixers.laws import check_laws
+from fastweight._model.mixers.registry import find_mixer
+from fastweight._model.mixers.user_kind import MixerInterfaceError
+from fastweight._model.shape import TTTShape
 from fastweight._storage.run_folder import RunFolder
 from fastweight._train.run_summary import latest_checkpoint
 
@@ -28,13 +32,16 @@ def check_mixer(
         tolerance: The largest difference allowed, as a share of the largest output. Summing in
             another order moves float32 by about 1e-6, and a real fault by far more.
     """
-    settings = {"mixer": name, "d_model": d_model, "heads": heads}
+    settings: dict[str, Any] = {"mixer": name, "d_model": d_model, "heads": heads}
     if "," in (Settings.parse(settings).mixer or ","):
         raise InputError(f"Give the name of one mixer to check, not {name!r}.")
+    shape = TTTShape(vocab_size=50, layers=2, start_token=0, attention_window=24, **settings)
+    architecture_of(shape).check(vars(shape))
     try:
-        check_laws(name, d_model, heads, tolerance)
+        find_mixer(name).try_out(shape)
     except MixerInterfaceError as fault:
         raise AssertionError(str(fault)) from None
+    check_laws(name, shape, build_network(shape), tolerance)
     with tempfile.TemporaryDirectory() as folder:
         _check_resume(Path(folder), settings)
 

@@ -1,69 +1,59 @@
 """What must hold of every mixer, tried on random inputs. A broken law is an AssertionError."""
 
+import contextlib
 import copy
 import dataclasses
 import itertools
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 
 from fastweight._errors import InputError
-from fastweight._model.architectures import architecture_of
-from fastweight._model.building import build_network
 from fastweight._model.mixers.registry import find_mixer
+from fastweight._model.network import Network
 from fastweight._model.shape import TTTShape
 from fastweight._model.state import State, flatten_state
 
 # Long enough to cross the edges of the chunks in which fast layers work, and a multiple of none.
 _BATCH, _LENGTH = 3, 149
 _PLACES = (1, 2, 16, 37, 64, 131, _LENGTH - 1)
-_ATTENTION_WINDOW, _VOCAB_SIZE = 24, 50
 _FAR_PAST_ROUNDING = 0.01
 
 
-def check_laws(name: str, d_model: int, heads: int | None, tolerance: float) -> None:
-    shape = TTTShape(
-        vocab_size=_VOCAB_SIZE,
-        d_model=d_model,
-        layers=2,
-        start_token=0,
-        mixer=name,
-        heads=heads,
-        attention_window=_ATTENTION_WINDOW,
-    )
-    architecture_of(shape).check(vars(shape))
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
-        torch.default_generator.manual_seed(0)
-        kind = find_mixer(name)
-        kind.try_out(shape)
-        mixer = kind.build(shape).eval()
-        _perturb(mixer)
-        trial = _Trial(name, mixer, torch.randn(_BATCH, _LENGTH, d_model), tolerance)
+def check_laws(name: str, shape: TTTShape, network: Network, tolerance: float) -> None:
+    """`network` is a new one of that shape, and is left with other weights."""
+    with _trial_of(name, shape, tolerance) as trial:
         trial.output_is_usable()
         # A layer often takes another path in training, which is where a leak does its harm.
         for is_training in (False, True):
-            mixer.train(is_training)
+            trial.mixer.train(is_training)
             trial.is_causal()
             trial.resets_forget()
-        mixer.eval()
+        trial.mixer.eval()
         trial.resets_start_afresh()
         trial.rows_are_independent()
         trial.splits_equal_the_whole()
-        trial.decoding_equals_forward(shape)
+        trial.decoding_equals_forward(network.eval())
 
 
 def refuse_looking_ahead(name: str, shape: TTTShape) -> None:
     """Of all the faults, only this one would not show: the loss would just be too good."""
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
-        torch.default_generator.manual_seed(0)
-        _perturb(mixer := copy.deepcopy(find_mixer(name).build(shape)))
-        trial = _Trial(name, mixer, torch.randn(_BATCH, _LENGTH, shape.d_model), _FAR_PAST_ROUNDING)
+    with _trial_of(name, shape, _FAR_PAST_ROUNDING) as trial:
         try:
             for is_training in (False, True):
-                mixer.train(is_training)
+                trial.mixer.train(is_training)
                 trial.is_causal(places=(2, 37))
         except AssertionError as error:
             raise InputError(f"{error} It would see the tokens that it predicts.") from None
+
+
+@contextlib.contextmanager
+def _trial_of(name: str, shape: TTTShape, tolerance: float) -> Iterator["_Trial"]:
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.default_generator.manual_seed(0)
+        _perturb(mixer := copy.deepcopy(find_mixer(name).build(shape)).eval())
+        yield _Trial(name, mixer, torch.randn(_BATCH, _LENGTH, shape.d_model), tolerance)
 
 
 def _perturb(module: nn.Module) -> None:
@@ -160,11 +150,10 @@ class _Trial:
             fault = f"a sequence that is split at {where} gives another output than the whole"
             self._expect(torch.cat(pieces, 1), whole, "splits", fault)
 
-    def decoding_equals_forward(self, shape: TTTShape) -> None:
+    def decoding_equals_forward(self, network: Network) -> None:
         """In a whole network, after prompts of unequal lengths whose states were stored."""
-        network = build_network(shape).eval()
         _perturb(network)
-        tokens = torch.randint(1, _VOCAB_SIZE, (_BATCH, _LENGTH))
+        tokens = torch.randint(1, network.shape.vocab_size, (_BATCH, _LENGTH))
         expected = network.logits(network(tokens)[0])
         rows, prompts = torch.arange(_BATCH), torch.tensor([1, 19, 70])
         states = [network(tokens[row, None, : prompts[row]])[1] for row in rows]

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastweight._model.initialisation import random_matrix, start_as_lookup
 from fastweight._ops.convolution import TAPS, convolve
 from fastweight._ops.linear import linear, without_autocast
 from fastweight._ops.ttt_rule import HIDDEN_RATIO, NORM_EPSILON, ttt_rule
@@ -235,3 +236,21 @@ class TTTMLP(MiniBatchTTT):
 
     def _inner_parameters(self) -> tuple[Tensor, ...]:
         return self.W1, self.b1, self.W2, self.b2
+
+
+@torch.no_grad()
+def as_mixer(kind: type[TTTLinear | TTTMLP], d_model: int, heads: int) -> nn.Module:
+    """As the paper trains them. Stored models rely on these settings, defaults included."""
+    mixer = kind(d_model, heads, use_gate=True, share_qk=True)
+    # The paper's first weights suit far wider models. These start as those of `delta` do.
+    for projection in (mixer.q_proj, mixer.v_proj, mixer.g_proj):
+        projection.weight = random_matrix(d_model, d_model)
+    mixer.o_proj.weight.zero_()
+    (query_taps, query_bias), (key_taps, key_bias) = mixer._filters(mixer.W1.dtype)
+    start_as_lookup(query_taps, key_taps)
+    query_bias.zero_()
+    key_bias.zero_()
+    # Under the inner norm, small weights take large steps, which would drown them at once.
+    for matrix in mixer._inner_parameters()[::2]:
+        matrix.normal_(std=mixer.head_size**-0.5)
+    return mixer

@@ -10,29 +10,14 @@ from typing import TYPE_CHECKING
 
 from fastweight._config import MIXER_NAME
 from fastweight._errors import InputError
-from fastweight._model.mixers.kinds import (
-    AttentionKind,
-    DeltaKind,
-    Factory,
-    MiniBatchKind,
-    MixerKind,
-)
+from fastweight._model.mixers.built_in import KINDS
+from fastweight._model.mixers.kinds import Factory, MixerKind
 from fastweight._progress import log
 
 if TYPE_CHECKING:
     from fastweight._model.mixers.user_kind import UserKind
 
 ENTRY_POINT_GROUP = "fastweight.mixers"
-_BUILT_IN = {
-    kind.name: kind
-    for kind in (
-        DeltaKind("delta"),
-        AttentionKind("attention"),
-        MiniBatchKind("ttt-linear", 1),
-        MiniBatchKind("ttt-mlp", 8),
-    )
-}
-
 _registered: dict[str, "UserKind"] = {}
 
 
@@ -47,7 +32,7 @@ def register_mixer(name: str, factory: Factory) -> None:
 
     if not isinstance(name, str) or not re.fullmatch(MIXER_NAME, name):
         raise InputError(f"{name!r} cannot name a mixer. Use letters, digits, '_', '.' and '-'.")
-    if name in _BUILT_IN:
+    if name in KINDS:
         raise InputError(f"The name {name!r} is kept for fastweight's own mixer. Choose another.")
     if not callable(factory) or (hasattr(factory, "forward") and not isinstance(factory, type)):
         raise InputError(
@@ -60,16 +45,16 @@ def register_mixer(name: str, factory: Factory) -> None:
 
 
 def find_mixer(name: str) -> MixerKind:
-    if name not in _BUILT_IN and name not in _registered:
+    if name not in KINDS and name not in _registered:
         _register_from_package(name)
-    return _BUILT_IN.get(name) or _registered[name]
+    return KINDS.get(name) or _registered[name]
 
 
 def _register_from_package(name: str) -> None:
     offered = metadata.entry_points(group=ENTRY_POINT_GROUP)
     entries = {entry.value: entry for entry in offered.select(name=name)}
     if not entries:
-        raise _unknown(name, sorted({*_BUILT_IN, *_registered, *offered.names}))
+        raise _unknown(name, sorted({*KINDS, *_registered, *offered.names}))
     if len(entries) > 1:
         raise InputError(
             f"Several packages offer the mixer {name!r}: {' and '.join(sorted(entries))}. "
