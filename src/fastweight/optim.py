@@ -6,8 +6,12 @@ from fastweight._optim.early_stopping import EarlyStopping
 from fastweight._optim.loss_scaler import LossScaler
 from fastweight._optim.muon import Muon
 from fastweight._optim.named import scale_rates
-from fastweight._optim.optimizer_file import load_optimizer, save_optimizer
-from fastweight._optim.optimizer_state import optimizer_tensors, restore_optimizer
+from fastweight._optim.optimizer_state import (
+    load_optimizer,
+    optimizer_tensors,
+    restore_optimizer,
+    save_optimizer,
+)
 from fastweight._optim.precision import Precision, choose_precision
 from fastweight._optim.schedules import (
     constant,

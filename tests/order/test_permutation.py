@@ -15,7 +15,7 @@ def order(length, seed, epoch=0, first=None):
 
 
 def reference(length, seed, epoch, positions):
-    """The definition in docs/sampler.md, in Python's own integers."""
+    """The shuffle's definition, in Python's own integers."""
     digest = hashlib.shake_256(f"fastweight-permutation:1:{seed}:{epoch}".encode()).digest(64)
     keys = [int.from_bytes(digest[i : i + 8], "little") for i in range(0, 64, 8)]
 

@@ -1,1 +1,1 @@
-"""Tensor operations, a folder to each. docs/kernels.md describes their forms."""
+"""Tensor operations. One with several forms has a folder, and `forms.py` picks among them."""

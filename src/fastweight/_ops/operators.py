@@ -2,7 +2,7 @@
 
 The dispatcher shows them to tracers, keeps sparse, fake and meta tensors from the kernels, and
 makes ordinary tensors of zero tensors and negative views. `torch.library.custom_op` would do the
-registering too, but it imports dynamo on its first call.
+registering too, but its first call imports dynamo, which takes seconds, and it cannot be skipped.
 """
 
 from collections.abc import Callable
@@ -37,7 +37,8 @@ _SPECIAL_KEYS = ~_keys("CPU", "AutogradCPU", "AutocastCPU", "ADInplaceOrView", "
 def _is_plain(arguments: tuple[Any, ...]) -> bool:
     """Whether the dispatcher would do nothing but call the kernel, and so can be skipped.
 
-    The detour through it adds a fifth to the time of a one-token forward pass.
+    The detour through it costs a small model about a tenth of its speed in scoring and generating.
+    Torch has no public way to ask this.
     """
     if is_dynamo_compiling() or has_torch_function(arguments):
         return False

@@ -1,10 +1,8 @@
 """AdamW on torch's fused kernel."""
 
-from collections import defaultdict
-from typing import Any
-
 import torch
 from torch import Tensor
+from torch.optim.adamw import adamw
 
 from fastweight._errors import InputError
 from fastweight._optim.checks import check_number
@@ -77,37 +75,31 @@ def adamw_update(
     group: Group,
     is_skipped: Tensor | None,
 ) -> None:
-    found_inf = None if is_skipped is None else is_skipped.float()
-    batches: defaultdict[Any, list[tuple[Tensor, ...]]] = defaultdict(list)
-    for parameter, gradient, state in zip(
-        parameters, gradients_of(parameters), states, strict=True
-    ):
-        weight, gradient = local(parameter), local(gradient)
-        if gradient.is_sparse:
-            raise InputError("AdamW takes dense gradients. Make the embedding with sparse=False.")
-        if gradient.stride() != weight.stride():  # The kernel pairs entries by memory position.
-            gradient = torch.empty_like(weight).copy_(gradient)
-        batches[weight.device, weight.dtype].append(
-            (weight, gradient, local(state["exp_avg"]), local(state["exp_avg_sq"]), state["step"])
-        )
-    for rows in batches.values():
-        weights, gradients, means, squares, steps = zip(*rows, strict=True)
-        torch._foreach_add_(steps, 1)
-        torch._fused_adamw_(
-            weights,
-            gradients,
-            means,
-            squares,
-            (),
-            steps,
-            lr=group["lr"],
-            beta1=group["betas"][0],
-            beta2=group["betas"][1],
-            weight_decay=group["weight_decay"],
-            eps=group["eps"],
-            amsgrad=False,
-            maximize=False,
-            found_inf=found_inf,
-        )
-        if found_inf is not None:
-            torch._foreach_sub_(steps, [found_inf] * len(steps))
+    weights = [local(parameter) for parameter in parameters]
+    gradients = list(map(_laid_out_as, weights, gradients_of(parameters)))
+    means, squares, steps = ([local(state[slot]) for state in states] for slot in ADAMW_SLOTS)
+    adamw(
+        weights,
+        gradients,
+        means,
+        squares,
+        [],
+        steps,
+        fused=True,
+        found_inf=None if is_skipped is None else is_skipped.float(),
+        lr=group["lr"],
+        beta1=group["betas"][0],
+        beta2=group["betas"][1],
+        weight_decay=group["weight_decay"],
+        eps=group["eps"],
+        amsgrad=False,
+        maximize=False,
+    )
+
+
+def _laid_out_as(weight: Tensor, gradient: Tensor) -> Tensor:
+    """The kernel pairs entries by their position in memory."""
+    if (gradient := local(gradient)).is_sparse:
+        raise InputError("AdamW takes dense gradients. Make the embedding with sparse=False.")
+    is_alike = gradient.stride() == weight.stride()
+    return gradient if is_alike else torch.empty_like(weight).copy_(gradient)

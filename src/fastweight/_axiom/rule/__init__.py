@@ -79,7 +79,7 @@ def axiom_rule(
     inner: Inner,
     backend: Backend | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Update the fast weights on each token, then read them. docs/axiom.md has the equations.
+    """Update the fast weights on each token, then read them. reference.py is the definition.
 
     Args:
         qkv: [B, T, 3d], queries, keys and values side by side.

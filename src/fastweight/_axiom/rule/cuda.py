@@ -2,6 +2,13 @@
 
 Only the state goes from chunk to chunk. All else is done for every chunk at once, and resets are
 folded into the decay, so the host never looks at a value unless the state is clamped.
+
+A kernel's program takes one sequence. With O[t, s] how much of write s token t's key recalls,
+
+    p = pending[t] + Σ O[t, s] u[s]        the prediction
+    u[t] = η (target − keep · error / spread), or −η error / spread without a gate
+
+The writes so far, or in the backward pass the later predictions' gradients, stay in registers.
 """
 
 import functools
@@ -10,16 +17,17 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 import triton
+import triton.language as tl
 from torch import Tensor
 
 from fastweight._axiom.rule import portable
-from fastweight._axiom.rule.inner import KEY_EPS, STATE_LIMIT, Inner
-from fastweight._axiom.rule.write_kernels import writes_backward, writes_forward
+from fastweight._axiom.rule.inner import ERROR_EPS, KEY_EPS, STATE_LIMIT, Inner
 from fastweight._ops.second_derivatives import refuse_second_derivatives
 from fastweight._ops.triton_support import on_device_of
 from fastweight._progress import log
 
 CHUNK = 32
+_ERROR_EPS = tl.constexpr(ERROR_EPS)
 
 
 def axiom_rule(
@@ -142,3 +150,107 @@ class _Writes(torch.autograd.Function):
             IS_CUT=ctx.inner.cut_gradient,
         )
         return grad_pending, grad_pending @ writes.mT, *grads, grad_learner.sum(0), None
+
+
+@triton.jit
+def _error(
+    prediction: tl.tensor, target: tl.tensor, gain: tl.tensor, exists: tl.tensor,
+    SIZE: tl.constexpr, EPS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """The centred prediction, its variance, the error and the error's size."""
+    centred = tl.where(exists, prediction - tl.sum(prediction) / SIZE, 0.0)
+    variance = tl.sum(centred * centred) / SIZE
+    error = gain * centred * tl.rsqrt(variance + EPS) - target
+    return centred, variance, error, tl.sqrt(tl.sum(error * error))
+
+
+@triton.jit
+def writes_forward(
+    pending: tl.tensor, overlaps: tl.tensor, targets: tl.tensor, rates: tl.tensor,
+    keeps: tl.tensor, learner: tl.tensor, writes: tl.tensor, predictions: tl.tensor,
+    SIZE: tl.constexpr, PADDED: tl.constexpr, CHUNK: tl.constexpr, EPS: tl.constexpr,
+) -> None:  # fmt: skip
+    """`learner` holds the gain, the sharpness and the threshold. `keeps` may be None."""
+    first = tl.program_id(0).to(tl.int64) * CHUNK
+    rows, columns = tl.arange(0, CHUNK), tl.arange(0, PADDED)
+    exists = columns < SIZE
+    gain = tl.load(learner + columns, exists, 0.0)
+    sharpness, threshold = tl.load(learner + SIZE), tl.load(learner + SIZE + 1)
+    earlier = tl.zeros([CHUNK, PADDED], tl.float32)
+    for t in range(CHUNK):
+        token = first + t
+        at = token * SIZE + columns
+        overlap = tl.load(overlaps + token * CHUNK + rows)
+        prediction = tl.load(pending + at, exists, 0.0) + tl.sum(overlap[:, None] * earlier, 0)
+        target = tl.load(targets + at, exists, 0.0)
+        _, variance, error, size = _error(prediction, target, gain, exists, SIZE, EPS)
+        direction = -error * tl.rsqrt(variance + _ERROR_EPS)
+        if keeps is not None:
+            direction = target + tl.load(keeps + token) * direction
+        write = tl.load(rates + token) * tl.sigmoid(sharpness * (size - threshold)) * direction
+        earlier = tl.where(rows[:, None] == t, write[None, :], earlier)
+        tl.store(writes + at, write, exists)
+        tl.store(predictions + at, prediction, exists)
+
+
+@triton.jit
+def writes_backward(
+    predictions: tl.tensor, overlaps: tl.tensor, targets: tl.tensor, rates: tl.tensor,
+    keeps: tl.tensor, learner: tl.tensor, grad_writes: tl.tensor, grad_pending: tl.tensor,
+    grad_targets: tl.tensor, grad_rates: tl.tensor, grad_keeps: tl.tensor,
+    grad_learner_by_sequence: tl.tensor, SIZE: tl.constexpr, PADDED: tl.constexpr,
+    CHUNK: tl.constexpr, EPS: tl.constexpr, IS_CUT: tl.constexpr,
+) -> None:  # fmt: skip
+    """With IS_CUT, no gradient flows from a prediction to the writes before it."""
+    first = tl.program_id(0).to(tl.int64) * CHUNK
+    rows, columns = tl.arange(0, CHUNK), tl.arange(0, PADDED)
+    exists = columns < SIZE
+    gain = tl.load(learner + columns, exists, 0.0)
+    sharpness, threshold = tl.load(learner + SIZE), tl.load(learner + SIZE + 1)
+    later = tl.zeros([CHUNK, PADDED], tl.float32)
+    grad_gain, grad_sharpness, grad_threshold = tl.zeros([PADDED], tl.float32), 0.0, 0.0
+    for done in range(CHUNK):
+        t = CHUNK - 1 - done
+        token = first + t
+        at = token * SIZE + columns
+        grad = tl.load(grad_writes + at, exists, 0.0)
+        if not IS_CUT:
+            grad += tl.sum(tl.load(overlaps + (first + rows) * CHUNK + t)[:, None] * later, 0)
+        prediction, target = (
+            tl.load(predictions + at, exists, 0.0),
+            tl.load(targets + at, exists, 0.0),
+        )
+        centred, variance, error, size = _error(prediction, target, gain, exists, SIZE, EPS)
+        norm, scale = tl.rsqrt(variance + EPS), tl.rsqrt(variance + _ERROR_EPS)
+        rate, surprise = tl.load(rates + token), tl.sigmoid(sharpness * (size - threshold))
+        eta, along_error = rate * surprise, scale * tl.sum(grad * error)
+
+        # The rate, the gate and the surprise.
+        if keeps is not None:
+            keep = tl.load(keeps + token)
+            grad_eta, grad_target = tl.sum(grad * target) - keep * along_error, eta * grad
+            tl.store(grad_keeps + token, -eta * along_error)
+        else:
+            keep = 1.0
+            grad_eta, grad_target = -along_error, tl.zeros([PADDED], tl.float32)
+        tl.store(grad_rates + token, grad_eta * surprise)
+        grad_logit = grad_eta * eta * (1 - surprise)
+        grad_sharpness += grad_logit * (size - threshold)
+        grad_threshold -= grad_logit * sharpness
+
+        # The error, and through the norm and the spread the prediction.
+        by_size = grad_logit * sharpness / tl.where(size > 0, size, 1.0)
+        grad_error = by_size * error - eta * keep * scale * grad
+        tl.store(grad_targets + at, grad_target - grad_error, exists)
+        grad_gain += grad_error * centred * norm
+        grad_normed = grad_error * gain
+        by_variance = eta * keep * along_error * scale * scale
+        by_variance -= norm * norm * norm * tl.sum(grad_normed * centred)
+        grad = norm * (grad_normed - tl.sum(grad_normed) / SIZE) + by_variance / SIZE * centred
+        grad = tl.where(exists, grad, 0.0)
+        later = tl.where(rows[:, None] == t, grad[None, :], later)
+        tl.store(grad_pending + at, grad, exists)
+    to_learner = grad_learner_by_sequence + tl.program_id(0) * (SIZE + 2)
+    tl.store(to_learner + columns, grad_gain, exists)
+    tl.store(to_learner + SIZE, grad_sharpness)
+    tl.store(to_learner + SIZE + 1, grad_threshold)

@@ -15,8 +15,7 @@ def _fake(matrices: list[Tensor]) -> list[Tensor]:
 
 
 def _run(matrices: list[Tensor]) -> list[Tensor]:
-    results = _fake(matrices)
-    torch._foreach_copy_(results, matrices)
+    results = list(map(Tensor.copy_, _fake(matrices), matrices))
     largest_first = sorted(results, key=Tensor.numel, reverse=True)
     table = torch.tensor([(kernels.address(x), *x.shape) for x in largest_first], device="cpu")
     kernels.call("orthogonalise_all", len(results), table)

@@ -1,4 +1,7 @@
-"""The kernel of csrc/muon_step. It changes its inputs, so it is no operator."""
+"""A step of Muon and of the AdamW beside it, in one call of the kernel of csrc/muon_step.
+
+It changes its inputs, so it is no operator. Its plain form is `optim.Muon`.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
