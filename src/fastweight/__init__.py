@@ -9,7 +9,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from fastweight._errors import FastweightError, InputError
-from fastweight._moved import MovedModules
+from fastweight._moved import MovedModules, publish
 
 if TYPE_CHECKING:
     from fastweight._api.model import Model, load
@@ -32,6 +32,7 @@ __all__ = [
     "train",
 ]
 
+publish(__name__, [FastweightError, InputError])
 sys.meta_path.append(MovedModules())
 
 # Imported on first use, because torch takes seconds to load and `--help` needs none of it.
@@ -53,7 +54,10 @@ def __getattr__(name: str) -> Any:
     from fastweight._plan.threads import threads_within_quota
 
     with threads_within_quota():
-        return getattr(importlib.import_module(f"fastweight._api.{_HOMES[name]}"), name)
+        home = importlib.import_module(f"fastweight._api.{_HOMES[name]}")
+    # All of them, since a method returns objects of classes that the program never names.
+    publish(__name__, [getattr(home, each) for each in _HOMES if _HOMES[each] == _HOMES[name]])
+    return getattr(home, name)
 
 
 def __dir__() -> list[str]:

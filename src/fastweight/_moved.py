@@ -1,19 +1,37 @@
-"""Lets users' pickles of public objects load after the private modules in them have moved."""
+"""The names by which pickles know the public classes: public ones now, and private ones before."""
 
 import functools
 import importlib
+from collections.abc import Iterable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
+# Modules that a release's pickles name, and where their classes are. One that still exists wins.
 _HOMES = {
-    "fastweight._data": "fastweight._order",
+    "fastweight._checkpoint": "fastweight.checkpoint",
+    "fastweight._checkpoint.step_folder": "fastweight.checkpoint",
+    "fastweight._data": "fastweight.data",
     "fastweight._data.positions": "fastweight._order.epoch_positions",
-    "fastweight._data.sampler": "fastweight._order.sampler",
+    "fastweight._data.sampler": "fastweight.data",
     "fastweight._data.sampler_state": "fastweight._order.sampler_state",
-    "fastweight._inference.evaluate": "fastweight._inference.scoring.evaluation",
-    "fastweight._inference.lines": "fastweight._inference.scoring.lines",
-    "fastweight._train.summary": "fastweight._train.run_summary",
+    "fastweight._inference.evaluate": "fastweight",
+    "fastweight._inference.lines": "fastweight",
+    "fastweight._model.ttt": "fastweight.nn",
+    "fastweight._train.summary": "fastweight",
 }
+FORMER_STATE_NAMES = (
+    "fastweight._model.ttt.LayerState",
+    "fastweight._model.mixers.delta.LayerState",
+    "fastweight._model.mixers.mini_batch_ttt.MiniBatchState",
+)
+"""`torch.load` goes by a list of names, and imports nothing."""
+
+
+def publish(module: str, members: Iterable[object]) -> None:
+    """Make the classes among `members` pickle as those of the public `module`."""
+    for member in members:
+        if isinstance(member, type):
+            member.__module__ = module
 
 
 class MovedModules:

@@ -1,6 +1,8 @@
-"""Checkpoints that survive a kill, for any PyTorch loop. See docs/checkpoints.md."""
+"""Checkpoints that survive a kill, for any PyTorch loop."""
 
+from fastweight._moved import publish
 from fastweight._storage.checkpoint_folder import Checkpoint
 from fastweight._storage.checkpoint_store import CheckpointStore
 
 __all__ = ["Checkpoint", "CheckpointStore"]
+publish(__name__, map(globals().get, __all__))

@@ -1,6 +1,8 @@
-"""A resumable, elastic sampler for any PyTorch loop. See docs/sampler.md."""
+"""A resumable, elastic sampler for any PyTorch loop."""
 
+from fastweight._moved import publish
 from fastweight._order.sampler import ResumableSampler
 from fastweight._order.sampler_state import consolidate, reshard
 
 __all__ = ["ResumableSampler", "consolidate", "reshard"]
+publish(__name__, map(globals().get, __all__))

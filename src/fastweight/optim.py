@@ -1,5 +1,6 @@
 """Optimizers, schedules, clipping and mixed precision for any PyTorch training loop."""
 
+from fastweight._moved import publish
 from fastweight._optim.adamw import AdamW
 from fastweight._optim.clipping import clip_by_norm, clip_by_value, gradient_norm
 from fastweight._optim.early_stopping import EarlyStopping
@@ -46,3 +47,4 @@ __all__ = [
     "step_decay",
     "warmup_hold_decay",
 ]
+publish(__name__, map(globals().get, __all__))

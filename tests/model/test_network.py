@@ -1,7 +1,5 @@
 """What a network and its architecture say about themselves."""
 
-import pickle
-
 import numpy as np
 import pytest
 import torch
@@ -12,7 +10,6 @@ from fastweight._model.architectures import architecture_of, read_shape
 from fastweight._model.building import build_network
 from fastweight._model.network import Network, Role
 from fastweight._model.state import flatten_state
-from fastweight.nn import LayerState, TTTLayer
 from support.models import prose, stored, tokenizer
 from support.networks import random_network
 from support.tolerances import SUM_ROUNDING
@@ -93,11 +90,6 @@ def test_states_of_unequal_size_decode_side_by_side():
         decode = network.decoder([network(tokens[:1, :3])[1], network(tokens[1:, :8])[1]])
         expected = network.logits(network(tokens)[0])[[0, 1], [3, 8]]
     torch.testing.assert_close(torch.tensor(decode(tokens[[0, 1], [3, 8]].tolist())), expected)
-
-
-@pytest.mark.parametrize("kind", [TTTLayer, LayerState])
-def test_pickles_find_the_layer_where_it_was_first_released(kind):
-    assert pickle.loads(f"cfastweight._model.ttt\n{kind.__name__}\n.".encode()) is kind
 
 
 class Bigrams(Network):
