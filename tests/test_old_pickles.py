@@ -5,13 +5,13 @@ import io
 import pickle
 import runpy
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 
 from support.models import random_model, save
+from support.warm import warm_python
 
 FOLDER = Path(__file__).parent / "fixtures" / "pickles"
 MAKER = runpy.run_path(str(FOLDER / "make_each_class.py"))
@@ -68,7 +68,7 @@ def test_they_load_in_a_program_that_has_not_imported_fastweight():
         for release in ("first", "second"):
             torch.load(f"{sys.argv[1]}/{release}-release-classes.pt", weights_only=False)
     """
-    subprocess.run([sys.executable, "-c", program, FOLDER], check=True)
+    subprocess.run([warm_python(), "-c", program, FOLDER], check=True)
 
 
 def test_results_have_their_public_names_though_the_program_never_names_them(tmp_path):
@@ -79,5 +79,5 @@ def test_results_have_their_public_names_though_the_program_never_names_them(tmp
         print(*(pickle.dumps(type(each), protocol=0).split()[0].decode() for each in results))
     """
     model = save(random_model(), tmp_path / "model")
-    told = subprocess.check_output([sys.executable, "-c", program, model], text=True)
+    told = subprocess.check_output([warm_python(), "-c", program, model], text=True)
     assert told.split() == ["cfastweight"] * 3

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from fastweight import _ops
+import fastweight
 from fastweight._axiom import rule as axiom
 from fastweight._axiom.architecture import AxiomArchitecture
 from fastweight._model import recalling_network  # noqa: F401 (it brings in every operation)
@@ -21,6 +21,8 @@ from fastweight._ops.delta_rule import reference
 from support.triton_forms import DEVICE, HAS_GPU
 
 pytest.importorskip("triton")
+
+from fastweight._ops import triton_math
 
 LEAST_SHARED_MEMORY = 99 << 10  # For a block on the GeForce cards since Ampere.
 
@@ -41,14 +43,13 @@ def test_each_block_is_one_graph_that_keeps_its_kernels(tmp_path):
     assert all(each["error"] < 1e-6 for each in found.values())
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-def test_every_kernel_compiles_for_ampere_and_hopper(tmp_path, capability):
-    shared_memory = without_the_interpreter(
-        tmp_path, "compile_kernels", str(capability), "bfloat16"
-    )
-    source = "".join(path.read_text() for path in Path(_ops.__path__[0]).rglob("*/*.py"))
-    assert set(shared_memory) == set(re.findall(r"@triton\.jit.*\ndef ([a-z]\w+)", source))
-    assert max(shared_memory.values()) <= LEAST_SHARED_MEMORY
+def test_every_kernel_compiles_for_ampere_and_hopper(tmp_path):
+    ampere, hopper = without_the_interpreter(tmp_path, "compile_kernels", "bfloat16", "80", "90")
+    source = "".join(path.read_text() for path in Path(fastweight.__path__[0]).rglob("*.py"))
+    launched = set(re.findall(r"@triton\.jit.*\ndef ([a-z]\w+)", source)) - set(vars(triton_math))
+    for shared_memory in (ampere, hopper):
+        assert set(shared_memory) == launched
+        assert max(shared_memory.values()) <= LEAST_SHARED_MEMORY
 
 
 def test_the_kernels_pass_the_checks_that_precede_their_first_use(caplog):

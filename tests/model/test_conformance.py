@@ -1,7 +1,6 @@
 """`check_mixer` passes sound mixers, and names the fault of each unsound one."""
 
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -15,6 +14,7 @@ from support.commands import refusal
 from support.forms import using_kernels
 from support.mixers import Average
 from support.runs import TINY, metrics, write_corpus
+from support.warm import warm_python
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
@@ -27,9 +27,11 @@ def test_every_built_in_mixer_conforms(name, kernels, is_odd):
 
 
 @pytest.mark.parametrize("name", ["mixed", "stateless", "public-layer"])
-def test_sound_mixers_of_users_conform(name):
+def test_sound_mixers_of_users_conform_and_the_callers_random_numbers_are_left_alone(name):
     register_mixer("public-layer", TTTLayer)
+    before = torch.get_rng_state()
     check_mixer(name, d_model=16)
+    assert torch.equal(torch.get_rng_state(), before)
 
 
 class Peeks(Average):
@@ -132,12 +134,6 @@ def test_a_slip_in_the_interface_fails_the_check_too():
         check_mixer("keeps-its-state")
 
 
-def test_the_check_leaves_the_callers_random_numbers_alone():
-    before = torch.get_rng_state()
-    check_mixer("stateless", d_model=16)
-    assert torch.equal(torch.get_rng_state(), before)
-
-
 @pytest.mark.parametrize(
     ("name", "options", "cause"),
     [
@@ -155,7 +151,7 @@ def test_a_check_that_cannot_be_made_is_refused(name, options, cause):
 def test_the_example_is_short_and_resumes_to_the_same_weights(tmp_path):
     example = Path(__file__).parents[2] / "examples" / "own_mixer.py"
     assert len(example.read_text().splitlines()) < 60
-    command = [sys.executable, example, write_corpus(tmp_path / "text"), tmp_path]
+    command = [warm_python(), example, write_corpus(tmp_path / "text"), tmp_path]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     assert metrics(tmp_path / "killed") == metrics(tmp_path / "undisturbed")

@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,7 @@ from fastweight import InputError
 from fastweight._model.mixers import registry
 from fastweight._versioned_files import write_versioned
 from fastweight.nn import register_mixer
-from support.commands import fastweight_json, fastweight_process, refusal
+from support.commands import fastweight_json, refusal, warm_command
 from support.mixers import Average
 from support.networks import random_network
 from support.runs import TINY, snapshot
@@ -40,15 +41,14 @@ def plugin_run(corpus, tmp_path_factory):
     paths = [str(folder / "site"), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
     flags = ("--out", folder / "run", *TINY, "--steps", 9, "--stop-after", 4, "--mixer", "drift")
-    outcome = fastweight_process("train", corpus, *flags, env=environment)
-    assert outcome.status == 0, outcome.stderr
+    subprocess.run(warm_command("train", corpus, *flags), env=environment, check=True, timeout=300)
     return folder / "run", environment
 
 
 def test_a_package_provides_a_mixer_to_the_command_line(plugin_run):
     run, environment = plugin_run
-    outcome = fastweight_process("generate", run, "--max-tokens", 3, "--json", env=environment)
-    assert "text" in json.loads(outcome.stdout)
+    command = warm_command("generate", run, "--max-tokens", 3, "--json")
+    assert "text" in json.loads(subprocess.check_output(command, env=environment, timeout=300))
 
 
 def test_without_it_each_command_says_which_mixer_is_missing(plugin_run, corpus, tmp_path):

@@ -1,6 +1,5 @@
 import itertools
 import subprocess
-import sys
 import textwrap
 
 import pytest
@@ -12,6 +11,7 @@ from fastweight._model.state import flatten_state
 from fastweight._ops.head import head_loss
 from support.forms import assert_all_close, using_kernels
 from support.networks import START, random_network
+from support.warm import warm_python
 
 # Of the largest logit. Chunks that start elsewhere sum in another order, worth about 1e-6.
 REORDERED_SUMS = 5e-5
@@ -115,4 +115,4 @@ def test_the_layer_builds_inside_a_model_that_transformers_loads(tmp_path):
         with torch.device("meta"):
             assert all(each.is_meta for each in TTTLayer(64).parameters())
     """
-    subprocess.run([sys.executable, "-c", textwrap.dedent(program), tmp_path], check=True)
+    subprocess.run([warm_python(), "-c", textwrap.dedent(program), tmp_path], check=True)

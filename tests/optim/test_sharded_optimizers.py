@@ -20,6 +20,7 @@ from fastweight.optim import (
     save_optimizer,
 )
 from support.optim import OPTIMIZERS, assert_identical, backward, make_model, take_steps
+from support.warm import warm_python
 
 CLIPPING = {"clip_norm": 1.0, "clip_value": 0.2}
 
@@ -85,7 +86,7 @@ def test_two_ranks_match_one_process(tmp_path):
     with contextlib.ExitStack() as cleanup:
         ranks = []
         for rank in "01":
-            command = [sys.executable, __file__, rank, tmp_path]
+            command = [warm_python(), __file__, rank, tmp_path]
             ranks.append(cleanup.enter_context(subprocess.Popen(command, env=environment)))
             cleanup.callback(ranks[-1].kill)
         assert [rank.wait(timeout=120) for rank in ranks] == [0, 0]

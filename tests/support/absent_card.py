@@ -16,7 +16,8 @@ class AbsentCard:
 
     def __init__(self, capability):
         self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
-        self.get_current_device = self.get_current_stream = lambda *_: 0
+        self.get_current_device = lambda: capability  # Triton keeps what it compiles by device.
+        self.get_current_stream = lambda device: 0
 
 
 @contextlib.contextmanager

@@ -1,10 +1,11 @@
-"""Compiles every Triton kernel for a card that need not be there, and prints its shared memory.
+"""Compiles every Triton kernel for cards that need not be there, and prints its shared memory.
 
-python -m support.compile_kernels 90 bfloat16
+python -m support.compile_kernels bfloat16 80 90
 """
 
 import json
 import sys
+from unittest import mock
 
 import torch
 from triton.runtime import JITFunction, driver
@@ -12,14 +13,20 @@ from triton.runtime import JITFunction, driver
 from support.absent_card import AbsentCard
 
 
-def compile_all(capability, dtype, heads=2):
+def shared_memory(capability, dtype):
     driver.set_active(AbsentCard(capability))
     compiled, launch = {}, JITFunction.run
 
     def only_compile(kernel, *arguments, warmup, **keywords):
         compiled[kernel.__name__] = launch(kernel, *arguments, warmup=True, **keywords)
 
-    JITFunction.run = only_compile
+    with mock.patch.object(JITFunction, "run", only_compile):
+        launch_all(dtype)
+    assert all(kernel.metadata.target.arch == capability for kernel in compiled.values())
+    return {name: kernel.metadata.shared for name, kernel in compiled.items()}
+
+
+def launch_all(dtype, heads=2):
     from fastweight._axiom.rule import Inner
     from fastweight._axiom.rule.cuda import axiom_rule
     from fastweight._ops.add_norm.cuda import add_norm
@@ -49,9 +56,8 @@ def compile_all(capability, dtype, heads=2):
     ):
         out.sum().backward()
     LOSS.cross_entropy(torch.zeros(16, 9001, dtype=dtype), torch.zeros(16).long(), True)
-    return compiled
 
 
 if __name__ == "__main__":
-    kernels = compile_all(int(sys.argv[1]), getattr(torch, sys.argv[2]))
-    print(json.dumps({name: kernel.metadata.shared for name, kernel in kernels.items()}))
+    dtype = getattr(torch, sys.argv[1])
+    print(json.dumps([shared_memory(int(capability), dtype) for capability in sys.argv[2:]]))

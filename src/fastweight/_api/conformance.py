@@ -35,7 +35,9 @@ def check_mixer(
     settings: dict[str, Any] = {"mixer": name, "d_model": d_model, "heads": heads}
     if "," in (Settings.parse(settings).mixer or ","):
         raise InputError(f"Give the name of one mixer to check, not {name!r}.")
-    shape = TTTShape(vocab_size=50, layers=2, start_token=0, attention_window=24, **settings)
+    shape = TTTShape(
+        vocab_size=50, layers=2, start_token=0, attention_window=24, recall="off", **settings
+    )
     architecture_of(shape).check(vars(shape))
     try:
         find_mixer(name).try_out(shape)
