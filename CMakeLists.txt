@@ -22,11 +22,19 @@ endif()
 find_package(Threads REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS csrc/*/*.cpp)
 
+# Most sources take longer to read these than to compile.
+set(precompiled <algorithm> <array> <atomic> <cmath> <memory> <vector>)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  set(is_x86 TRUE)
+  list(APPEND precompiled <immintrin.h>)
+endif()
+
 # One library per instruction set, so that the linker can never mix their inline functions.
 function(add_kernels name)
   add_library(${name} MODULE ${sources})
   target_compile_features(${name} PRIVATE cxx_std_17)
   target_include_directories(${name} PRIVATE csrc)
+  target_precompile_headers(${name} PRIVATE ${precompiled})
   target_compile_options(${name} PRIVATE -Wall -Wextra -Wno-psabi -fno-math-errno
                                          -ffp-contract=fast ${ARGN})
   set_target_properties(${name} PROPERTIES PREFIX "kernels-" SUFFIX ".so"
@@ -40,7 +48,7 @@ function(add_kernels name)
 endfunction()
 
 add_kernels(generic)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+if(is_x86)
   add_kernels(avx2 -mavx2 -mfma)
   add_kernels(avx512 -mavx2 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 endif()

@@ -3,10 +3,13 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*/*)
 STDLIB = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('stdlib'))")
-# pip would compile all of these too, and on one core. Like pip, we let a file fail to compile.
-RARELY_IMPORTED := /tests/|/testing/_internal/|/transformers/models/(?!auto/)[^/]+/(?!__init__)
+PLATLIB = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('platlib'))")
+AT_ONCE := --no-print-directory --jobs 3
 
-.PHONY: demo test lint setup
+# Modules are compiled as they are first imported. Otherwise each process would compile torch anew.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test pytest lint setup dev-packages dev-kernels
 
 demo: .venv/installed
 	$(BIN)/fastweight train "$(STDLIB)" --out runs/demo --time 60s --include '*.py' \
@@ -14,11 +17,13 @@ demo: .venv/installed
 		--exclude encodings --exclude pydoc_data
 	$(BIN)/python examples/read_once.py runs/demo
 
-# Two workers of one thread each: most tests are too small to gain from torch's threads.
-# The tests start many processes. Where Python may not write bytecode, each would compile anew.
-test: lint
-	$(BIN)/python -m compileall -q src tests/support
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+test: setup
+	$(MAKE) $(AT_ONCE) lint pytest
+
+# Most tests are too small to gain from torch's threads. A third worker keeps two cores busy while
+# a test waits. xdist would start with the files of most tests, and end with the slowest.
+pytest: setup
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 lint: setup
 	$(BIN)/ruff check
@@ -40,9 +45,19 @@ $(BIN)/python:
 
 .venv/installed-dev: $(BUILD_INPUTS) | $(BIN)/python
 	@echo "Installing fastweight and its checks into .venv. The first time takes a few minutes."
-	$(INSTALL) '.[dev]' --quiet --no-compile
-	$(BIN)/python -m compileall -qq -j0 -x '$(RARELY_IMPORTED)' .venv/lib/*/site-packages || true
+	$(MAKE) $(AT_ONCE) dev-packages dev-kernels .venv/oldest-transformers
+	rm -rf "$(PLATLIB)/fastweight" && mkdir "$(PLATLIB)/fastweight"
+	find .venv/built -name '*.so' -exec mv {} "$(PLATLIB)/fastweight" ';'
 	touch $@ .venv/installed
+
+# pip works on one core, so the kernels are built meanwhile. The imports leave their bytecode.
+dev-packages:
+	SKBUILD_WHEEL_CMAKE=false $(INSTALL) '.[dev]' --quiet --no-compile
+	$(BIN)/python -c "import cyclopts, hypothesis, openai, pytest, torch._dynamo"
+
+dev-kernels:
+	rm -rf .venv/built
+	nice -n 5 $(BIN)/python -m pip install --quiet --no-deps --no-compile --target .venv/built .
 
 # The Hugging Face export is also tested under the oldest release that it supports.
 .venv/oldest-transformers: | $(BIN)/python

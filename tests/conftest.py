@@ -19,11 +19,14 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+atexit.register(gc.unfreeze)  # Triton would report its frozen objects as leaks.
 
-def pytest_collection_finish():
-    # Or each full collection, such as the one that ends `train`, would scan all that is imported.
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_imports():
+    """Or each full collection, such as the one that ends `train`, would scan all of torch."""
+    gc.collect()
     gc.freeze()
-    atexit.register(gc.unfreeze)  # Triton would report its frozen objects as leaks.
 
 
 @pytest.fixture(scope="session")
