@@ -3,112 +3,66 @@
 The engine's start-up is left out of its figures: each is the difference between two runs.
 """
 
-import json
-import sysconfig
-import tempfile
-import time
-from collections.abc import Callable
-from pathlib import Path
+import statistics
 
-import torch
-
-from fastweight._axiom.architecture import AxiomShape
-from fastweight._axiom.files import export_axiom
-from fastweight._axiom.network import AxiomNetwork
-from fastweight._ops.head import head_loss, token_losses
-from fastweight._tokens.tokenizer import train_tokenizer
-from fastweight.optim import AdamW
+import fastweight
+from benchmarks.bench import Bench
+from benchmarks.commands import command, seconds_of
+from benchmarks.corpora import sample_texts
+from benchmarks.page import Table, rounded
 from tests.support.axiom_engine import engine_scores, run_engine
 
-SCORED_TOKENS = 512  # The engine reads no more of a text.
-BATCH, WINDOW = 8, 32  # The defaults of the engine's `--mode train`.
-LARGE_BATCH = 64  # Only we run this: the engine goes through a batch one window at a time.
+AXIOM = {"arch": "axiom", "precision": "fp32", "max_tokens": 200_000}
+SCORED = {"d_model": 256, "layers": 4, "vocab_size": 8000}
+CHARACTERS = 1000
+"""Of each text, so that it stays within the 512 tokens that the engine reads."""
+BATCH, WINDOW = 8, 32
+# The engine's `--mode train`. Its vocabulary is 256, and ours has room for the special tokens too.
+TRAINED = {"d_model": 64, "layers": 2, "vocab_size": 260, "batch_size": BATCH, "window": WINDOW}
+TRAINED |= {"gradient": "token", "optimizer": "adamw"}
 
 
-def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
+def scoring_speeds(bench: Bench) -> tuple[float, float]:
+    """Both score the same files with the same model, one text at a time."""
+    run, exported = bench.work / "axiom-scored", bench.work / "axiom-exported"
+    fastweight.train(bench.cyclopts.train, run, steps=20, batch_size=1, **AXIOM, **SCORED)
+    command("export", run, "--format", "axiom", "--out", exported)
+    files = exported / "model.bin", exported / "tokenizer.json"
+    texts = sample_texts(bench.library.held_out, CHARACTERS * bench.scaled(4, 1), CHARACTERS)
+
+    start_up = min(seconds_of(lambda: engine_scores(*files, ["a b"])) for _ in range(2))
+    theirs = []
+    engine = seconds_of(lambda: theirs.extend(engine_scores(*files, texts))) - start_up
+    model = fastweight.load(files[0])
+
+    def score() -> list[float]:
+        return [model.evaluate(text=text).loss for text in texts]
+
+    for loss, (expected, _) in zip(score(), theirs, strict=True):
+        if abs(loss - expected) > 1e-2:
+            raise RuntimeError(f"The engine's loss is {expected}, and ours is {loss}.")
+    tokens = sum(count for _, count in theirs)
+    return tokens / engine, tokens / statistics.median(seconds_of(score) for _ in range(3))
 
 
-def measure_scoring(count: int) -> dict:
-    sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    corpus = [path.read_text(encoding="utf-8") for path in sources]
-    tokenizer = train_tokenizer(corpus, 8000, ["<unk>", "<pad>", "<eos>"])
-    texts = [text[:3000] for text in corpus if len(tokenizer.encode(text[:3000])) >= SCORED_TOKENS]
-    texts = texts[:count]
-    network = AxiomNetwork(AxiomShape(vocab_size=8000, d_model=256, layers=4, start_token=-1))
-    network.ln_f.weight.data.fill_(1)  # At its initial zero, any two programs agree on the loss.
+def training_speeds(bench: Bench) -> tuple[float, float]:
+    def engine_seconds(steps: int) -> float:
+        arguments = f"--mode train --epochs 1 --steps-per-epoch {steps} --batch-size {BATCH} "
+        arguments += f"--seq-len {WINDOW} --checkpoint model.bin --device cpu"
+        return seconds_of(lambda: run_engine(arguments.split()))
 
-    @torch.no_grad()
-    def score(batch: list[str]) -> list[float]:
-        tokens = torch.tensor([tokenizer.encode(text)[:SCORED_TOKENS] for text in batch])
-        hidden, _ = network(tokens[:, :-1])
-        return (
-            token_losses(hidden, network.head, tokens[:, 1:]).view(len(batch), -1).mean(1).tolist()
-        )
-
-    with tempfile.TemporaryDirectory() as scratch:
-        export_axiom(network, tokenizer.to_json(), Path(scratch), val_ce=0.0)
-        files = Path(scratch, "model.bin"), Path(scratch, "tokenizer.json")
-        start_up = min(seconds(lambda: engine_scores(*files, ["a b"])) for _ in range(2))
-        theirs = []
-        engine = seconds(lambda: theirs.extend(engine_scores(*files, texts))) - start_up
-    gap = max(abs(ours - loss) for ours, (loss, _) in zip(score(texts), theirs, strict=True))
-    singly = min(seconds(lambda: [score([text]) for text in texts]) for _ in range(3))
-    batched = min(seconds(lambda: score(texts)) for _ in range(3))
-    tokens = sum(scored for _, scored in theirs)
-    return {
-        "engine_tokens_per_second": tokens / engine,
-        "one_text_tokens_per_second": tokens / singly,
-        "batched_tokens_per_second": tokens / batched,
-        "one_text_speedup": engine / singly,
-        "batched_speedup": engine / batched,
-        "largest_loss_difference": gap,
-    }
+    steps, run = bench.scaled(20, 5), bench.work / "axiom-trained"
+    engine = steps * BATCH * WINDOW / (engine_seconds(steps + 1) - engine_seconds(1))
+    ours = fastweight.train(bench.cyclopts.train, run, steps=10 * steps, **AXIOM, **TRAINED)
+    return engine, ours.tokens_per_second
 
 
-def engine_training_seconds(steps: int) -> float:
-    arguments = f"--mode train --epochs 1 --steps-per-epoch {steps} --batch-size {BATCH} "
-    arguments += f"--seq-len {WINDOW} --checkpoint model.bin --device cpu"
-    return seconds(lambda: run_engine(arguments.split()))
-
-
-def training_rate(gradient: str, batch: int, steps: int) -> float:
-    shape = AxiomShape(vocab_size=256, d_model=64, layers=2, start_token=-1, gradient=gradient)
-    network = AxiomNetwork(shape)
-    optimizer = AdamW(network, lr=1e-4, decay_all=True)
-
-    def train(count: int) -> None:
-        for tokens in torch.randint(256, (count, batch, WINDOW + 1)):
-            optimizer.zero_grad()
-            hidden, _ = network(tokens[:, :-1])
-            (head_loss(hidden, network.head, tokens[:, 1:]) / (batch * WINDOW)).backward()
-            optimizer.step()
-
-    train(3)
-    return steps * batch * WINDOW / seconds(lambda: train(steps))
-
-
-def measure_training(steps: int) -> dict:
-    engine = (
-        steps * BATCH * WINDOW / (engine_training_seconds(steps + 1) - engine_training_seconds(1))
-    )
-    figures = {"engine_tokens_per_second": engine}
-    for gradient in ("token", "window"):
-        for batch in (BATCH, LARGE_BATCH):
-            ours = training_rate(gradient, batch, 5 * steps)
-            figures[f"{gradient}_gradient_batch_{batch}"] = {
-                "tokens_per_second": ours,
-                "speedup": ours / engine,
-            }
-    return figures
-
-
-def measure(texts: int = 2, steps: int = 20) -> dict:
-    torch.manual_seed(0)
-    return {"scoring": measure_scoring(texts), "training": measure_training(steps)}
-
-
-if __name__ == "__main__":
-    print(json.dumps(measure(), indent=2))
+def measure(bench: Bench) -> Table:
+    table = [["Tokens/s", "Engine", "fastweight", "Ratio"]]
+    for name, shape, (engine, ours) in (
+        ("Scoring", SCORED, scoring_speeds(bench)),
+        ("Training", TRAINED, training_speeds(bench)),
+    ):
+        label = f"{name}, {shape['d_model']}×{shape['layers']}"
+        table.append([label, *map(rounded, (engine, ours, ours / engine))])
+    return table

@@ -1,29 +1,23 @@
 """Running the command line as a user would, and timing it."""
 
 import json
-import os
+import multiprocessing
 import subprocess
 import sys
 import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import TypeVar
 
 FASTWEIGHT = ("-m", "fastweight")
-if sys.platform == "linux":
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+Result = TypeVar("Result")
 
 
-def torchrun(processes: int) -> tuple:
-    """Python's arguments that start a module on several processes of this machine."""
-    address = ("--master-addr", "127.0.0.1")
-    return ("-m", "torch.distributed.run", *address, "--nproc-per-node", processes)
-
-
-def python(
-    *arguments: object, environment: dict[str, str] | None = None, interpreter: str = sys.executable
-) -> dict:
+def python(*arguments: object) -> dict:
     """Run a program that prints one JSON object, and add its wall clock and its stderr to that."""
     start = time.perf_counter()
-    command = [interpreter, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True)
     seconds = time.perf_counter() - start
     # A few steps of a large model may not beat guessing, and their time and memory still count.
     if done.returncode and '"stop_reason": "diverged"' not in done.stdout:
@@ -31,7 +25,7 @@ def python(
     return json.loads(done.stdout) | {"wall_seconds": seconds, "stderr": done.stderr}
 
 
-def fastweight(*arguments: object) -> dict:
+def command(*arguments: object) -> dict:
     return python(*FASTWEIGHT, *arguments, "--json")
 
 
@@ -46,3 +40,14 @@ print(json.dumps(result | {"peak_mib": peak / (1 << 20 if sys.platform == "darwi
 
 def with_peak_memory(*arguments: object) -> dict:
     return python("-c", _WITH_PEAK, *arguments)
+
+
+def in_new_process(function: Callable[..., Result], *arguments: object) -> Result:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def seconds_of(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start

@@ -13,8 +13,12 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from benchmarks.commands import fastweight
-from benchmarks.corpora import read_texts
+import pyppmd
+
+import fastweight
+from benchmarks.bench import Bench
+from benchmarks.corpora import Corpus, read_texts
+from benchmarks.page import Table, by_column
 
 # What -m5 uses for text. -m5 itself picks a model by content, which may differ between two inputs.
 ZPAQ_MODEL = (
@@ -29,8 +33,6 @@ def xz_size(data: bytes) -> int:
 
 
 def ppmd_size(data: bytes, order: int) -> int:
-    import pyppmd
-
     return len(pyppmd.compress(data, max_order=order, mem_size=1 << 30))
 
 
@@ -49,17 +51,26 @@ def primed(size: Callable[[bytes], int], primer: bytes, text: bytes) -> float:
     return (after - before) * 8 * math.log(2) / len(text)
 
 
-def measure_one(run: Path, train: Path, test: Path) -> dict:
-    primer, text = ("".join(read_texts(path)).encode() for path in (train, test))
-    return {
-        "bytes": len(text),
-        "fastweight": fastweight("eval", run, test)["nats_per_byte"],
-        "document only": fastweight("eval", run, test, "--recall", "document")["nats_per_byte"],
+def losses_on(bench: Bench, corpus: Corpus) -> dict[str, str]:
+    run, texts = bench.train(corpus).run, read_texts(corpus.held_out)
+    primer = "".join(read_texts(corpus.train)).encode()
+    if bench.is_quick:
+        primer, texts = primer[:50_000], [texts[0][:5000]]
+    text = "".join(texts).encode()
+
+    def ours(recall: str) -> float:
+        return fastweight.load(run, recall=recall).evaluate(text=texts).nats_per_byte
+
+    losses = {
+        "fastweight": ours("corpus"),
+        "`eval --recall document`": ours("document"),
         "zpaq": primed(zpaq_size, primer, text),
         "PPMd": min(primed(partial(ppmd_size, order=order), primer, text) for order in (6, 16)),
         "xz": primed(xz_size, primer, text),
     }
+    return {name: f"{loss:.3f}" for name, loss in losses.items()}
 
 
-def measure(runs: dict[str, tuple[Path, Path, Path]]) -> dict:
-    return {name: measure_one(*paths) for name, paths in runs.items()}
+def measure(bench: Bench) -> Table:
+    corpora = (bench.plays, bench.novel, bench.library)
+    return by_column("Loss", {corpus.name: losses_on(bench, corpus) for corpus in corpora})

@@ -1,7 +1,12 @@
-"""Whether `--time` and `--memory-budget` hold on awkward input, and brief lives get a run done."""
+"""Whether limits of time and memory hold on awkward input, and brief lives get a run done."""
 
+import argparse
 import contextlib
+import functools
+import itertools
+import json
 import random
+import re
 import string
 import subprocess
 import sys
@@ -9,7 +14,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.commands import FASTWEIGHT, fastweight, with_peak_memory
+import psutil
+
+from benchmarks.commands import FASTWEIGHT, command, with_peak_memory
+from benchmarks.corpora import read_texts, standard_library
 from benchmarks.soak import differences, outcome
 
 LIFE_SECONDS = 10
@@ -51,7 +59,7 @@ def measure_time(plays: Path, code: Path, scratch: Path) -> dict:
     for seconds in (8, 30):
         for name, arguments in cases.items():
             with tempfile.TemporaryDirectory() as run:
-                result = fastweight("train", *arguments, "--out", run, "--time", seconds)
+                result = command("train", *arguments, "--out", run, "--time", seconds)
             results[f"{name}, {seconds} s"] = {
                 "took": round(result["wall_seconds"], 1),
                 "steps": result["step"],
@@ -60,7 +68,7 @@ def measure_time(plays: Path, code: Path, scratch: Path) -> dict:
     return results
 
 
-def measure_memory(code: Path, scratch: Path) -> dict:
+def measure_budgets(code: Path, scratch: Path) -> dict:
     words, results = random_words(scratch / "words.txt", 21_000_000), {}
     cases = {
         "random words, 360": (words, 360, "--recall", "off"),
@@ -88,10 +96,10 @@ def measure_memory(code: Path, scratch: Path) -> dict:
 
 def measure_brief_lives(code: Path, scratch: Path, steps: int = 300) -> dict:
     """With default checkpoints, and an evaluation that is longer than a life."""
-    command = ("train", code, "--val", excerpt(code, scratch / "val.txt", 2_800_000))
-    command += ("--steps", steps, "--out")
-    unbroken = fastweight(*command, scratch / "straight")["wall_seconds"]
-    arguments = [sys.executable, *FASTWEIGHT, *map(str, command), scratch / "broken"]
+    train = ("train", code, "--val", excerpt(code, scratch / "val.txt", 2_800_000))
+    train += ("--steps", steps, "--out")
+    unbroken = command(*train, scratch / "straight")["wall_seconds"]
+    arguments = [sys.executable, *FASTWEIGHT, *map(str, train), scratch / "broken"]
     started = time.monotonic()
     for kills in range(60):
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -105,10 +113,68 @@ def measure_brief_lives(code: Path, scratch: Path, steps: int = 300) -> dict:
     raise RuntimeError("The run does not finish.")
 
 
-def measure(plays: Path, code: Path) -> dict:
-    with tempfile.TemporaryDirectory() as name:
-        return {
-            "time": measure_time(plays, code, Path(name)),
-            "peak_mib": measure_memory(code, Path(name)),
-            "brief_lives": measure_brief_lives(code, Path(name)),
+def measure_estimates(code: Path, scratch: Path) -> dict:
+    """The peak that `train` foretells, and the real one, with evaluations and saves."""
+    (val := scratch / "short-val.txt").write_text("import os\n" * 500)
+    flags = ("--val", val, "--max-tokens", 3_000_000, "--recall", "off", "--steps", 7, "--json")
+    flags += ("--eval-every", 3, "--checkpoint-every", 3)
+    results = {}
+    for width, depth, batch in ((64, 2, 16), (256, 4, 32), (384, 6, 16), (512, 8, 8)):
+        size = ("--d-model", width, "--layers", depth, "--batch-size", batch)
+        with tempfile.TemporaryDirectory() as run:
+            result = with_peak_memory(*FASTWEIGHT, "train", code, "--out", run, *size, *flags)
+        results[f"{width}x{depth}"] = {
+            "estimated_mib": int(re.search(r"about (\d+)MiB at the peak", result["stderr"])[1]),
+            "measured_mib": round(result["peak_mib"]),
         }
+    return results
+
+
+def with_peak_of_own_memory(*arguments: object) -> dict:
+    """Resident memory, less the pages of mapped files, which the system can drop. Linux only."""
+    start, peak = time.perf_counter(), 0
+    process = psutil.Popen([sys.executable, *FASTWEIGHT, *map(str, arguments)], stdout=sys.stderr)
+    while process.poll() is None:
+        memory = process.memory_info()
+        peak = max(peak, memory.rss - memory.shared)
+        time.sleep(0.01)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, process.args)
+    return {"seconds": round(time.perf_counter() - start), "peak_mib": peak >> 20}
+
+
+def measure_gigabyte(code: Path, scratch: Path, size: int = 10**9) -> dict:
+    """The code is repeated, each copy with its own first line so that none is a duplicate."""
+    corpus, run = scratch / "gigabyte", scratch / "gigabyte-run"
+    corpus.mkdir()
+    for number, text in enumerate(itertools.cycle(read_texts(code))):
+        size -= (corpus / f"{number:06}.py").write_bytes(f"# {number}\n{text}".encode())
+        if size <= 0:
+            break
+    return {
+        "prepare": with_peak_of_own_memory("prepare", corpus, "--out", run),
+        "train": with_peak_of_own_memory("train", "--out", run, "--stop-after", 100),
+    }
+
+
+def main() -> None:
+    parts = ("time", "budgets", "estimates", "lives", "gigabyte")
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.limits", description=__doc__)
+    parser.add_argument("shakespeare", type=Path, help="a folder with train.txt")
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    options = parser.parse_args()
+    measures = {
+        "time": functools.partial(measure_time, options.shakespeare / "train.txt"),
+        "budgets": measure_budgets,
+        "estimates": measure_estimates,
+        "lives": measure_brief_lives,
+        "gigabyte": measure_gigabyte,
+    }
+    for part in options.only:
+        with tempfile.TemporaryDirectory() as scratch:
+            code = standard_library(Path(scratch)).train
+            print(part, json.dumps(measures[part](code, Path(scratch)), indent=2), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,68 +1,112 @@
-"""How well `score --log` finds the alerts in BGL_2k.log, beside counting unseen words.
+"""`score --log` on the second half of a log, beside looking for words that the first half lacks."""
 
-python -m benchmarks.logs BGL_2k.log
-"""
-
+import collections
 import json
-import random
 import re
-import statistics
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
 
 import fastweight
-from benchmarks.anomalies import auroc
+from benchmarks.bench import QUICK_STEPS, Bench
+from benchmarks.commands import FASTWEIGHT
+from benchmarks.page import Table, spread
 
-SEEDS = range(5)
-
-
-def read_log(path: Path) -> list[tuple[str, bool]]:
-    """Each line without its label, and whether it is an alert."""
-    fields = (line.partition(" ") for line in path.read_text("utf-8").splitlines())
-    return [(text, label != "-") for label, _, text in fields]
+GATE_STATUS = 3
 
 
-def words(line: str) -> list[str]:
-    return [word for word in line.split() if not re.search(r"\d", word)]
+class Alarms(NamedTuple):
+    false: int
+    known_lines: int
+    found: int
+    new_kinds: int
 
 
-def compare(train: list[tuple[str, bool]], test: list[tuple[str, bool]], seed: int) -> dict:
-    normal = [text for text, is_alert in train if not is_alert]
-    text, labels = "".join(f"{line}\n" for line, _ in test), [is_alert for _, is_alert in test]
-    with tempfile.TemporaryDirectory() as scratch:
-        corpus = Path(scratch, "normal.log")
-        corpus.write_text("".join(f"{line}\n" for line in normal), "utf-8")
-        model = fastweight.load(fastweight.train(corpus, Path(scratch, "run"), seed=seed).run)
-        scores = {
-            name: [line.bits_per_byte for line in model.score(text=text, log=log)]
-            for name, log in (("log", True), ("without_log", False))
-        }
+def read_lines(path: Path) -> list[str]:
+    return path.read_text(encoding="utf-8").splitlines()
+
+
+def halves(items: list) -> tuple[list, list]:
+    return items[: len(items) // 2], items[len(items) // 2 :]
+
+
+def unseen_words(normal: list[str], watched: list[str]) -> list[list[bool]]:
+    """For each line, whether each of its words without a digit is new."""
+
+    def words(line: str) -> list[str]:
+        return [word for word in line.split() if not re.search(r"\d", word)]
+
     seen = {word for line in normal for word in words(line)}
-    unseen = [[word not in seen for word in words(line)] for line, _ in test]
-    scores["unseen_words"] = [sum(each) for each in unseen]
-    scores["share_of_unseen_words"] = [sum(each) / max(1, len(each)) for each in unseen]
-    return {name: auroc(values, labels) for name, values in scores.items()}
+    return [[word not in seen for word in words(line)] for line in watched]
 
 
-def over_seeds(results: list[dict]) -> dict:
-    columns = {name: [each[name] for each in results] for name in results[0]}
-    return {name: {"mean": statistics.mean(x), "each": x} for name, x in columns.items()}
+def watch(bench: Bench, normal: list[str], watched: list[str], seed: int = 0) -> list[dict]:
+    """Train with no flags, and give what `score --log --fail-above p99` says of each line."""
+    with tempfile.TemporaryDirectory() as folder:
+        run, normal_log, watched_log = (Path(folder, x) for x in ("run", "good.log", "app.log"))
+        for path, lines in ((normal_log, normal), (watched_log, watched)):
+            path.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+        pause = {"stop_after": QUICK_STEPS} if bench.is_quick else {}
+        fastweight.train(normal_log, run, seed=seed, **pause)
+        score = ("score", run, watched_log, "--log", "--jsonl", "--fail-above", "p99")
+        done = subprocess.run([sys.executable, *FASTWEIGHT, *score], capture_output=True, text=True)
+    if done.returncode not in (0, GATE_STATUS):
+        raise RuntimeError(done.stderr)
+    return [json.loads(line) for line in done.stdout.splitlines()]
 
 
-def measure(path: Path) -> dict:
-    lines = read_log(path)
-    half, at_random = len(lines) // 2, []
-    for seed in SEEDS:
-        chosen = set(random.Random(seed).sample(range(len(lines)), half))
-        train, test = (
-            [line for at, line in enumerate(lines) if (at in chosen) is side]
-            for side in (True, False)
-        )
-        at_random.append(compare(train, test, seed))
-    by_time = [compare(lines[:half], lines[half:], seed) for seed in SEEDS]
-    return {"random_half": over_seeds(at_random), "by_time": over_seeds(by_time)}
+def count_alarms(alarmed: list[bool], kinds: list[str], known: set[str]) -> Alarms:
+    """A new kind is found if any of its lines alarms."""
+    lines = list(zip(kinds, alarmed, strict=True))
+    on_known = [has_alarmed for kind, has_alarmed in lines if kind in known]
+    found = {kind for kind, has_alarmed in lines if has_alarmed} - known
+    return Alarms(sum(on_known), len(on_known), len(found), len(set(kinds) - known))
 
 
-if __name__ == "__main__":
-    print(json.dumps(measure(Path(sys.argv[1])), indent=2))
+def alarms(bench: Bench) -> Table:
+    logs, methods = sorted(bench.logs.glob("*.log")), collections.defaultdict(list)
+    if not logs:
+        raise FileNotFoundError(f"{bench.logs} has no .log file.")
+    for log in logs[: bench.scaled(len(logs), 2)]:
+        normal, watched = halves(read_lines(log))
+        known, kinds = halves(read_lines(log.with_suffix(".kinds")))
+        for name, alarmed in (
+            ("`--fail-above p99`", [line["above"] for line in watch(bench, normal, watched)]),
+            ("Any unseen word", [any(words) for words in unseen_words(normal, watched)]),
+        ):
+            methods[name].append(count_alarms(alarmed, kinds, set(known)))
+    table = [["Alarm", "False alarms", "Median log", "Worst log", "New kinds found"]]
+    for name, counts in methods.items():
+        total = Alarms(*map(sum, zip(*counts, strict=True)))
+        each = [count.false / count.known_lines for count in counts]
+        shares = (total.false / total.known_lines, np.median(each), max(each))
+        table.append([name, *(f"{x:.1%}" for x in shares), f"{total.found} of {total.new_kinds}"])
+    return table
+
+
+def auroc(scores: list[float], is_alert: list[bool]) -> float:
+    values, alerts = np.array(scores, float), np.array(is_alert)
+    return float((np.sign(values[alerts, None] - values[~alerts]).mean() + 1) / 2)
+
+
+def ranking(bench: Bench) -> Table:
+    """The first field of each of BGL's lines is its label, which is `-` unless it is an alert."""
+    earlier, later = halves([line.split(" ", 1) for line in read_lines(bench.bgl)])
+    normal = [text for label, text in earlier if label == "-"]
+    watched, is_alert = [text for _, text in later], [label != "-" for label, _ in later]
+    ours = [
+        auroc([line["bits_per_byte"] for line in watch(bench, normal, watched, seed)], is_alert)
+        for seed in range(bench.scaled(3, 1))
+    ]
+    unseen = unseen_words(normal, watched)
+    counts, shares = list(map(sum, unseen)), [sum(each) / max(1, len(each)) for each in unseen]
+    return [
+        ["Ranking", "AUROC"],
+        ["`score --log`", spread(ours, ".3f")],
+        ["Number of unseen words", f"{auroc(counts, is_alert):.3f}"],
+        ["Share of unseen words", f"{auroc(shares, is_alert):.3f}"],
+    ]

@@ -1,1 +1,0 @@
-"""The mixers side by side, as docs/comparison.md shows them."""
