@@ -1,5 +1,6 @@
 """`score --log` on the second half of a log, beside looking for words that the first half lacks."""
 
+import calendar
 import collections
 import json
 import re
@@ -17,6 +18,7 @@ from benchmarks.commands import FASTWEIGHT
 from benchmarks.page import Table, spread
 
 GATE_STATUS = 3
+DATE_NAMES = {*calendar.day_abbr, *calendar.month_abbr}
 
 
 class Alarms(NamedTuple):
@@ -35,10 +37,10 @@ def halves(items: list) -> tuple[list, list]:
 
 
 def unseen_words(normal: list[str], watched: list[str]) -> list[list[bool]]:
-    """For each line, whether each of its words without a digit is new."""
+    """For each line, whether each of its words is new. Like `--log`, it ignores dates and ids."""
 
     def words(line: str) -> list[str]:
-        return [word for word in line.split() if not re.search(r"\d", word)]
+        return [x for x in line.split() if not (re.search(r"\d", x) or x.strip("[") in DATE_NAMES)]
 
     seen = {word for line in normal for word in words(line)}
     return [[word not in seen for word in words(line)] for line in watched]
