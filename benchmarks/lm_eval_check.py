@@ -14,8 +14,8 @@ from importlib.metadata import version
 from pathlib import Path
 
 import fastweight
+from benchmarks.commands import command
 from benchmarks.serving import serving
-from fastweight._export.model_export import export_model
 
 
 @contextlib.contextmanager
@@ -23,7 +23,7 @@ def through_export(model: Path, max_length: int):
     from lm_eval.models.huggingface import HFLM
 
     with tempfile.TemporaryDirectory() as scratch:
-        export_model(model, "hf", Path(scratch) / "model")
+        command("export", model, "--format", "hf", "--out", Path(scratch, "model"))
         yield HFLM(
             f"{scratch}/model",
             trust_remote_code=True,

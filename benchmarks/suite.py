@@ -27,15 +27,15 @@ QUICK_PAGE = Path("runs/quick-performance.md")
 # counts for the first of them.
 PARTS = {
     "time": ("quality:time_to_a_good_model", 215),
-    "compressors": ("compressors:measure", 220),
-    "completion": ("completion:measure", 60),
+    "compressors": ("compressors:measure", 250),
+    "completion": ("completion:measure", 50),
     "suggestions": ("suggestions:measure", 210),
     "base": ("pretrained_base:measure", 230),
     "latency": ("serving:measure", 70),
-    "alarms": ("logs:alarms", 130),
+    "alarms": ("logs:alarms", 120),
     "ranking": ("logs:ranking", 40),
     "mixers": ("quality:mixers", 240),
-    "peak": ("peak:measure", 75),
+    "peak": ("peak:measure", 65),
     "costs": ("costs:measure", 60),
     "axiom": ("axiom:measure", 50),
 }
