@@ -47,7 +47,7 @@ $(BIN)/python:
 	@echo "Installing fastweight and its checks into .venv. The first time takes a few minutes."
 	$(MAKE) $(AT_ONCE) dev-packages dev-kernels .venv/oldest-transformers
 	rm -rf "$(PLATLIB)/fastweight" && mkdir "$(PLATLIB)/fastweight"
-	find .venv/built -name '*.so' -exec mv {} "$(PLATLIB)/fastweight" ';'
+	find .venv/wheel -name '*.so' -exec mv {} "$(PLATLIB)/fastweight" ';'
 	touch $@ .venv/installed
 
 # pip works on one core, so the kernels are built meanwhile. The imports leave their bytecode.
@@ -55,9 +55,11 @@ dev-packages:
 	SKBUILD_WHEEL_CMAKE=false $(INSTALL) '.[dev]' --quiet --no-compile
 	$(BIN)/python -c "import cyclopts, hypothesis, openai, pytest, torch._dynamo"
 
+# tests/test_packaging.py uses this wheel too.
 dev-kernels:
-	rm -rf .venv/built
-	nice -n 5 $(BIN)/python -m pip install --quiet --no-deps --no-compile --target .venv/built .
+	rm -rf .venv/wheel
+	nice -n 5 $(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir .venv/wheel .
+	$(BIN)/python -m zipfile --extract .venv/wheel/*.whl .venv/wheel/files
 
 # The Hugging Face export is also tested under the oldest release that it supports.
 .venv/oldest-transformers: | $(BIN)/python

@@ -1,4 +1,4 @@
-"""Builds wheels from the source archive, and uses each in a new environment."""
+"""Builds the source archive and wheels, and uses each wheel in a new environment."""
 
 import json
 import os
@@ -38,13 +38,35 @@ def source(tmp_path_factory):
     return next(folder.glob("fastweight-*"))
 
 
+def build_inputs(root):
+    patterns = ("pyproject.toml", "CMakeLists.txt", "csrc/**/*.h", "csrc/**/*.cpp", "src/**/*.py")
+    return {path.relative_to(root): path for each in patterns for path in root.glob(each)}
+
+
+def test_the_source_archive_has_all_that_a_build_reads(source):
+    found, expected = (
+        {name: path.read_bytes() for name, path in build_inputs(root).items()}
+        for root in (source, ROOT)
+    )
+    assert found == expected
+
+
+def wheel_with_kernels(source, out):
+    """The one that `make setup` built serves until a source changes."""
+    last_change = max(path.stat().st_mtime for path in build_inputs(ROOT).values())
+    for wheel in Path(sys.prefix, "wheel").glob("*.whl"):
+        if wheel.stat().st_mtime > last_change:
+            return wheel
+    # Optimising would take a minute, and the other tests use optimised kernels.
+    return build("wheel", source, out, SKBUILD_CMAKE_BUILD_TYPE="None")
+
+
 @pytest.mark.parametrize("has_compiler", [True, False])
 def test_a_wheel_trains_and_generates(source, tmp_path, has_compiler):
-    # Optimising would take most of a minute, and the other tests use optimised kernels.
-    compiler = (
-        {"SKBUILD_CMAKE_BUILD_TYPE": "None"} if has_compiler else {"CXX": str(tmp_path / "absent")}
-    )
-    wheel = build("wheel", source, tmp_path / "dist", **compiler)
+    if has_compiler:
+        wheel = wheel_with_kernels(source, tmp_path / "dist")
+    else:
+        wheel = build("wheel", source, tmp_path / "dist", CXX=str(tmp_path / "absent"))
     venv.create(tmp_path / "env")
     paths = sysconfig.get_paths(vars={"base": tmp_path / "env", "platbase": tmp_path / "env"})
     with zipfile.ZipFile(wheel) as archive:

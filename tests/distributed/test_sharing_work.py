@@ -67,7 +67,7 @@ def runs(corpus, tmp_path_factory):
         probe="few_whole_blocks",
     )
     add("scalars", "fsdp", "--arch", "axiom", "--steps", 1, status=2)
-    return folder, on_ranks(2, jobs, is_cold=True)
+    return folder, on_ranks(2, jobs, has_cold_ranks=True)
 
 
 @pytest.mark.parametrize("name", ["wide", "routed", "tied", "small"])

@@ -99,7 +99,7 @@ def rank_runs(corpus, tmp_path_factory):
         impatient = ("--patience", 1, "--min-improvement", 9, "--schedule", "constant")
         add("impatient", *PLAIN, *impatient)
     jobs.append((None, 0, (corpus, "--out", folder / "axiom", *PLAIN, "--arch", "axiom")))
-    return folder, on_ranks(3, jobs, is_cold=True)
+    return folder, on_ranks(3, jobs, has_cold_ranks=True)
 
 
 def test_arch_axiom_on_three_processes(rank_runs, corpus, tmp_path):

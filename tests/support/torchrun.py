@@ -35,10 +35,9 @@ def start_python(*arguments, is_cold=False, **variables):
     return subprocess.Popen(command, env=environment, text=True, **pipes)
 
 
-def start_torchrun(*arguments, port=None, is_cold=False):
-    """Cold ranks are the agent's own children, import as a user's do, and hash differently."""
+def start_torchrun(*arguments, port=None, **options):
     address = ("--master-addr", "127.0.0.1", "--master-port", port or free_port())
-    return start_python("-m", "torch.distributed.run", *address, *arguments, is_cold=is_cold)
+    return start_python("-m", "torch.distributed.run", *address, *arguments, **options)
 
 
 def finish(process):
@@ -50,11 +49,15 @@ def finish(process):
     return stdout, stderr
 
 
-def on_ranks(size, jobs, *options, is_cold=False):
-    """Each job is a fault, a probe or None; the expected exit status; and the flags of `train`."""
+def on_ranks(size, jobs, *options, has_cold_ranks=False):
+    """Each job is a fault, a probe or None; the expected exit status; and the flags of `train`.
+
+    Cold ranks import as a user's do, and each has its own seed for hashes.
+    """
     listed = [(fault, status, ["train", *map(str, flags)]) for fault, status, flags in jobs]
     arguments = ("--nproc-per-node", size, *options, WORKER, json.dumps(listed))
-    return finish(start_torchrun(*arguments, is_cold=is_cold))[1]
+    python = sys.executable if has_cold_ranks else warm_python()
+    return finish(start_torchrun(*arguments, PYTHON_EXEC=python))[1]
 
 
 def assert_close_run(found, expected):
