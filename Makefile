@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*/*)
 STDLIB = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('stdlib'))")
 PLATLIB = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('platlib'))")
-AT_ONCE := --no-print-directory --jobs 3
+AT_ONCE := --no-print-directory --jobs 2
 
 # Modules are compiled as they are first imported. Otherwise each process would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -45,7 +45,7 @@ $(BIN)/python:
 
 .venv/installed-dev: $(BUILD_INPUTS) | $(BIN)/python
 	@echo "Installing fastweight and its checks into .venv. The first time takes a few minutes."
-	$(MAKE) $(AT_ONCE) dev-packages dev-kernels .venv/oldest-transformers
+	$(MAKE) $(AT_ONCE) dev-packages dev-kernels
 	rm -rf "$(PLATLIB)/fastweight" && mkdir "$(PLATLIB)/fastweight"
 	find .venv/wheel -name '*.so' -exec mv {} "$(PLATLIB)/fastweight" ';'
 	touch $@ .venv/installed
