@@ -4,88 +4,94 @@ python tools/check_layout.py src/fastweight
 """
 
 import ast
-import collections
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-
-# `_model` holds the architectures, and the other two exist for Axiom alone.
-MAY_KNOW = ("_model/", "_axiom_trainer/", "_storage/axiom/")
-# These list the flags' choices, and `nn` publishes the layers.
-MAY_NAME = ("_config.py", "_cli/export.py", "_export/model_export.py")
-MAY_IMPORT = ("nn.py", "_api/conformance.py")
-NAMES = {"ttt", "axiom", "delta", "attention"}
-# All that the rest may see of `_model`. A new module is private to it until it is listed here.
-PROTOCOLS = {
-    "architecture",
-    "architectures",
-    "building",
-    "costs",
-    "decoder",
-    "digest",
-    "network",
-    "recall",
-    "state",
-}
-COMMON_NAMES = {"fastweight._model.shape.Shape"}
-# The forms of an operation, and the parts that every package has.
-SHARED_STEMS = {"__init__", "reference", "portable", "native", "cpu", "cuda"}
+from typing import NamedTuple
 
 
-def _imported(node: ast.AST) -> list[str]:
-    if isinstance(node, ast.ImportFrom):
-        return [f"{node.module}.{alias.name}" for alias in node.names]
-    return [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+class Topic(NamedTuple):
+    """Something that only its own code may branch on."""
+
+    what: str
+    homes: tuple[str, ...]
+    """The folders, files and functions (as `:name`) that may know of it, by how they begin."""
+    in_a_condition: str
+    """A pattern that the source of no other comparison, condition or key may have."""
+    in_a_name: str = r"(?!)"
+    """One that no other name or import may have."""
 
 
-def _is_private_to_model(name: str) -> bool:
-    parts = name.split(".")
-    if "_model" not in parts or name in COMMON_NAMES:
-        return False
-    inside = parts[parts.index("_model") + 1 :]
-    return not inside or inside[0] not in PROTOCOLS
+_REGISTRY = "_model/architectures.py"
+TOPICS = (
+    Topic("Axiom", ("_axiom/",), r"(?i)axiom|\.bin\b", r"(?i)axiom"),
+    Topic(
+        "a frozen base",
+        ("_model/pretrained/", _REGISTRY),
+        r"\.base\b|'base'|'pretrained'",
+        r"(?i)frozen_?base|pretrained(\.|shape|network|architecture)|BaseRecipe",
+    ),
+    Topic(
+        "the architecture",
+        ("_model/", "_axiom/", ":upgrade", "nn.py", "_api/conformance.py"),
+        r"\barch\b|'(ttt|delta|attention)'|architecture\.name",
+        r"TTT[A-Z]|_model\.(mixers|ttt)",
+    ),
+    Topic(
+        "an old version",
+        (":upgrade", "_versioned_files.py", "_tokens/reading_rules.py", ":check_state"),
+        r"'(format_)?version'|(?<!#)\bversion\b(?!\.)|VERSION\b|\breading [<>=!]",
+    ),
+)
 
 
-def _is_architecture(node: ast.AST) -> bool:
-    """Whether the expression is an architecture's name, as `plan.arch` is."""
+def _conditions(node: ast.AST) -> list[ast.AST]:
     match node:
-        case ast.Name("arch") | ast.Attribute(attr="arch"):
-            return True
-        case ast.Subscript(slice=ast.Constant("arch")):
-            return True
-    return False
+        case ast.Compare():
+            return [node]
+        case ast.If(test) | ast.IfExp(test) | ast.While(test):
+            return [test]
+        case ast.BoolOp(values=values):
+            return [*values[:-1]]
+        case ast.comprehension(ifs=tests):
+            return [*tests]
+        case ast.Match(subject, cases):
+            return [subject, *(case.pattern for case in cases)]
+        case ast.Subscript(slice=key) if not isinstance(key, ast.Constant | ast.Tuple):
+            return [key]
+    return []
 
 
-def knowledge_of_architectures(name: str, tree: ast.AST) -> Iterator[str]:
-    for node in ast.walk(tree):
-        place = f"{name}:{getattr(node, 'lineno', 0)}"
-        for imported in filter(_is_private_to_model, _imported(node)):
-            if name not in MAY_IMPORT:
-                yield f"{place} imports {imported}. Ask the Network or its Architecture instead."
-        if isinstance(node, ast.Constant) and node.value in NAMES and name not in MAY_NAME:
-            yield f"{place} names {node.value!r}. Ask the Network or its Architecture instead."
-        match node:
-            case ast.Compare(left, _, others) if any(map(_is_architecture, [left, *others])):
-                yield f"{place} branches on the architecture."
-            case ast.Match(key) | ast.Subscript(slice=key) if _is_architecture(key):
-                yield f"{place} branches on the architecture."
+def _names(node: ast.AST) -> list[str]:
+    match node:
+        case ast.ImportFrom(module, aliases):
+            return [f"{module}.{alias.name}" for alias in aliases]
+        case ast.Name(name) | ast.Attribute(attr=name) | ast.alias(name) | ast.arg(name):
+            return [name]
+        case ast.FunctionDef(name) | ast.ClassDef(name):
+            return [name]
+    return []
 
 
-def find_faults(package: Path) -> Iterator[str]:
-    homes = collections.defaultdict(list)
+def find_faults(file: str, node: ast.AST, topics: list[Topic]) -> Iterator[str]:
+    place = f":{node.name.lstrip('_')}" if isinstance(node, ast.FunctionDef) else file
+    topics = [topic for topic in topics if not place.startswith(topic.homes)]
+    for topic in topics:
+        for condition in _conditions(node):
+            if re.search(topic.in_a_condition, ast.unparse(condition)):
+                yield f"{file}:{condition.lineno} branches on {topic.what}."
+        if any(re.search(topic.in_a_name, name) for name in _names(node)):
+            yield f"{file}:{node.lineno} knows of {topic.what}."
+    for child in ast.iter_child_nodes(node):
+        yield from find_faults(file, child, topics)
+
+
+def check(package: Path) -> Iterator[str]:
     for path in sorted(package.rglob("*.py")):
-        name, tree = path.relative_to(package).as_posix(), ast.parse(path.read_bytes())
-        if not name.startswith((*MAY_KNOW, "_ops/")):
-            yield from knowledge_of_architectures(name, tree)
-        if path.stem not in SHARED_STEMS:
-            homes[f"module {path.stem}"].append(name)
-        for node in tree.body:
-            if isinstance(node, ast.ClassDef) and not node.name.startswith("_"):
-                homes[f"class {node.name}"].append(name)
-    for what, names in homes.items():
-        if len(names) > 1:
-            yield f"The {what} is in both {' and '.join(names)}. Rename one."
+        file = path.relative_to(package).as_posix()
+        yield from find_faults(file, ast.parse(path.read_bytes()), list(TOPICS))
 
 
 if __name__ == "__main__":
-    sys.exit("\n".join(find_faults(Path(sys.argv[1]))) or None)
+    sys.exit("\n".join(dict.fromkeys(check(Path(sys.argv[1])))) or None)

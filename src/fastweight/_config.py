@@ -14,8 +14,6 @@ from fastweight._errors import InputError
 from fastweight._files import expand_home
 
 LENGTHS = ("steps", "epochs", "time")
-AXIOM_RATE_POSITIONS = 512
-"""The positions with a learned rate of their own in Axiom's model. Later ones share the last."""
 MIXER_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"
 HUB_NAME = r"(\w[\w.-]*/)?\w[\w.-]*"
 _FIXED_BY_A_BASE = (
@@ -166,10 +164,9 @@ class Settings:
     """What the user asked for. None leaves the choice to the stored run, or else to the rules."""
 
     # fmt: off
-    steps: int | None = _setting("Length", _count(1), "Train for this many updates.")
-    epochs: float | None = _setting("Length", _POSITIVE, "Train for this many passes over the text.")
-    time: float | None = _setting("Length", _DURATION, "Wall clock of the whole command: 90s, 5m, 2h.")
-    stop_after: int | None = _setting("Length", _count(1), "Pause once this step is done.")
+    steps: int | None = _setting("Run", _count(1), "Train for this many updates.")
+    epochs: float | None = _setting("Run", _POSITIVE, "Train for this many passes over the text.")
+    time: float | None = _setting("Run", _DURATION, "Wall clock of the whole command: 90s, 5m, 2h.")
 
     val: tuple[str, ...] | None = _setting("Data", PATHS, "Validation text, instead of holding out 5%. Repeatable.")
     tokenizer: str | None = _setting("Data", _PATH, "A tokenizer.json or Hugging Face name, instead of training one.")
@@ -185,21 +182,16 @@ class Settings:
     keep_secrets: bool | None = _setting("Data", SWITCH, "Read files such as .env, and leave keys, tokens and passwords in the text.")
     strict: bool | None = _setting("Data", SWITCH, "Fail on any file or record that would be skipped.")
 
-    arch: str | None = _setting("Model", _choice("ttt", "axiom"), "ttt (the default) or axiom.")
     base: str | None = _setting("Model", _MODEL, "Train only recall, on this frozen Hugging Face model: a name or a folder.")
     d_model: int | None = _setting("Model", _count(2, 2**20), "Width. Chosen from the corpus and the run's length.")
     layers: int | None = _setting("Model", _count(1), "Depth. Chosen likewise.")
-    mixer: str | None = _setting("Model", _MIXERS, "ttt: delta (the default), attention, ttt-linear, ttt-mlp or your own. Several repeat over the layers.")
-    heads: int | None = _setting("Model", _count(1, 2**15), "ttt: heads in each mixer. By default, about one for every 32 of the width.")
-    recall: str | None = _setting("Model", _choice("corpus", "document", "off"), "ttt and --base: what its n-gram memory reaches: corpus (the default), document or off.")
+    mixer: str | None = _setting("Model", _MIXERS, "delta (the default), attention, ttt-linear, ttt-mlp or your own. Several repeat over the layers.")
+    heads: int | None = _setting("Model", _count(1, 2**15), "Heads in each mixer. By default, about one for every 32 of the width.")
+    recall: str | None = _setting("Model", _choice("corpus", "document", "off"), "What the n-gram memory reaches: corpus (the default), document or off.")
     window: int | None = _setting("Model", _count(1), "Tokens that the gradient flows through.")
     dropout: float | None = _setting("Model", _SHARE, "Chosen from how often the text will be repeated.")
     memory_budget: float | None = _setting("Model", _SIZE, "Peak memory of a process, or of its GPU: 2GiB.")
     init_from: str | None = _setting("Model", _PATH, "Fine-tune this model, with its shape and tokenizer.")
-    inner_lr: float | None = _setting("Model", _NOT_NEGATIVE, "axiom: the rate of the fast weights.")
-    stabilize: bool | None = _setting("Model", SWITCH, "axiom: unit keys and a clamped state.")
-    learned_gate: bool | None = _setting("Model", SWITCH, "axiom: a learned forget gate.")
-    gradient: str | None = _setting("Model", _choice("window", "token"), "axiom: cut the gradient at each window (the default) or token.")
 
     batch_size: int | None = _setting("Update", _count(1), "Windows per update, over all processes.")
     micro_batch: int | None = _setting("Update", _count(1), "Windows that a process holds at once.")
@@ -216,6 +208,7 @@ class Settings:
     last_token_only: bool | None = _setting("Update", SWITCH, "Learn from only the last token of each window.")
     seed: int | None = _setting("Update", _count(0), "For the first weights, the order and dropout: 0 by default.")
 
+    stop_after: int | None = _setting("Run", _count(1), "Pause once this step is done.")
     eval_every: int | None = _setting("Run", _count(1), "Steps between evaluations.")
     checkpoint_every: int | None = _setting("Run", _count(1), "Steps between checkpoints, instead of going by time.")
     keep_checkpoints: int | None = _setting("Run", _count(1), "How many checkpoints to keep: 3 by default.")
@@ -226,6 +219,12 @@ class Settings:
     compile: str | None = _setting("Run", _choice("auto", "on", "off"), "Compile the blocks: on, off or auto (the default: in long runs on a GPU).")
     rank_timeout: float | None = _setting("Run", _DURATION, "Under torchrun: how long to wait for another process: 5m by default.")
     tensorboard: bool | None = _setting("Run", SWITCH, "Also log to RUN/tensorboard.")
+
+    arch: str | None = _setting("Axiom", _choice("ttt", "axiom"), "ttt (the default), or axiom for the model of the Axiom engine.")
+    inner_lr: float | None = _setting("Axiom", _NOT_NEGATIVE, "The rate of the fast weights.")
+    stabilize: bool | None = _setting("Axiom", SWITCH, "Unit keys and a clamped state.")
+    learned_gate: bool | None = _setting("Axiom", SWITCH, "A learned forget gate.")
+    gradient: str | None = _setting("Axiom", _choice("window", "token"), "Cut the gradient at each window (the default) or token.")
     # fmt: on
 
     @classmethod

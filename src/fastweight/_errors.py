@@ -11,3 +11,17 @@ class InputError(FastweightError, ValueError):
 
 class DamagedFileError(InputError):
     """Something that was stored is missing, or is not as it was written."""
+
+
+class PassTooLargeError(FastweightError):
+    """A process ran out of memory with this many windows at a time."""
+
+    def __init__(self, windows: int) -> None:
+        super().__init__(windows)
+        self.windows = windows
+
+    def __str__(self) -> str:
+        return (
+            "Out of memory even with one window at a time. Free some memory and run this again, "
+            "or start a run with a smaller --window or --d-model."
+        )

@@ -8,8 +8,8 @@ import sys
 import pytest
 
 import fastweight as api
-from fastweight._api import training
 from fastweight._files import RUN_FILE
+from fastweight._train import planning
 from support.commands import COMMAND, fastweight, fastweight_json, fastweight_process, refusal
 from support.faults import in_each_pass
 from support.runs import TINY, metrics, snapshot, write_corpus
@@ -90,13 +90,13 @@ print([name for name in ("torch._dynamo", "sympy", "matplotlib") if name in sys.
 
 
 def test_the_run_stays_locked_from_the_preparation_to_the_training(notes, monkeypatch):
-    refusals, train_with = [], training.train_with
+    refusals, plan_trainer = [], planning.plan_trainer
 
     def intruding(*arguments, **keywords):
         refusals.append(refusal("prepare", "notes", "--out", "run"))
-        return train_with(*arguments, **keywords)
+        return plan_trainer(*arguments, **keywords)
 
-    monkeypatch.setattr(training, "train_with", intruding)
+    monkeypatch.setattr(planning, "plan_trainer", intruding)
     fastweight_json("train", "notes", "--out", "run", "--steps", 1, "--device", "cpu")
     assert "Another fastweight process" in refusals[0]
 

@@ -10,11 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastweight._config import Settings
+from fastweight._model.architectures import find_architecture
+from fastweight._model.recipe import Recipe
 from fastweight._optim.precision import Precision
 from fastweight._plan import footprint as memory
 from fastweight._plan import hardware, sizing
 from fastweight._plan.hardware import Hardware
-from fastweight._plan.recipe import Recipe
 from fastweight._plan.run_file import RunFile
 from fastweight._storage.run_folder import RunFolder
 from support.commands import fastweight, fastweight_json, refusal
@@ -26,7 +27,7 @@ amounts = st.floats(2, 11).map(lambda exponent: 10**exponent)
 @given(amounts, amounts, st.floats(1, 100), st.sampled_from(["cpu", "cuda"]))
 def test_more_text_or_time_never_gives_a_much_smaller_model(text, work, factor, device):
     def weights(text, work):
-        recipe = Recipe(Settings(time=1), device, work * 1e8)
+        recipe = Recipe(find_architecture(None), Settings(time=1), {}, device, work=work * 1e8)
         return recipe.weights(recipe.sizes(text)[0][0])
 
     assert weights(text, work * factor) >= weights(text, work)
@@ -38,7 +39,7 @@ def default_recipe(monkeypatch, cards):
     h100 = types.SimpleNamespace(major=9, minor=0, multi_processor_count=132)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: h100)
     work = Hardware(torch.device("cuda"), Precision.BF16, cards).default_work()
-    return Recipe(Settings(), "cuda", None, processes=cards, default_work=work)
+    return Recipe(find_architecture(None), Settings(), {}, "cuda", cards, work)
 
 
 def test_the_default_grows_with_the_text_and_the_cards(monkeypatch):
@@ -63,7 +64,7 @@ def test_a_large_run_has_the_published_batch_and_rates(monkeypatch):
 def test_sharding_lowers_the_estimate_and_a_tight_budget_exchanges_each_pass(corpus, tmp_path):
     fastweight_json("train", corpus, "--out", tmp_path, "--steps", 1, "--recall", "off")
     plan = RunFile.read(RunFolder(tmp_path)).plan
-    shape = plan.shape | {"d_model": 2048, "layers": 24}
+    shape = dataclasses.replace(plan.shape, d_model=2048, layers=24)
     plan = dataclasses.replace(plan, shape=shape, parameters=13 * 10**8, batch_size=512)
 
     def fitted(parallel, processes, budget=1e12):

@@ -18,7 +18,7 @@ import transformers
 import fastweight as api
 from fastweight._inference.generation.memory import continue_reading
 from fastweight._inference.scoring.scorer import Scorer
-from fastweight._plan.recipe import Recipe
+from fastweight._model.recipe import Recipe
 from fastweight._recall import document_memory
 from fastweight._recall.cursors import RecallCursor
 from fastweight._storage.tensor_files import read_noted_tensors

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from fastweight._text import credentials
-from fastweight._tokens import stamp
-from fastweight._train import run_tokens
+from fastweight._tokens import corpus_input
+from fastweight._train import prepare as preparing
 from support.caches import prepare
 from support.commands import fastweight, fastweight_json, refusal
 from support.corpora import write_files
@@ -76,9 +76,9 @@ def test_a_run_that_began_on_secrets_goes_on_the_same(corpus, monkeypatch, flags
     text = write_files(shutil.copytree(corpus, Path("text")), {"a.cfg": TEXT})
     command = ("train", text, *TINY, "--steps", 8, "--out")
     with monkeypatch.context() as earlier:  # As the rules were before they knew of secrets.
-        earlier.setattr(run_tokens, "READING_VERSION", 2)
+        earlier.setattr(preparing, "READING_VERSION", 2)
         earlier.setattr(credentials, "_VALUES", [])
-        earlier.setattr(stamp, "READING_VERSION", 2)
+        earlier.setattr(corpus_input, "READING_VERSION", 2)
         fastweight_json(*command, "straight")
         fastweight_json(*command, "paused", "--stop-after", 4)
     outcome = fastweight(*command, "paused", *flags)

@@ -15,7 +15,7 @@ from fastweight._model.mixers.registry import find_mixer
 from fastweight._model.mixers.user_kind import MixerInterfaceError
 from fastweight._model.shape import TTTShape
 from fastweight._storage.run_folder import RunFolder
-from fastweight._train.run_summary import latest_checkpoint
+from fastweight._train.training_state import latest_checkpoint
 
 _STEPS, _PAUSE = 6, 3
 

@@ -43,8 +43,9 @@ def write_report(paths: Sequence[Path], out: Path | None, progress: Progress = S
 
 
 def _gather(run: RunFolder, name: str, run_file: RunFile) -> RunFacts:
+    flags = run_file.data.flags.given() if run_file.data else {}
     try:
-        facts = RunFacts(name, run_file.plan, run_file.data, read_history(run))
+        facts = RunFacts(name, run_file.plan, flags, read_history(run))
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}. Check it.") from error
     # The curves are worth seeing even if the model or its tokens are missing or damaged.

@@ -4,22 +4,20 @@ import os
 import signal
 import time
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 from fastweight._config import Settings
 from fastweight._errors import InputError
-from fastweight._files import expand_home
 from fastweight._plan.contention import yielding_when_contended
-from fastweight._progress import SILENT, Progress
+from fastweight._progress import SILENT
 from fastweight._storage.model_paths import StrPath
-from fastweight._storage.run_folder import RunFolder
-from fastweight._train.launch import Request, launch
-from fastweight._train.loop import Callback
+from fastweight._train.launch import launch
+from fastweight._train.metrics import Callback
 from fastweight._train.process_settings import STOP_SIGNALS, leaving_the_process_as_found
+from fastweight._train.resolve import Request
 from fastweight._train.run_summary import TrainResult
 
-__all__ = ["TrainResult", "train", "train_with"]
+__all__ = ["TrainResult", "train"]
 
 
 def train(
@@ -43,8 +41,10 @@ def train(
     if out is None:
         raise InputError("Name the run's folder, as in train('notes/', out='run').")
     parsed = Settings.parse(settings, config)
+    paths = [corpus] if isinstance(corpus, str | os.PathLike) else corpus
+    request = Request.of(paths, out, parsed, SILENT, started, _listed(callbacks))
     with yielding_when_contended(), leaving_the_process_as_found():
-        result = train_with(corpus, out, parsed, SILENT, started, _listed(callbacks))
+        result = launch(request)
     if result.stop_reason in ("SIGINT", "SIGTERM", "SIGHUP"):
         signal.raise_signal(STOP_SIGNALS[result.stop_reason])
     return result
@@ -58,18 +58,3 @@ def _listed(callbacks: Iterable[Callback] | None) -> list[Callback]:
     raise InputError(
         f"callbacks cannot be {callbacks!r}. Give a list of functions, such as [print]."
     )
-
-
-def train_with(
-    corpus: StrPath | Sequence[StrPath],
-    out: StrPath,
-    settings: Settings,
-    progress: Progress,
-    started: float,
-    callbacks: Sequence[Callback] = (),
-    is_prepared: bool = False,
-) -> TrainResult:
-    paths = [corpus] if isinstance(corpus, str | os.PathLike) else corpus
-    names = [expand_home(path) for path in paths]
-    run = RunFolder(Path(expand_home(out)))
-    return launch(Request(names, run, settings, progress, started, callbacks, is_prepared))

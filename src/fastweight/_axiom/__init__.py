@@ -1,1 +1,1 @@
-"""The files of the Axiom engine."""
+"""The Axiom engine's model, kernels, files and trainer. The core reaches them only by name."""

@@ -4,7 +4,6 @@ import dataclasses
 import math
 from typing import TYPE_CHECKING, Literal
 
-from fastweight._config import AXIOM_RATE_POSITIONS
 from fastweight._errors import InputError
 from fastweight._model.architecture import Architecture
 from fastweight._model.costs import FRAGMENTATION, Execution, Work
@@ -17,6 +16,8 @@ if TYPE_CHECKING:
     from fastweight._model.network import Network
 
 SPECIAL_TOKENS = ("<unk>", "<pad>", "<eos>")
+RATE_POSITIONS = 512
+"""The positions with a learned rate of their own. Later ones share the last."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -49,7 +50,7 @@ class AxiomArchitecture(Architecture[AxiomShape]):
     special_tokens = SPECIAL_TOKENS
     tokens_per_weight = 20.0  # Its layer has no MLP, and gains far less from more weights.
     adamw_lr = 0.02
-    window = AXIOM_RATE_POSITIONS  # It must see each position to learn its rate.
+    window = RATE_POSITIONS  # It must see each position to learn its rate.
 
     def build(self, shape: AxiomShape, dropout: float) -> "Network":
         from fastweight._axiom.network import AxiomNetwork

@@ -6,9 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastweight._axiom.architecture import AxiomShape
+from fastweight._axiom.architecture import RATE_POSITIONS, AxiomShape
 from fastweight._axiom.rule import Backend, Inner, axiom_rule
-from fastweight._config import AXIOM_RATE_POSITIONS
 from fastweight._model.network import Conventions, LinearHeadNetwork, Role
 from fastweight._model.state import State
 from fastweight._ops.linear import embed, linear, without_autocast
@@ -51,7 +50,7 @@ class AxiomBlock(nn.Module):
         self.layer_norm = Group(weight=torch.ones(d))
         self.fast_bias = Group(fast_bias=torch.zeros(d))
         self.lr_scale = Group(lr_scale=torch.zeros(()))
-        self.learnable_token_idx = Group(learnable_token_idx=torch.zeros(AXIOM_RATE_POSITIONS))
+        self.learnable_token_idx = Group(learnable_token_idx=torch.zeros(RATE_POSITIONS))
         self.w_lr = Group(weight=torch.zeros(d, 1), bias=torch.zeros(()))
         self.surprise = Group(alpha=torch.zeros(()), beta=torch.zeros(()))
         if shape.learned_gate:
@@ -85,7 +84,7 @@ class AxiomBlock(nn.Module):
 
     def _rate_factor(self, x: Tensor, positions: Tensor) -> Tensor:
         table = self.learnable_token_idx["learnable_token_idx"][:, None]
-        learned = embed(positions.clamp(max=AXIOM_RATE_POSITIONS - 1), table)[..., 0]
+        learned = embed(positions.clamp(max=RATE_POSITIONS - 1), table)[..., 0]
         by_position = learned + (positions + 1).reciprocal()
         by_token = 2 * torch.sigmoid(x @ self.w_lr["weight"][:, 0] + self.w_lr["bias"])
         return 2 * self.lr_scale["lr_scale"].sigmoid() * by_position * by_token

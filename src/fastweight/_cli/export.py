@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
+from fastweight._cli.reading import SidecarTokenizer
 from fastweight._cli.terminal import JsonFlag, show_json, show_result
 
 _CONTENTS = {
@@ -19,7 +20,7 @@ def export(
     format: Literal["fastweight", "hf", "axiom"],
     out: Path,
     with_corpus: bool = False,
-    tokenizer: Path | None = None,
+    tokenizer: SidecarTokenizer = None,
     json: JsonFlag = False,
 ) -> None:
     """Write a model to share, or for Hugging Face transformers or the Axiom engine.
@@ -30,7 +31,6 @@ def export(
             axiom model.
         out: A new or empty folder.
         with_corpus: Include the training text, for recall. Whoever has the export can read it.
-        tokenizer: For an Axiom .bin file, a tokenizer.json in place of the one its sidecar names.
     """
     from fastweight._export.model_export import export_model
 

@@ -19,9 +19,11 @@ Corpus = Annotated[
 Out = Annotated[Path, Parameter(help="The run's folder.")]
 Config = Annotated[Path | None, Parameter(help="A TOML file of settings. Flags beat it.")]
 
+_COMMON = ("steps", "epochs", "time", "val", "include", "exclude", "base", "init_from", "device")
+"""With --out, these fill the first screen of the help."""
 _GROUPS = {
     name: Group(name, sort_key=order)
-    for order, name in enumerate(("Length", "Data", "Model", "Update", "Run"))
+    for order, name in enumerate(("Common", "Data", "Model", "Update", "Run", "Axiom"))
 }
 
 
@@ -33,7 +35,7 @@ def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
     about = Parameter(
         name=flag(field.name),
         help=field.metadata["help"],
-        group=_GROUPS[field.metadata["group"]],
+        group=_GROUPS["Common" if field.name in _COMMON else field.metadata["group"]],
         metavar=kind.placeholder,
         json_list=False,
         allow_leading_hyphen=field.name == "separator",  # As in "---".

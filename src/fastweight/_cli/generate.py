@@ -1,5 +1,6 @@
 """`fastweight generate`"""
 
+import itertools
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,9 +15,8 @@ from fastweight._cli.reading import (
     ModelFlags,
     Repeatable,
 )
-from fastweight._cli.terminal import JsonFlag, show_json
+from fastweight._cli.terminal import JsonFlag, show_json, show_result
 from fastweight._errors import InputError
-from fastweight._escaping import harmless
 from fastweight._progress import log
 
 
@@ -96,17 +96,11 @@ def generate(
 
 
 def _show(prompt: str, pieces: Iterable[str]) -> None:
-    def write(text: str) -> None:
-        encoding = sys.stdout.encoding
-        sys.stdout.write(harmless(text).encode(encoding, "backslashreplace").decode(encoding))
-        sys.stdout.flush()
-
-    write(prompt)
     try:
-        for piece in pieces:
-            write(piece)
+        for piece in itertools.chain([prompt], pieces):
+            show_result(piece, end="")
     finally:
-        write("\n")
+        show_result("")
 
 
 def _pipe(pieces: Iterable[str]) -> None:

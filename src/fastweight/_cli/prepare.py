@@ -7,6 +7,7 @@ from typing import Any
 from fastweight._cli.flags import Config, Corpus, Out, with_settings
 from fastweight._cli.terminal import JsonFlag, say, show_json, terminal_progress
 from fastweight._config import Settings
+from fastweight._startup import command_started
 
 
 @with_settings(["Data"], also=["arch", "recall"])
@@ -14,12 +15,12 @@ def prepare(
     *corpus: Corpus, out: Out, config: Config = None, json: JsonFlag = False, **settings: Any
 ) -> None:
     """Only train the tokenizer, fill the token cache and index it for recall."""
-    from fastweight._storage.run_folder import RunFolder
     from fastweight._text.wording import counted
-    from fastweight._train.run_tokens import prepare_run
+    from fastweight._train.launch import prepare_only
+    from fastweight._train.resolve import Request
 
     parsed = Settings.parse(settings, config)
-    cache = prepare_run(RunFolder(out), corpus, parsed, terminal_progress())
+    cache = prepare_only(Request.of(corpus, out, parsed, terminal_progress(), command_started()))
     if cache.skipped:  # A cache that is up to date is not read, so nothing else would say so.
         say(f"Skipped {counted(len(cache.skipped), 'item')}; --json lists what and why.")
     say(

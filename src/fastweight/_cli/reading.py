@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from cyclopts import CycloptsError, Parameter
+from cyclopts import CycloptsError, Group, Parameter
 
 from fastweight._cli.terminal import terminal_progress
 from fastweight._progress import Progress
@@ -26,17 +26,25 @@ def _refuse_flags(_: object, value: str | Sequence[str] | None) -> None:
             raise UnknownFlagError(msg=path)
 
 
+_MODEL, _READING = Group("Model", sort_key=0), Group("Reading files", sort_key=1)
 PATH_OR_STDIN = Parameter(allow_leading_hyphen=True, validator=_refuse_flags)
 InputPath = Annotated[str, PATH_OR_STDIN, Parameter(required=True)]
 # A value such as "[abc]*" is not a JSON list.
 Repeatable = Annotated[tuple[str, ...], Parameter(json_list=False, show_default=False)]
+SidecarTokenizer = Annotated[
+    Path | None,
+    Parameter(
+        group=Group("Axiom", sort_key=2),
+        help="For a .bin file, a tokenizer.json in place of the one that its sidecar names.",
+    ),
+]
 MinConfidence = Annotated[
     float | None,
     Parameter(help="Suggest only what is at least this likely. 0 always gives a whole line."),
 ]
 
 
-@Parameter(name="*", group="Reading files")
+@Parameter(name="*", group=_READING)
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ReadingFlags:
     include: Repeatable = ()
@@ -63,14 +71,14 @@ class ReadingFlags:
         }
 
 
-@Parameter(name="*", group="Reading files")
+@Parameter(name="*", group=_READING)
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ContextFlags(ReadingFlags):
     keep_secrets: bool = False
     """Read files such as .env, and leave keys, tokens and passwords in the text."""
 
 
-@Parameter(name="*", group="Model")
+@Parameter(name="*", group=_MODEL)
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LoadingFlags:
     recall: Literal["corpus", "document"] | None = None
@@ -79,8 +87,7 @@ class LoadingFlags:
     """Such as cpu or cuda:1."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """For reading text. auto is bf16 on a GPU that has it, and otherwise fp32."""
-    tokenizer: Path | None = None
-    """For an Axiom .bin file, a tokenizer.json in place of the one that its sidecar names."""
+    tokenizer: SidecarTokenizer = None
 
     def load(
         self, path: Path, progress: Progress | None = None, *, only_scores: bool = False
@@ -102,7 +109,7 @@ class LoadingFlags:
         )
 
 
-@Parameter(name="*", group="Model")
+@Parameter(name="*", group=_MODEL)
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelFlags(LoadingFlags):
     adapt: bool = False

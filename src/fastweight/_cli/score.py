@@ -18,7 +18,7 @@ from fastweight._cli.reading import (
     ModelFlags,
     ReadingFlags,
 )
-from fastweight._cli.terminal import JsonFlag, say, show_json
+from fastweight._cli.terminal import JsonFlag, say, show_json, show_styled
 from fastweight._errors import InputError
 from fastweight._escaping import harmless
 from fastweight._files import write_atomic
@@ -63,13 +63,7 @@ def score(
         json: Print the result as one JSON object.
         jsonl: Print each line's result as a JSON object as soon as it is scored.
     """
-    if top is not None and top < 0:
-        raise InputError(f"--top must be 0 (all) or more, not {top}.")
-    if top is not None and in_order:
-        raise InputError("--all gives every line, and --top only some. Leave out one of them.")
-    if jsonl and (json or top is not None):
-        other = "--json" if json else "--top"
-        raise InputError(f"--jsonl gives every line as it comes. Leave out {other}.")
+    _check_layout(top, in_order, json, jsonl)
     threshold, is_percentile = _parse_limit(fail_above)
     if html:
         check_destination(html, "--html")
@@ -93,17 +87,16 @@ def score(
     every_line: list[Line] = []
     for result in results:
         ranking.add(result)
-        if isinstance(result, ShadedLine):
-            if json and in_order:
-                every_line.append(result.plain())
-            if html:
-                heat_map.add(result)
-            if jsonl:
-                gate = {} if threshold is None else {"above": ranking.is_above(result)}
-                show_json(_line_as_json(result) | gate)
-                sys.stdout.flush()
-            elif as_read and (in_order or threshold is None or ranking.is_above(result)):
-                _show_line(result, ranking, width=len(result.path) + 5)
+        if not isinstance(result, ShadedLine):
+            continue
+        if html:
+            heat_map.add(result)
+        if json and in_order:
+            every_line.append(result.plain())
+        elif jsonl:
+            _show_json_line(result, ranking)
+        elif as_read and (in_order or threshold is None or ranking.is_above(result)):
+            _show_line(result, ranking, width=len(result.path) + 5)
     if html:
         write_atomic(html, heat_map.page().encode(), is_private=True)
         log.info("Wrote %s.", html)
@@ -118,6 +111,16 @@ def score(
     else:
         _show_ranking(ranking)
     return GATE_STATUS if ranking.lines_above else 0
+
+
+def _check_layout(top: int | None, in_order: bool, json: bool, jsonl: bool) -> None:
+    if top is not None and top < 0:
+        raise InputError(f"--top must be 0 (all) or more, not {top}.")
+    if top is not None and in_order:
+        raise InputError("--all gives every line, and --top only some. Leave out one of them.")
+    if jsonl and (json or top is not None):
+        other = "--json" if json else "--top"
+        raise InputError(f"--jsonl gives every line as it comes. Leave out {other}.")
 
 
 def _unless_empty(
@@ -153,6 +156,12 @@ def _line_as_json(line: "Line") -> dict[str, Any]:
     return {name: getattr(line, name) for name in fields}
 
 
+def _show_json_line(line: "ShadedLine", ranking: "Ranking") -> None:
+    gate = {} if ranking.threshold is None else {"above": ranking.is_above(line)}
+    show_json(_line_as_json(line) | gate)
+    sys.stdout.flush()
+
+
 def _as_json(ranking: "Ranking", lines: Sequence["Line"]) -> dict[str, Any]:
     return {
         "documents": ranking.total.documents,
@@ -166,17 +175,17 @@ def _as_json(ranking: "Ranking", lines: Sequence["Line"]) -> dict[str, Any]:
 
 def _show_ranking(ranking: "Ranking") -> None:
     if len(files := ranking.files()) > 1:
-        _write(_paint("Most surprising files, in bits per byte", "1"))
+        show_styled(_paint("Most surprising files, in bits per byte", "1"))
         for path, total in files:
-            _write(f"{total.bits_per_byte:6.2f}  {_one_line(path)}")
-        _write("")
+            show_styled(f"{total.bits_per_byte:6.2f}  {_one_line(path)}")
+        show_styled("")
     if lines := ranking.lines():
-        _write(_paint("Most surprising lines, in bits per byte", "1"))
+        show_styled(_paint("Most surprising lines, in bits per byte", "1"))
         width = max(len(_place(line)) for line in lines)
         for line in lines:
             _show_line(line, ranking, width)
-        _write("")
-    _write(ranking.summary())
+        show_styled("")
+    show_styled(ranking.summary())
 
 
 def _show_line(line: "ShadedLine", ranking: "Ranking", width: int) -> None:
@@ -186,7 +195,7 @@ def _show_line(line: "ShadedLine", ranking: "Ranking", width: int) -> None:
     figure = _paint(f"{figure}!", "1;31") if ranking.is_above(line) else f"{figure} "
     parts = levelled(line) if _has_colour() else [(line.text, 0)]
     text = "".join(_paint(harmless(text), _HEAT[level]) for text, level in parts)
-    _write(f"{figure} {_paint(_place(line).ljust(width), '2')}  {text}")
+    show_styled(f"{figure} {_paint(_place(line).ljust(width), '2')}  {text}")
 
 
 def _place(line: "Line") -> str:
@@ -205,8 +214,3 @@ def _has_colour() -> bool:
 
 def _paint(text: str, style: str) -> str:
     return f"\x1b[{style}m{text}\x1b[0m" if style and _has_colour() else text
-
-
-def _write(text: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)

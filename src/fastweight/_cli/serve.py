@@ -15,9 +15,9 @@ from fastweight._cli.reading import (
     MinConfidence,
     Repeatable,
 )
-from fastweight._cli.startup import quick_imports
 from fastweight._cli.terminal import say
 from fastweight._errors import InputError
+from fastweight._startup import quick_imports
 
 
 def serve(

@@ -51,9 +51,14 @@ def show_error(message: str) -> None:
     say(f"error: {message}")
 
 
-def show_result(text: str) -> None:
+def show_result(text: str, end: str = "\n") -> None:
+    show_styled(harmless(text), end)
+
+
+def show_styled(text: str, end: str = "\n") -> None:
+    """The caller has made all but its own colours harmless."""
     encoding = sys.stdout.encoding or "utf-8"
-    print(harmless(text).encode(encoding, "backslashreplace").decode(encoding))
+    print(text.encode(encoding, "backslashreplace").decode(encoding), end=end, flush=True)
 
 
 def show_json(result: Mapping[str, Any]) -> None:

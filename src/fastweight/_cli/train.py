@@ -1,16 +1,12 @@
 """`fastweight train`."""
 
-import contextlib
 import dataclasses
 import shlex
 import signal
 import textwrap
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fastweight._cli.flags import Config, Corpus, Out, with_settings
-from fastweight._cli.startup import command_started, loading_torch, quick_imports
 from fastweight._cli.terminal import (
     JsonFlag,
     even_without_a_terminal,
@@ -20,11 +16,8 @@ from fastweight._cli.terminal import (
     terminal_progress,
 )
 from fastweight._config import Settings
-from fastweight._files import expand_home
-from fastweight._progress import Progress
-
-if TYPE_CHECKING:
-    from fastweight._train.run_summary import TrainResult
+from fastweight._startup import command_started
+from fastweight._train.run_summary import DivergedError, TrainResult
 
 _SAMPLE_TOKENS = 100
 _FINISHED = ("steps", "epochs", "time", "patience", "overfit")
@@ -35,19 +28,16 @@ def train(
     *corpus: Corpus, out: Out, config: Config = None, json: JsonFlag = False, **settings: Any
 ) -> int:
     """Prepare, train and resume: the same command does all three."""
-    parsed = Settings.parse(settings, config)
-    progress, started = terminal_progress(), command_started()
-    with _prepared_while_torch_loads(corpus, out, parsed, progress) as is_prepared:
-        with quick_imports():
-            from fastweight._api.training import train_with
-            from fastweight._train.conclusion import DivergedError
+    from fastweight._train.launch import launch
+    from fastweight._train.resolve import Request
 
-        try:
-            result = train_with(corpus, out, parsed, progress, started, is_prepared=is_prepared)
-        except DivergedError as error:
-            if json and is_rank_zero():
-                _show_as_json(error.result)
-            raise
+    parsed = Settings.parse(settings, config)
+    try:
+        result = launch(Request.of(corpus, out, parsed, terminal_progress(), command_started()))
+    except DivergedError as error:
+        if json and is_rank_zero():
+            _show_as_json(error.result)
+        raise
     if is_rank_zero():
         _summarise(result)
         if json:
@@ -56,34 +46,12 @@ def train(
     return 128 + signal.Signals[result.stop_reason] if is_signal else 0
 
 
-@contextlib.contextmanager
-def _prepared_while_torch_loads(
-    corpus: Sequence[Corpus], out: Out, settings: Settings, progress: Progress
-) -> Iterator[bool]:
-    """Gives True and holds the run's claim, or gives False if the trainer has to do both."""
-    from fastweight._plan.preparation_limits import warning_if_late
-    from fastweight._plan.run_file import claim
-    from fastweight._storage.run_folder import RunFolder
-    from fastweight._train.early_tokens import can_prepare_early, prepare_early
-
-    run, started = RunFolder(Path(expand_home(out))), command_started()
-    if not (corpus and can_prepare_early(run, settings)):
-        yield False
-        return
-    with claim(run):
-        # Not before the text is read: readers import libraries, and two importers can deadlock.
-        with warning_if_late(settings.time, started), loading_torch() as start_loading:
-            paths = [expand_home(path) for path in corpus]
-            prepare_early(run, paths, settings, progress, started, start_loading)
-        yield True
-
-
-def _show_as_json(result: "TrainResult") -> None:
+def _show_as_json(result: TrainResult) -> None:
     with even_without_a_terminal():
         show_json(dataclasses.asdict(result) | {"run": str(result.run)})
 
 
-def _summarise(result: "TrainResult") -> None:
+def _summarise(result: TrainResult) -> None:
     run, is_finished = shlex.quote(str(result.run)), result.stop_reason in _FINISHED
     say(
         f"\n{'Finished' if is_finished else 'Paused'} at step {result.step:,} "
@@ -102,18 +70,19 @@ def _summarise(result: "TrainResult") -> None:
         say(f"\nTo go on: fastweight train --out {run}")
 
 
-def _can_sample(result: "TrainResult") -> bool:
+def _can_sample(result: TrainResult) -> bool:
+    from fastweight._model.architectures import recipe_type
     from fastweight._plan.run_file import RunFile
     from fastweight._storage.run_folder import RunFolder
 
-    # A process that was told to stop may have only seconds left, and a base would take several.
-    if result.stop_reason.startswith("SIG") or result.base is not None:
+    if result.stop_reason.startswith("SIG"):  # The process may have only seconds left.
         return False
     plan = RunFile.read(RunFolder(result.run)).plan
-    return plan is not None and plan.shards == 1  # A sharded model may not fit one process.
+    # A sharded model may not fit one process.
+    return plan is not None and plan.shards == 1 and recipe_type(plan.architecture).shows_a_sample
 
 
-def _sample(result: "TrainResult") -> str:
+def _sample(result: TrainResult) -> str:
     from fastweight._api.model import load
 
     model = load(result.run, device="cpu")

@@ -13,12 +13,12 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from fastweight._distributed.gathering import WholeTensors
+from fastweight._distributed.gloo_group import all_gather, reduce_scatter
 from fastweight._distributed.gradient_exchange import (
     GradientExchange,
     after_backward,
     share_buffers,
 )
-from fastweight._distributed.process_group import all_gather, reduce_scatter
 from fastweight._errors import InputError
 from fastweight._model.building import building_by_block
 from fastweight._model.digest import weights_digest

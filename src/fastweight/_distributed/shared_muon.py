@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fastweight._distributed.process_group import ProcessGroup, all_gather
+from fastweight._distributed.gloo_group import all_gather
+from fastweight._distributed.process_group import ProcessGroup
 from fastweight._model.network import Network, Role
 from fastweight._ops.forms import runs_natively
 from fastweight._ops.muon_step import GroupSettings, MuonStep, Trained

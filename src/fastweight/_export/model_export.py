@@ -1,24 +1,27 @@
 """Writing a model for another program, or to share."""
 
 import dataclasses
-import math
 import os
+import pkgutil
 import shutil
 from pathlib import Path
-from typing import Literal
 
-from fastweight._axiom.files import export_axiom
 from fastweight._errors import InputError
 from fastweight._files import require_empty, staged_folder
 from fastweight._storage.hugging_face_folder import hugging_face_type
 from fastweight._storage.model_corpus import CORPUS, open_corpus_of
 from fastweight._storage.model_folder import CONFIG, TOKENIZER, WEIGHTS, StoredModel
-from fastweight._storage.model_paths import find_model_folder, is_axiom_file, open_model
+from fastweight._storage.model_paths import find_model_folder, open_model
+
+_FOR_OTHER_PROGRAMS = {
+    "hf": "fastweight._export.hugging_face:export_hugging_face",
+    "axiom": "fastweight._axiom.stored:export",
+}
 
 
 def export_model(
     model: Path,
-    format: Literal["fastweight", "hf", "axiom"],
+    format: str,
     out: Path,
     tokenizer: Path | None = None,
     with_corpus: bool = False,
@@ -32,15 +35,8 @@ def export_model(
         stored = _with_corpus(stored, model)
     if format == "fastweight":
         _copy_model(model, stored, out)
-    elif format == "hf":
-        from fastweight._export.hugging_face import export_hugging_face
-
-        export_hugging_face(stored, out)
     else:
-        loss = stored.val_loss
-        if loss is None:  # The sidecar needs a number. That of a blind guess claims nothing.
-            loss = math.log(stored.network.shape.vocab_size)
-        export_axiom(stored.network, stored.tokenizer.to_json(), out, loss)
+        pkgutil.resolve_name(_FOR_OTHER_PROGRAMS[format])(stored, out)
     return sorted(file.name for file in out.resolve().iterdir()), stored.recall
 
 
@@ -52,12 +48,12 @@ def _with_corpus(stored: StoredModel, path: Path) -> StoredModel:
 
 
 def _copy_model(path: Path, stored: StoredModel, out: Path) -> None:
-    if is_axiom_file(path):
+    if (folder := find_model_folder(path)) is None:
         raise InputError(f"{path} is in Axiom's format, and stays so. Give --format axiom.")
     require_empty(out)
     with staged_folder(out.resolve(), is_private=stored.corpus is not None) as staged:
         for name in (WEIGHTS, CONFIG, TOKENIZER):
-            shutil.copyfile(find_model_folder(path) / name, staged / name)
+            shutil.copyfile(folder / name, staged / name)
         if stored.corpus is not None:
             shutil.copytree(stored.corpus.folder, staged / CORPUS)
 

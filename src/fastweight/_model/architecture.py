@@ -47,8 +47,8 @@ class Architecture(abc.ABC, Generic[OwnShape]):
     """The learning rate of its vectors, up to width 128."""
     window: ClassVar[int | None] = None
     """The training window, if it needs a particular one."""
-    has_frozen_base: ClassVar[bool] = False
-    """Whether only recall's gate learns, on a large model that comes with its size."""
+    has_fused_head: ClassVar[bool] = True
+    """Whether Triton gives its loss in one kernel, which keeps few logits at a time."""
     scoring_cost: ClassVar[float] = 1 / 3
     """Of a token, as a share of training on it."""
 

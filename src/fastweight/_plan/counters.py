@@ -27,8 +27,8 @@ class Counters:
     pause_without_corpus: float | None = None
     """The same two losses when only the document is recalled."""
     metrics_bytes: int = 0
-    metrics_crc32: int | None = None
-    """Of those bytes of metrics.jsonl. Early checkpoints have none."""
+    metrics_crc32: int = 0
+    """Of those bytes of metrics.jsonl."""
     last_record: dict[str, Any] | None = None
     """The line that follows `metrics_bytes`, as it would be had there been no pause."""
     is_logged: bool = True

@@ -6,7 +6,6 @@ import os
 import psutil
 import torch
 
-from fastweight._model.architectures import architecture_of
 from fastweight._model.costs import Execution
 from fastweight._ops import kernels
 from fastweight._ops.head import logit_rows
@@ -68,35 +67,35 @@ class Footprint:
 
 
 def estimate_footprint(plan: Plan, hardware: Hardware) -> Footprint:
-    shape, parameters = plan.network_shape, plan.parameters
+    architecture, shape, parameters = plan.architecture, plan.shape, plan.parameters
     device, element = hardware.device, hardware.precision.bytes_per_element
     shards = hardware.shards(plan.parallel)
     has_kernels = device.type == "cpu" and kernels.is_loaded()
     is_on_triton = device.type == "cuda" and has_triton(device)
-    is_fused = is_on_triton and not architecture_of(shape).has_frozen_base
+    is_fused = is_on_triton and architecture.has_fused_head
     per_logit = 2 * element
     if plan.recall != "off" and not (has_kernels or is_fused):
         per_logit += _PORTABLE_GATE_BYTES
     logits = per_logit * logit_rows(shape.vocab_size, device, is_fused)
     head = shape.vocab_size * (8 * shape.d_model + logits)
     held = _FIRST_STEP_BYTES[device.type] + (0 if device.type == "cuda" else _resident())
-    held += architecture_of(shape).frozen_bytes(shape)
+    held += architecture.frozen_bytes(shape)
     if device.type == "cpu":  # Mapped pages count, for a budget is about the resident size.
         held += plan.indexed_tokens * BYTES_PER_TOKEN
     is_float16 = hardware.precision is Precision.FP16
     if has_kernels and shards == 1 and not is_float16:
-        held += architecture_of(shape).packed_bytes(shape, plan.window)
+        held += architecture.packed_bytes(shape, plan.window)
     execution = Execution(
         element, has_kernels, is_float16, is_on_triton, device.type == "cpu" and shards > 1
     )
-    per_token = architecture_of(shape).activation_bytes(shape, execution)
+    per_token = architecture.activation_bytes(shape, execution)
     fixed = held + _state_bytes(plan, hardware) + head
     return Footprint(fixed, plan.window * per_token, 4 * parameters * (1 - 1 / shards))
 
 
 def _state_bytes(plan: Plan, hardware: Hardware) -> float:
     """The weights and all that grows with them."""
-    shape, parameters, shards = plan.network_shape, plan.parameters, hardware.shards(plan.parallel)
+    shape, parameters, shards = plan.shape, plan.parameters, hardware.shards(plan.parallel)
     embedding, element = shape.vocab_size * shape.d_model, hardware.precision.bytes_per_element
     # Weights, gradients and a moment. The best weights are on the host.
     divided = parameters * (12 if hardware.device.type == "cuda" else 16)

@@ -2,19 +2,23 @@
 
 import dataclasses
 import math
+import os
 import time
-from typing import Self
+from typing import Any, Self
 
 import torch
 
 from fastweight._config import Settings
+from fastweight._errors import InputError
+from fastweight._model.architecture import Architecture
 from fastweight._model.architectures import architecture_of
+from fastweight._model.recipe import WORK_OF_A_CPU
 from fastweight._model.shape import Shape
 from fastweight._ops import kernels
+from fastweight._ops.device import choose_device
 from fastweight._ops.linear import matmul
 from fastweight._optim.precision import Precision, choose_precision
 from fastweight._plan.plan import Plan
-from fastweight._plan.recipe import WORK_OF_A_CPU
 
 # A training step reaches about this share of the speed of bare matrix products.
 _EFFICIENCY = {"cpu": 0.75, "cuda": 0.2, "mps": 0.15}  # Only the CPU's was measured.
@@ -36,6 +40,18 @@ class Hardware:
     device: torch.device
     precision: Precision
     processes: int
+
+    @classmethod
+    def find(cls, asked: Plan | Settings, architecture: Architecture[Any], processes: int) -> Self:
+        name = asked.device or "auto"
+        is_own_choice = processes == 1 and ":" in name
+        device = choose_device(name, None if is_own_choice else int(os.getenv("LOCAL_RANK", 0)))
+        if processes > 1 and device.type == "mps":
+            raise InputError("Several processes cannot share an Apple GPU. Give --device cpu.")
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        device = architecture.automatic_device(device) if name == "auto" else device
+        return cls(device, choose_precision(asked.precision or "auto", device), processes)
 
     def suited_to(self, asked: Plan | Settings, shape: Shape, window: int) -> Self:
         """With the automatic precision of this network, which depends on what computes it."""

@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, Self
 
+from fastweight._model.architecture import Architecture
 from fastweight._model.architectures import architecture_of, read_shape
 from fastweight._model.shape import Shape
 
@@ -21,8 +22,7 @@ class Stage:
 class Plan:
     """A field that shares its name with a setting holds that setting's final value."""
 
-    arch: str
-    shape: dict[str, Any]
+    shape: Shape
     parameters: int
     data: str
     """Identifies the token streams."""
@@ -91,27 +91,29 @@ class Plan:
     tensorboard: bool = False
 
     @property
-    def network_shape(self) -> Shape:
-        return read_shape(self.arch, self.shape)
+    def architecture(self) -> Architecture[Any]:
+        return architecture_of(self.shape)
 
     @property
     def recall(self) -> str:
-        return self.shape.get("recall", "off")
+        return self.architecture.recall_mode(vars(self.shape))
 
     @property
     def guessing_loss(self) -> float:
         """That of a model to which every token is as likely as any other."""
-        return math.log(self.shape["vocab_size"])
+        return math.log(self.shape.vocab_size)
 
     @property
     def network_label(self) -> str:
-        shape = self.network_shape
-        return f"{architecture_of(shape).label(shape)}, width {shape.d_model}, depth {shape.layers}"
+        shape = self.shape
+        return f"{self.architecture.label(shape)}, width {shape.d_model}, depth {shape.layers}"
 
     def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        return {"arch": self.architecture.name, **dataclasses.asdict(self)}
 
     @classmethod
     def from_json(cls, content: Mapping[str, Any]) -> Self:
-        stages = tuple(Stage(**stage) for stage in content["stages"])
-        return cls(**{**content, "stages": stages, "betas": tuple(content["betas"])})
+        fields = {**content, "betas": tuple(content["betas"])}
+        fields["shape"] = read_shape(fields.pop("arch"), content["shape"])
+        fields["stages"] = tuple(Stage(**stage) for stage in content["stages"])
+        return cls(**fields)

@@ -23,7 +23,7 @@ CHANGEABLE = (
 def revise(plan: Plan, settings: Settings) -> Plan:
     """The stored plan with the changes that are allowed. Any other difference is refused."""
     given = settings.given()
-    stored = plan.to_json() | dataclasses.asdict(plan.network_shape)
+    stored = plan.to_json() | vars(plan.shape)
     fixed = given.keys() - {
         *CHANGEABLE,
         *LENGTHS,

@@ -7,24 +7,62 @@ import stat
 from collections.abc import Iterator
 from typing import Any, Self
 
+from fastweight._config import Settings
 from fastweight._errors import DamagedFileError, InputError
 from fastweight._files import RUN_FILE, staging_path, write_atomic
 from fastweight._plan.plan import Plan
 from fastweight._storage.run_folder import RunFolder
 from fastweight._storage.run_lock import locked
+from fastweight._tokens.reading_rules import READING_VERSION
+from fastweight._tokens.tokenizer_training import SampleLimit
 from fastweight._versioned_files import RESTORE, hash_json, read_versioned, write_versioned
 
 FORMAT, VERSION = "fastweight-run", 9
-_CHECKSUM_SINCE = 7
+_PLAN_OF_VERSION_1 = {
+    "indexed_tokens": 0,
+    "echo_tokens": 0,
+    "init_seed": None,
+    "validation_windows": None,
+    "validation_tokens": None,
+    "stops_if_overfit": False,
+    "shards": 1,
+    "keeps_whole_gradient": True,
+    "failed_micro_batch": None,
+    "compile": "auto",
+}
+"""What the first release meant by the fields that it lacked."""
 _IGNORE_ALL = b"# This run holds the text that it was trained on.\n*\n"
 
 
 @dataclasses.dataclass(frozen=True)
+class DataRecord:
+    """How a run's text was read, which is all that it takes to rebuild a lost cache."""
+
+    flags: Settings = Settings()  # noqa: RUF009 (it is frozen)
+    corpus: tuple[str, ...] = ()
+    """Where it was, if that is known."""
+    reading: int = READING_VERSION
+    tokenizer: str | None = None
+    """The digest of a tokenizer that was given."""
+    tokenizer_sample: SampleLimit | None = None
+    """The limit under which one was trained."""
+
+    def to_json(self) -> dict[str, Any]:
+        own = {name: value for name, value in vars(self).items() if name != "flags"}
+        return self.flags.given() | own
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> Self:
+        flags: Any = {name: tuple(x) if isinstance(x, list) else x for name, x in content.items()}
+        corpus, reading = flags.pop("corpus"), flags.pop("reading")
+        tokenizer, sample = flags.pop("tokenizer"), flags.pop("tokenizer_sample")
+        return cls(Settings(**flags), corpus, reading, tokenizer, sample and SampleLimit(*sample))
+
+
+@dataclasses.dataclass(frozen=True)
 class RunFile:
-    data: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """The settings with which the corpus was read. `corpus` is where it was. Three more serve
-    to rebuild a lost cache: `reading` is the version of the rules, `tokenizer` is the digest of a
-    given tokenizer, and `tokenizer_sample` is the limit under which one was trained."""
+    data: DataRecord | None = None
+    """None until the text has been read."""
     plan: Plan | None = None
     """None until training begins."""
 
@@ -41,22 +79,32 @@ class RunFile:
             cure = f"Copy {run.spare_run_file} to that name."
         if run.run_file.exists():
             cure += " Only flags can change the settings of a run."
-        content = read_versioned(
-            run.run_file, FORMAT, VERSION, cure, checksum_since=_CHECKSUM_SINCE
-        )
-        data, plan = content.get("data"), content.get("plan")
-        is_early = content["version"] < _CHECKSUM_SINCE
-        if is_early and content.get("sha256") != hash_json([data, plan]):
+        content = read_versioned(run.run_file, FORMAT, VERSION, cure, checksum_since=7)
+        if (current := upgrade(content)) is None:
             raise DamagedFileError(
                 f"{run.run_file} is damaged or was edited: it does not match its checksum. {cure}"
             )
-        return cls(data or {}, plan and Plan.from_json(plan))
+        data, plan = current
+        return cls(data and DataRecord.from_json(data), plan and Plan.from_json(plan))
 
     def write(self, run: RunFolder) -> None:
-        content = {"data": self.data, "plan": self.plan and self.plan.to_json()}
-        if self.data or self.plan:  # The spare goes first, so that it is never the older one.
-            write_versioned(run.spare_run_file, FORMAT, VERSION, content)
-        write_versioned(run.run_file, FORMAT, VERSION, content)
+        data, plan = self.data and self.data.to_json(), self.plan and self.plan.to_json()
+        if data or plan:  # The spare goes first, so that it is never the older one.
+            write_versioned(run.spare_run_file, FORMAT, VERSION, {"data": data, "plan": plan})
+        write_versioned(run.run_file, FORMAT, VERSION, {"data": data, "plan": plan})
+
+
+def upgrade(content: dict[str, Any]) -> tuple[Any, Any] | None:
+    """The data and the plan as this release would store them. None if an old checksum fails."""
+    data, plan = content.get("data"), content.get("plan")
+    if content["version"] < 7 and content.get("sha256") != hash_json([data, plan]):
+        return None
+    # A later release has rewritten some old runs without adding what they lacked.
+    if data or plan:
+        data = {"corpus": [], "reading": 1, "tokenizer": None, "tokenizer_sample": None} | data
+    if plan:
+        plan = _PLAN_OF_VERSION_1 | plan
+    return data or None, plan
 
 
 def has_spare(run: RunFolder) -> bool:

@@ -3,11 +3,9 @@
 import dataclasses
 import math
 
-from fastweight._config import Settings, flag
 from fastweight._errors import InputError
 from fastweight._model.architecture import Size
-from fastweight._model.architectures import architecture_of
-from fastweight._model.shape import Shape
+from fastweight._model.recipe import Recipe
 from fastweight._plan.footprint import (
     HEADROOM,
     MIB,
@@ -18,7 +16,6 @@ from fastweight._plan.footprint import (
 )
 from fastweight._plan.hardware import Hardware
 from fastweight._plan.plan import Plan, Stage
-from fastweight._plan.recipe import Recipe
 from fastweight._progress import log
 from fastweight._recall.corpus_index import BYTES_PER_TOKEN, MOST_TOKENS
 from fastweight._tokens.token_cache import TokenCache
@@ -27,24 +24,13 @@ from fastweight._tokens.token_cache import TokenCache
 _MOST_CPU_TOKENS_AT_ONCE = 2048
 _STEPS_PER_STEP_OF_EVALUATION = 30
 _SHARE_FOR_AN_EVALUATION, _FEWEST_VALIDATION_TOKENS = 0.1, 4096
-
-
-def adopt_shape(settings: Settings, shape: Shape) -> Settings:
-    """The settings of a run that fine-tunes a network of this shape."""
-    architecture = architecture_of(shape)
-    inherited = {name: getattr(shape, name) for name in architecture.settings}
-    inherited["arch"] = architecture.name
-    for name, value in inherited.items():
-        given = getattr(settings, name)
-        if given not in (None, value) and name not in architecture.training_settings:
-            has = "was made without it" if value is None else f"has {value}"
-            raise InputError(
-                f"{flag(name)} is {given}, but the model of --init-from {has}. "
-                f"Leave out {flag(name)}."
-            )
-    if inherited.get("recall") == "off":  # As with any new run, only the flag turns it off.
-        inherited["recall"] = "corpus"
-    return dataclasses.replace(settings, **(inherited | settings.given()))
+# Settings about which the recipe has no opinion. If one is not given, the plan has a default.
+_TAKEN_AS_GIVEN = (
+    *("epochs", "time", "seed", "init_from", "last_token_only", "schedule", "clip_norm"),
+    *("clip_value", "precision", "loss_scaling", "loss_scale", "checkpoint_every"),
+    *("keep_checkpoints", "patience", "min_improvement", "memory_budget", "device", "parallel"),
+    *("compile", "tensorboard"),
+)
 
 
 def fit_to_memory(plan: Plan, hardware: Hardware, given: int | None) -> tuple[Plan | None, float]:
@@ -138,7 +124,7 @@ def make_plan(recipe: Recipe, cache: TokenCache, hardware: Hardware) -> Plan:
     sizes, reason = recipe.sizes(len(cache.train))
     for size in sizes:
         plan = _plan_for(recipe, cache, size)
-        hardware = hardware.suited_to(plan, plan.network_shape, plan.window)
+        hardware = hardware.suited_to(plan, plan.shape, plan.window)
         fitted, needed = fit_to_memory(plan, hardware, recipe.settings.micro_batch)
         if fitted is not None:
             _explain(fitted, cache, hardware, reason, needed)
@@ -151,7 +137,7 @@ def make_plan(recipe: Recipe, cache: TokenCache, hardware: Hardware) -> Plan:
 
 def _plan_for(recipe: Recipe, cache: TokenCache, size: Size) -> Plan:
     settings, tokenizer, distinct = recipe.settings, cache.tokenizer, len(cache.train)
-    optimizer = settings.optimizer or "muon"
+    given, optimizer = settings.given(), settings.optimizer or "muon"
     assert tokenizer.start_token is not None
     shape = recipe.shape(size, tokenizer.vocab_size, tokenizer.start_token)
 
@@ -160,33 +146,22 @@ def _plan_for(recipe: Recipe, cache: TokenCache, size: Size) -> Plan:
     tokens = recipe.tokens(size, tokenizer.vocab_size, distinct)
     batch_size = settings.batch_size or min(windows, recipe.batch_size(tokens, window, distinct))
     samples = None if settings.epochs is None else math.ceil(settings.epochs * windows)
-    if samples is not None:
-        steps = math.ceil(samples / batch_size)
-    elif settings.time is not None:
-        steps = max(20, 2 * (settings.warmup or 0), round(tokens / (batch_size * window)))
-    else:
-        steps = settings.steps or recipe.default_steps(tokens, batch_size * window)
+    steps = (
+        math.ceil(samples / batch_size) if samples else _steps(recipe, tokens, batch_size * window)
+    )
     if settings.warmup is not None and settings.warmup >= steps and settings.schedule != "constant":
         raise InputError(
             f"--warmup {settings.warmup} is not within the run's {steps} steps. Lower it."
         )
-
     epochs = steps * batch_size / windows
+
     lr, adamw_lr = recipe.rates(size, optimizer, steps, batch_size * window)
-    weight_decay = settings.weight_decay
-    if weight_decay is None:
-        weight_decay = recipe.weight_decay(steps, lr)
+    dynamics = recipe.dynamics(optimizer, steps, lr)
     sampled = recipe.validation_windows(steps, batch_size)
-    scored = min(len(cache.val), math.inf if sampled is None else sampled * window)
-    passes = 2 if recipe.recall == "corpus" else 1  # With the corpus, and without.
-    token_cost = recipe.architecture.scoring_cost * passes
-    fitting = max(_FEWEST_VALIDATION_TOKENS, int(_SHARE_FOR_AN_EVALUATION * tokens / token_cost))
-    is_cut = settings.time is not None and sampled is None and fitting < scored
-    cost = token_cost * (fitting if is_cut else scored) / (batch_size * window)
-    affordable_every = math.ceil(_STEPS_PER_STEP_OF_EVALUATION * cost)
-    chosen = Plan(
-        arch=recipe.architecture.name,
-        shape=dataclasses.asdict(shape),
+    cut_to, cost = _validation_cost(recipe, len(cache.val), sampled and sampled * window, tokens)
+    affordable_every = math.ceil(_STEPS_PER_STEP_OF_EVALUATION * (cost / (batch_size * window)))
+    return Plan(
+        shape=shape,
         parameters=recipe.architecture.count_parameters(shape),
         data=cache.digest,
         indexed_tokens=0 if recipe.recall == "off" else min(distinct, MOST_TOKENS),
@@ -196,24 +171,43 @@ def _plan_for(recipe: Recipe, cache: TokenCache, size: Size) -> Plan:
         samples=samples,
         window=window,
         batch_size=batch_size,
-        micro_batch=batch_size,
-        dropout=recipe.dropout(epochs),
+        micro_batch=settings.micro_batch or batch_size,
+        dropout=given.get("dropout", recipe.dropout(epochs)),
         optimizer=optimizer,
         lr=lr,
         adamw_lr=adamw_lr,
-        momentum=recipe.momentum(steps),
-        betas=recipe.betas(optimizer, steps),
-        decay_share=recipe.decay_share(optimizer, steps),
-        weight_decay=weight_decay,
-        adamw_weight_decay=weight_decay,
-        warmup=min(steps // 4, max(10, min(500, steps // 50))),
-        eval_every=max(affordable_every, recipe.eval_every(steps, epochs)),
+        momentum=dynamics.momentum,
+        betas=dynamics.betas,
+        decay_share=dynamics.decay_share,
+        weight_decay=given.get("weight_decay", dynamics.weight_decay),
+        adamw_weight_decay=given.get("weight_decay", dynamics.weight_decay),
+        warmup=given.get("warmup", min(steps // 4, max(10, min(500, steps // 50)))),
+        eval_every=settings.eval_every or max(affordable_every, recipe.eval_every(steps, epochs)),
         stops_if_overfit=recipe.may_overfit(epochs) and not (settings.steps or settings.epochs),
         validation_windows=sampled,
-        validation_tokens=fitting if is_cut else None,
+        validation_tokens=cut_to,
+        **{name: given[name] for name in _TAKEN_AS_GIVEN if name in given},
     )
-    fields = {field.name for field in dataclasses.fields(Plan)}
-    return dataclasses.replace(chosen, **{k: v for k, v in settings.given().items() if k in fields})
+
+
+def _steps(recipe: Recipe, tokens: float, tokens_per_step: int) -> int:
+    settings = recipe.settings
+    if settings.time is not None:
+        return max(20, 2 * (settings.warmup or 0), round(tokens / tokens_per_step))
+    return settings.steps or recipe.default_steps(tokens, tokens_per_step)
+
+
+def _validation_cost(
+    recipe: Recipe, length: int, sampled: int | None, training_tokens: float
+) -> tuple[int | None, float]:
+    """The tokens that `--time` cuts an evaluation to, if any, and its cost in training tokens."""
+    passes = 2 if recipe.recall == "corpus" else 1  # With the corpus, and without.
+    token_cost = recipe.architecture.scoring_cost * passes
+    room = int(_SHARE_FOR_AN_EVALUATION * training_tokens / token_cost)
+    fitting = max(_FEWEST_VALIDATION_TOKENS, room)
+    if recipe.settings.time is not None and sampled is None and fitting < length:
+        return fitting, token_cost * fitting
+    return None, token_cost * min(length, sampled or length)
 
 
 def _explain_time(plan: Plan, recipe: Recipe, cache: TokenCache, size: Size) -> None:

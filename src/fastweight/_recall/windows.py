@@ -36,7 +36,7 @@ class WindowRecall:
         self._sees_corpus = plan.recall == "corpus"
         self._echo_tokens = min(plan.echo_tokens, windows.size - 1)
         self._reach = min(REACH, int(index.ngrams.stop / REACHES_IN_A_CORPUS))
-        self._start_token = plan.network_shape.start_token
+        self._start_token = plan.shape.start_token
         self._piece_starts = np.ascontiguousarray(index.pieces["in_stream"])
 
     def evidence(self, samples: Sequence[tuple[int, int]]) -> Evidence:

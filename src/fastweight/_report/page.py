@@ -103,7 +103,7 @@ def _subtitle(runs: Sequence[RunFacts]) -> str:
         return _status(runs[0])
     return (
         f"{_status(runs[0])} · {plan.network_label}, "
-        f"vocabulary {plan.shape['vocab_size']:,} · recall {plan.recall} · "
+        f"vocabulary {plan.shape.vocab_size:,} · recall {plan.recall} · "
         f"{plan.optimizer}, batches of {plan.batch_size}×{plan.window} tokens"
     )
 
@@ -190,13 +190,13 @@ def _samples(runs: Sequence[RunFacts]) -> Iterator[str]:
 def _flat_settings(run: RunFacts) -> dict[str, str]:
     settings: dict[str, Any] = {}
     if run.plan:
-        settings = {"arch": run.plan.arch, **vars(run.plan.network_shape), **run.plan.to_json()}
+        settings = {"arch": None, **vars(run.plan.shape), **run.plan.to_json()}
         for internal in ("shape", "stages", "data", "indexed_tokens", "echo_tokens"):
             del settings[internal]
     return {
         _text(name): _text(f"{value:.6g}" if isinstance(value, float) else value)
         for name, value in (run.reading | settings).items()
-        if value not in (None, [], ()) and name not in ("corpus", "tokenizer", "tokenizer_sample")
+        if value not in (None, [], ())
     }
 
 

@@ -1,1 +1,1 @@
-"""What is stored on disk: checkpoints, model folders, run folders and Axiom's files."""
+"""What is stored on disk: checkpoints, model folders and run folders."""

@@ -123,11 +123,24 @@ def read_noted_tensors(path: Path, cure: str = _CHECK_OR_RESTORE) -> tuple[dict[
         return tensors, (file.metadata() or {}).get("note", "")
 
 
-class LazyTensors(Mapping[str, Tensor]):
+class _OnDemand(Mapping[str, Tensor]):
+    _paths: dict[str, Path]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._paths
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._paths)
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+
+class LazyTensors(_OnDemand):
     """The tensors of several files, each read when it is asked for. No file is held open."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
-        self._paths: dict[str, Path] = {}
+        self._paths = {}
         for path in paths:
             with _opened(path) as file:
                 names = file.keys()
@@ -142,38 +155,19 @@ class LazyTensors(Mapping[str, Tensor]):
         with _opened(self._paths[name]) as file:
             return _read(file, name)
 
-    def __contains__(self, name: object) -> bool:
-        return name in self._paths
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._paths)
-
-    def __len__(self) -> int:
-        return len(self._paths)
-
-
-class OpenTensors(Mapping[str, Tensor]):
+class OpenTensors(_OnDemand):
     """Those of one file, read on demand. It is held open, so its replacement is not seen."""
 
     def __init__(self, path: Path, cure: str) -> None:
-        self._path, self._cure = path, cure
         with _explaining_damage(path, cure):
-            self._file = _open(path)
-        self._names = dict.fromkeys(self._file.offset_keys())
+            self._file, self._cure = _open(path), cure
+        self._paths = dict.fromkeys(self._file.offset_keys(), path)
         self.note: str = (self._file.metadata() or {}).get("note", "")
 
     def __getitem__(self, name: str) -> Tensor:
-        with _explaining_damage(self._path, self._cure):
+        with _explaining_damage(self._paths[name], self._cure):
             return _read(self._file, name)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
 
 
 def _open(path: Path) -> Any:

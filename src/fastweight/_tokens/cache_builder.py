@@ -15,9 +15,8 @@ from fastweight._files import PRIVATE_FOLDER, file_sha256, write_atomic
 from fastweight._progress import Progress, log
 from fastweight._text.documents import Skipped
 from fastweight._text.wording import counted
-from fastweight._tokens.overlap import validation_overlap
 from fastweight._tokens.shards import cut_into_segments, write_shards
-from fastweight._tokens.split import split
+from fastweight._tokens.split import split, validation_overlap
 from fastweight._tokens.spool import Spans, Spool, Texts, total_bytes
 from fastweight._tokens.token_cache import SHARD_VERSION, SOURCES, TOKENIZER, Manifest
 from fastweight._tokens.tokenizer import Tokenizer, find_tokenizer
@@ -113,10 +112,8 @@ def build(
         tokenizer.encode_segments(_segments(tokenizer, spool.sample(train, PROBE_BYTES)))
 
     # The name stands for all that decides the shards, so any found under it can be trusted.
-    name = hash_json(
-        [SHARD_VERSION, order.hexdigest(), len(corpus.texts.keys), tokenizer.digest, limit]
-        + [corpus.reading] * (corpus.reading > 1)
-    )
+    documents = order.hexdigest(), len(corpus.texts.keys)
+    name = hash_json([SHARD_VERSION, *documents, tokenizer.digest, limit, corpus.reading])
     files = folder / f"tokens-{name[:16]}"
     folder.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
     files.mkdir(exist_ok=True)

@@ -14,12 +14,11 @@ from fastweight._progress import SILENT, Progress, log
 from fastweight._text.read_options import ReadOptions
 from fastweight._text.skip_log import tell
 from fastweight._tokens.cache_builder import BUILD_FOLDER, SpooledCorpus, TokenSettings, build
-from fastweight._tokens.corpus_input import CorpusInput
+from fastweight._tokens.corpus_input import CorpusInput, is_stamped, take_stamp, write_stamp
+from fastweight._tokens.reading_rules import READING_VERSION, is_outdated
 from fastweight._tokens.spool import Spool, total_bytes
-from fastweight._tokens.stamp import is_stamped, take_stamp, write_stamp
 from fastweight._tokens.token_cache import (
     MANIFEST,
-    READING_VERSION,
     Manifest,
     TokenCache,
     manifest_if_whole,
@@ -74,7 +73,7 @@ class Preparation(contextlib.ExitStack):
                 return cache
             if frozen:
                 raise _refusal(changes)
-        is_older = old.reading < READING_VERSION and frozen and is_same_request and not changes
+        is_older = is_outdated(old.reading) and frozen and is_same_request and not changes
         if cache and is_older and (difference := self._may_be_read_differently(old)):
             log.warning(
                 "An earlier fastweight read this run's text, and %s. The run goes on from its "

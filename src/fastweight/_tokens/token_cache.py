@@ -5,7 +5,7 @@ import functools
 import itertools
 import re
 import shlex
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -25,10 +25,6 @@ TOKENIZER = "tokenizer.json"
 SOURCES = "train-sources.bin"
 FORMAT = "fastweight token cache"
 VERSION, SHARD_VERSION = 4, 1
-READING_VERSION = 3
-"""Of the rules that turn files into documents, and hold some out. Raise it when they change."""
-_FIRST_READING_WITHOUT_SECRETS = 3
-_EXCERPT = re.compile(r": ['\"].*")
 NOTABLE_OVERLAP = 0.1
 _CHECKED_AT_ONCE = 1 << 18
 MAX_OPEN_SHARDS = 64  # macOS allows 256 open files.
@@ -57,14 +53,14 @@ class Manifest:
     """The limit on training tokens, if it was reached."""
     train: list[Shard]
     val: list[Shard]
-    sources_sha256: str | None = None
-    """Of the file SOURCES, which version 1 does not have."""
-    reading: int = 1
+    sources_sha256: str | None
+    """Of the file SOURCES. None if it is not known which documents share a file."""
+    reading: int
     """The READING_VERSION that it was made under."""
-    summary: list[str] = field(default_factory=list)
+    summary: list[str]
     """What was read and what was left out, in words."""
-    val_overlap: float | None = None
-    """The share of the validation text that the training text has too."""
+    val_overlap: float | None
+    """The share of the validation text that the training text has too, if that is known."""
 
     @property
     def digest(self) -> str:
@@ -80,15 +76,22 @@ class Manifest:
         path = folder / MANIFEST
         cure = f"Delete it, and give the corpus again: {_way_to_rebuild(folder)}"
         content = read_versioned(path, FORMAT, VERSION, cure, checksum_since=4)
-        del content["format"], content["version"]
         try:
+            content = upgrade(content)
             for key, kind in (("skipped", Skipped), ("train", Shard), ("val", Shard)):
                 content[key] = [kind(**entry) for entry in content[key]]
-            if content.get("reading", 1) < _FIRST_READING_WITHOUT_SECRETS:
-                content["summary"] = [_EXCERPT.sub("", x) for x in content.get("summary", ())]
             return cls(**content)
         except (KeyError, TypeError) as error:
             raise DamagedFileError(f"{path} is damaged. {cure}") from error
+
+
+def upgrade(content: dict[str, Any]) -> dict[str, Any]:
+    """The fields of a manifest, as this release would have stored them."""
+    fields = {"sources_sha256": None, "reading": 1, "summary": [], "val_overlap": None} | content
+    del fields["format"], fields["version"]
+    if fields["reading"] < 3:  # Its summary may quote a secret.
+        fields["summary"] = [re.sub(r": ['\"].*", "", line) for line in fields["summary"]]
+    return fields
 
 
 def id_dtype(tokenizer: Tokenizer) -> np.dtype[Any]:

@@ -16,7 +16,7 @@ from fastweight._progress import log
 from fastweight._storage.model_folder import read_model, save_model
 from fastweight._storage.run_folder import RunFolder
 from fastweight._tokens.tokenizer import Tokenizer
-from fastweight._train.divergence import has_ended_badly, useless_loss
+from fastweight._train.stopping import has_ended_badly, useless_loss
 from fastweight._train.training_state import TrainingState
 from fastweight._train.validation import ValidationLoss
 

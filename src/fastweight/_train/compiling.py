@@ -83,7 +83,7 @@ def _try_out(step: TrainStep, windows: int) -> str | None:
 
 def _compare(step: TrainStep, windows: int) -> float:
     """The relative error of the gradient of a copy of the network's first layers."""
-    shape, generator = step.plan.network_shape, torch.Generator().manual_seed(0)
+    shape, generator = step.plan.shape, torch.Generator().manual_seed(0)
     shape = dataclasses.replace(shape, layers=min(shape.layers, 4))
     copy = build_network(shape, dropout=step.plan.dropout)
     with torch.no_grad():

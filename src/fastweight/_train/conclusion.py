@@ -1,36 +1,15 @@
 """What a run's end means for the user: a result, a warning or a failure."""
 
-from fastweight._distributed.process_group import ProcessGroup
-from fastweight._errors import FastweightError
+from fastweight._model.architectures import recipe_type
 from fastweight._optim.precision import Precision
-from fastweight._plan.hardware import Hardware
-from fastweight._plan.plan import Plan
 from fastweight._progress import log
-from fastweight._storage.run_folder import RunFolder
-from fastweight._train.divergence import is_overfit
-from fastweight._train.loop import MOST_SKIPS_IN_A_ROW
-from fastweight._train.run_summary import TrainResult
-from fastweight._train.training_state import TrainingState
+from fastweight._train.loop import Trainer
+from fastweight._train.run_summary import DivergedError, TrainResult
+from fastweight._train.stopping import MOST_SKIPS_IN_A_ROW, is_overfit
 
 
-class DivergedError(FastweightError):
-    def __init__(self, message: str, result: TrainResult) -> None:
-        super().__init__(message, result)  # So that it can be pickled.
-        self.result = result
-
-    def __str__(self) -> str:
-        return str(self.args[0])
-
-
-def conclude(
-    run: RunFolder,
-    plan: Plan,
-    state: TrainingState,
-    hardware: Hardware,
-    reason: str,
-    group: ProcessGroup,
-) -> TrainResult:
-    counters = state.counters
+def conclude(trainer: Trainer, reason: str) -> TrainResult:
+    run, plan, counters = trainer.job.run, trainer.job.plan, trainer.state.counters
     result = TrainResult(
         run.path,
         counters.step,
@@ -39,25 +18,26 @@ def conclude(
         reason,
         counters.tokens_per_second(),
         plan.recall,
-        plan.shape.get("base"),
+        vars(plan.shape).get("base"),
     )
     if reason == "diverged":
-        raise DivergedError(_explain_divergence(plan, state, hardware), result)
-    if is_overfit(counters) and group.is_rank_zero:
+        raise DivergedError(_explain_divergence(trainer), result)
+    if is_overfit(counters) and trainer.group.is_rank_zero:
         log.warning(
             f"The corpus has too little text for a longer run: after step {result.best_step:,}, "
-            "whose model is the one kept, the model only memorised it. More text would give a "
-            f"better one{'' if result.base else ', and so would --base'}."
+            "whose model is the one kept, the model only memorised it. "
+            f"{recipe_type(plan.architecture).overfit_advice}."
         )
-    elif (result.best_loss or 0) >= plan.guessing_loss and group.is_rank_zero:
+    elif (result.best_loss or 0) >= plan.guessing_loss and trainer.group.is_rank_zero:
         log.warning("The model is no better than guessing yet. Give it more --steps.")
     return result
 
 
-def _explain_divergence(plan: Plan, state: TrainingState, hardware: Hardware) -> str:
+def _explain_divergence(trainer: Trainer) -> str:
+    plan, state = trainer.job.plan, trainer.state
     counters, cure = state.counters, "a new run with a lower --lr"
     if state.scaler.overflowed_in_a_row >= MOST_SKIPS_IN_A_ROW:
-        is_half = hardware.precision is not Precision.FP32
+        is_half = trainer.precision is not Precision.FP32
         return (
             f"The loss or gradient was not finite in {MOST_SKIPS_IN_A_ROW} steps in a row, up to "
             f"step {counters.step}. None of them was applied, and the run is saved. "

@@ -5,7 +5,7 @@ import dataclasses
 import json
 import time
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,9 @@ from fastweight._files import explain_write_errors, sync_file
 from fastweight._plan.counters import Counters
 from fastweight._progress import log
 from fastweight._storage.run_folder import RunFolder
+
+Callback = Callable[[dict[str, Any]], object]
+"""Takes a line of metrics.jsonl."""
 
 _CHARTED = (
     "loss",
@@ -64,7 +67,7 @@ class MetricsLog:
         self._crc32 = check_metrics(self._run, counters)
         self._size = _cut_to_whole_lines(self._run.metrics, counters.metrics_bytes)
         if self._size != counters.metrics_bytes:
-            self._crc32 = _crc32(self._run.metrics, self._size)
+            self._crc32 = leading_crc32(self._run.metrics, self._size)
         _cut_to_whole_lines(self._run.events)
         self.mark(counters)
         if counters.last_record is not None and counters.is_logged:
@@ -103,18 +106,18 @@ class MetricsLog:
 
 def check_metrics(run: RunFolder, counters: Counters) -> int:
     """Warn if the lines before a checkpoint are not those written, and return their checksum."""
-    found = _crc32(run.metrics, counters.metrics_bytes)
+    found = leading_crc32(run.metrics, counters.metrics_bytes)
     size = run.metrics.stat().st_size if run.metrics.exists() else 0
     if size < counters.metrics_bytes:
         log.warning("%s has lost lines, which cannot be recovered.", run.metrics)
-    elif counters.metrics_crc32 not in (None, found):
+    elif counters.metrics_crc32 != found:
         log.warning("%s is damaged or was edited. Training does not depend on it.", run.metrics)
     return found
 
 
 def check_finished_metrics(run: RunFolder, counters: Counters) -> None:
     """Also check the last line, if it is known: that of a pause is not in the checkpoint."""
-    if counters.metrics_crc32 is not None and "val_loss" in (counters.last_record or {}):
+    if "val_loss" in (counters.last_record or {}):
         line = _as_line(counters.last_record or {})
         counters = dataclasses.replace(
             counters,
@@ -128,7 +131,7 @@ def _as_line(record: Mapping[str, Any]) -> bytes:
     return json.dumps(record, allow_nan=False).encode() + b"\n"
 
 
-def _crc32(path: Path, size: int) -> int:
+def leading_crc32(path: Path, size: int) -> int:
     checksum = 0
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
         while chunk := file.read(min(1 << 20, size - file.tell())):

@@ -20,12 +20,8 @@ class Status:
     def __init__(
         self, plan: Plan, counters: Counters, metrics_log: MetricsLog | None, update: Update
     ) -> None:
-        self._plan, self._counters, self._metrics_log, self._update = (
-            plan,
-            counters,
-            metrics_log,
-            update,
-        )
+        self._plan, self._counters = plan, counters
+        self._metrics_log, self._update = metrics_log, update
         self._first_step, self._first_seconds = counters.step, counters.seconds
         self._marked_tokens, self._marked_seconds = counters.tokens, counters.training_seconds
         self._speed: float | None = None

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fastweight._distributed.gradient_exchange import GradientExchange
 from fastweight._distributed.process_group import ProcessGroup
-from fastweight._errors import FastweightError
+from fastweight._errors import FastweightError, PassTooLargeError
 from fastweight._model.network import FusedPass
 from fastweight._optim.named import scale_rates
 from fastweight._optim.precision import Precision
@@ -28,25 +28,11 @@ from fastweight._order.windows import Windows, derive_seed
 from fastweight._plan.plan import Plan
 from fastweight._progress import log
 from fastweight._train.batch_feed import BatchFeed, MicroBatch, Sample
-from fastweight._train.divergence import note_loss
+from fastweight._train.stopping import note_loss
 from fastweight._train.training_state import TrainingState
 
 UnreadRecord = Callable[[], dict[str, Any]]
 """Waits until the device has finished a step, and gives its line of metrics. Call it once."""
-
-
-class PassTooLargeError(FastweightError):
-    """A process ran out of memory with this many windows at a time."""
-
-    def __init__(self, windows: int) -> None:
-        super().__init__(windows)
-        self.windows = windows
-
-    def __str__(self) -> str:
-        return (
-            "Out of memory even with one window at a time. Free some memory and run this again, "
-            "or start a run with a smaller --window or --d-model."
-        )
 
 
 def is_out_of_memory(error: BaseException) -> bool:

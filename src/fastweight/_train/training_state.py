@@ -3,7 +3,10 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Mapping
+import shlex
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from torch import Tensor
@@ -11,7 +14,7 @@ from torch import Tensor
 from fastweight._distributed.gathering import WholeTensors, streaming
 from fastweight._distributed.process_group import ProcessGroup
 from fastweight._distributed.shared_muon import SharedMuon
-from fastweight._errors import InputError
+from fastweight._errors import DamagedFileError, InputError
 from fastweight._model.network import Network
 from fastweight._optim.adamw import AdamW
 from fastweight._optim.early_stopping import EarlyStopping
@@ -25,17 +28,94 @@ from fastweight._plan.counters import Counters
 from fastweight._plan.plan import Plan
 from fastweight._storage.checkpoint_folder import Checkpoint
 from fastweight._storage.checkpoint_store import CheckpointStore
+from fastweight._storage.run_folder import RunFolder
 from fastweight._storage.tensor_files import TensorStream, write_tensors
-from fastweight._train.save_queue import SaveQueue
+from fastweight._train.metrics import leading_crc32
 
 VERSION = 4
 
 
-def read_counters(checkpoint: Checkpoint) -> Counters:
+class SaveQueue:
+    """One save at a time, in order. All processes must make the same calls."""
+
+    def __init__(self, group: ProcessGroup) -> None:
+        self._group = group
+        self._worker: tuple[ThreadPoolExecutor, ProcessGroup] | None = None
+        self._running: Future[None] | None = None
+        self.longest_seconds = 0.0
+        """Of the saves that ran in the background."""
+
+    @contextlib.contextmanager
+    def in_background(self) -> Iterator[None]:
+        with self._group.duplicate() as group, ThreadPoolExecutor(1, "fastweight-save") as pool:
+            self._worker = pool, group
+            try:
+                yield
+                self.wait()
+            finally:
+                self._worker = None
+
+    @property
+    def is_in_background(self) -> bool:
+        """If so, a save may use nothing that training changes, and no group but the one given."""
+        return self._worker is not None
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self._running and self._running.done() and self._running.exception())
+
+    def submit(self, save: Callable[[ProcessGroup], None]) -> None:
+        if self._worker is None:
+            save(self._group)
+        else:
+            self.wait()
+            self._running = self._worker[0].submit(self._timed, save, self._worker[1])
+
+    def _timed(self, save: Callable[[ProcessGroup], None], group: ProcessGroup) -> None:
+        started = time.monotonic()
+        save(group)
+        self.longest_seconds = max(self.longest_seconds, time.monotonic() - started)
+
+    def wait(self) -> None:
+        """Until the last save is on the disk. Its error, if it had one, is raised here."""
+        running, self._running = self._running, None
+        if running is not None:
+            running.result()
+
+
+def latest_checkpoint(run: RunFolder) -> Checkpoint | None:
+    """None only if training has not begun."""
+    way_on = (
+        "To go on from its best model: "
+        f"fastweight train CORPUS --out NEW --init-from {shlex.quote(str(run.path))}"
+    )
+    try:
+        checkpoint = CheckpointStore(run.checkpoints).load_latest()
+    except DamagedFileError as error:
+        raise DamagedFileError(f"{error} {way_on}" if run.best.exists() else error) from None
+    if checkpoint is None and (run.metrics.exists() or run.best.exists()):
+        raise DamagedFileError(
+            f"{run.path} has been trained, but {run.checkpoints} holds no checkpoint. Restore one "
+            f"from a copy. {way_on if run.best.exists() else 'Or choose a new --out.'}"
+        )
+    return checkpoint
+
+
+def upgrade(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The numbers in a checkpoint, as this release would have stored them."""
     state = checkpoint.state
     if not isinstance(state, dict) or state.get("version") not in range(1, VERSION + 1):
         raise InputError(f"{checkpoint.path} is not from this release's trainer. Upgrade it.")
-    return Counters(**state["tally"])
+    unknown = dict.fromkeys(["best_without_corpus", "pause_without_corpus", "first_loss"])
+    tally = unknown | {"is_logged": True, "evaluation": None, "steps_astray": 0} | state["tally"]
+    if tally.get("metrics_crc32") is None:
+        metrics = RunFolder(checkpoint.path.parents[1]).metrics
+        tally["metrics_crc32"] = leading_crc32(metrics, tally["metrics_bytes"])
+    return {"frozen": None, **state, "tally": tally}
+
+
+def read_counters(checkpoint: Checkpoint) -> Counters:
+    return Counters(**upgrade(checkpoint)["tally"])
 
 
 def _make_optimizer(network: Network, plan: Plan, group: ProcessGroup) -> AdamW | Muon:
@@ -121,7 +201,7 @@ class TrainingState:
         return contextlib.nullcontext(TensorStream(like, iter(copies)))
 
     def _numbers(self, identity: Mapping[str, str]) -> dict[str, Any]:
-        numbers = {
+        return {
             "version": VERSION,
             **identity,
             "seed": self._plan.seed,
@@ -130,14 +210,12 @@ class TrainingState:
             "sampler": self.sampler.state_dict(),
             "scaler": self.scaler.state_dict(),
             "stopping": self.stopping.state_dict(),
+            "frozen": self.network.frozen_digest,
         }
-        if self.network.frozen_digest is not None:
-            numbers["frozen"] = self.network.frozen_digest
-        return numbers
 
     def load(self, checkpoint: Checkpoint, identity: Mapping[str, str]) -> None:
-        self.counters = read_counters(checkpoint)
-        numbers = checkpoint.state
+        numbers = upgrade(checkpoint)
+        self.counters = Counters(**numbers["tally"])
         for what, digest in identity.items():
             if numbers[what] != digest:
                 raise InputError(
@@ -145,11 +223,10 @@ class TrainingState:
                     "Restore the run's own files, or choose a new --out."
                 )
         if numbers["planned_micro_batch"] != self._plan.micro_batch:
-            self.counters.micro_batch = (
-                self._plan.micro_batch
-            )  # A new setting beats an old halving.
+            # A new setting beats an old halving.
+            self.counters.micro_batch = self._plan.micro_batch
         weights = checkpoint.tensors("model")
-        self.network.check_fit(weights, numbers.get("frozen"), checkpoint.path)
+        self.network.check_fit(weights, numbers["frozen"], checkpoint.path)
         self.network.load_stored(weights)
         restore_optimizer(self.optimizer, checkpoint.tensors("optimizer"))
         if self.counters.best_step is not None:

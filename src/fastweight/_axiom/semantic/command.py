@@ -5,8 +5,8 @@ import os
 import signal
 
 from fastweight._axiom.semantic.environment import read_environment
-from fastweight._cli.startup import command_started, quick_imports
 from fastweight._cli.terminal import even_without_a_terminal, say, show_result, terminal_progress
+from fastweight._startup import command_started, quick_imports
 
 
 def train_semantic(*, keep_secrets: bool = False) -> int:

@@ -9,31 +9,84 @@ from typing import Any
 import torch
 
 from fastweight._allocator import keep_freed_memory
-from fastweight._axiom.architecture import AxiomShape
-from fastweight._axiom.files import optimizer_path, read_axiom, read_optimizer
+from fastweight._axiom.architecture import AxiomArchitecture, AxiomShape
+from fastweight._axiom.files import (
+    optimizer_path,
+    read_axiom,
+    read_optimizer,
+    write_axiom,
+    write_optimizer,
+)
 from fastweight._axiom.network import AxiomNetwork
 from fastweight._axiom.semantic import recipe
-from fastweight._axiom.semantic.best_files import BestFiles
 from fastweight._axiom.semantic.corpus import AxiomCorpus, load_corpus, load_tokenizer
 from fastweight._axiom.semantic.environment import Environment
+from fastweight._axiom.semantic.recipe import MIN_IMPROVEMENT
 from fastweight._axiom.semantic.workspace import Workspace, open_workspace
 from fastweight._axiom.sidecar import named_tokenizers, read_sidecar
+from fastweight._config import Settings
 from fastweight._distributed.process_group import ProcessGroup
 from fastweight._errors import FastweightError, InputError
-from fastweight._model.architectures import find_architecture
 from fastweight._ops.device import choose_device
-from fastweight._optim.optimizer_state import restore_optimizer
+from fastweight._optim.optimizer_state import optimizer_tensors, restore_optimizer
 from fastweight._optim.precision import Precision
+from fastweight._plan.counters import Counters
+from fastweight._plan.hardware import Hardware
 from fastweight._plan.plan import Plan
 from fastweight._progress import Progress, log
 from fastweight._storage.checkpoint_folder import Checkpoint
-from fastweight._train.loop import MOST_SKIPS_IN_A_ROW, Job, Trainer
+from fastweight._train.loop import Job, Trainer
 from fastweight._train.process_settings import private_randomness
+from fastweight._train.stopping import MOST_SKIPS_IN_A_ROW, hopeless_loss
 from fastweight._train.train_step import finite_or_none
-from fastweight._train.training_state import read_counters
+from fastweight._train.training_state import TrainingState, read_counters
+from fastweight._train.validation import ValidationLoss
 
 DEFAULT_TOKENIZER = Path("checkpoints/axiom_bpe.json")
 _ENDINGS = {"steps": "AXIOM_STEP_CAP", "epochs": "AXIOM_EPOCHS", "patience": "AXIOM_PATIENCE"}
+
+
+@dataclasses.dataclass
+class BestFiles:
+    workspace: Workspace
+    network: AxiomNetwork
+    tokenizer_path: Path
+    plan: Plan
+    windows: int
+    """How many make an epoch."""
+    wants_pauses: bool = False
+    """A model taken at a pause could end up as the best, and the pause would change the result."""
+
+    def next_window(self, state: TrainingState) -> int:
+        return -state.sampler.remaining % self.windows
+
+    def offer(self, state: TrainingState, measured: ValidationLoss, *, is_pause: bool) -> None:
+        loss = measured.loss
+        state.stopping.update(loss)
+        # After a kill the files can be ahead of the steps being repeated, so it is their loss
+        # that has to be beaten, and not the best in the state.
+        best = self.workspace.record.loss
+        # A short invocation that is still in its warm-up must be saved, for the next to go on.
+        to_beat = hopeless_loss(self.plan, state.counters) if best is None else best
+        is_better = to_beat - loss > MIN_IMPROVEMENT
+
+        def write(weights: Path) -> None:
+            write_axiom(weights, self.network, self.tokenizer_path, loss, self.plan.last_token_only)
+            write_optimizer(weights, optimizer_tensors(state.optimizer))
+
+        if is_better:
+            self.workspace.replace_files(write, loss=loss, next_window=self.next_window(state))
+        step = state.counters.step
+        log.info(
+            f"Epoch {step / self.windows:.3g}, step {step:,}: validation loss "
+            f"{loss:.4f} nats per token, {'saved' if is_better else 'no improvement'}"
+        )
+
+    def repair(self, state: TrainingState) -> None:
+        """The workspace has seen to that."""
+
+    def is_failure(self, counters: Counters) -> bool:
+        return self.workspace.record.loss is None
 
 
 def invoke(
@@ -66,7 +119,7 @@ def invoke(
 
 
 def _set_up(environment: Environment, workspace: Workspace) -> tuple[Trainer, BestFiles]:
-    device = find_architecture("axiom").automatic_device(ProcessGroup().device("auto"))
+    device = Hardware.find(Settings(), AxiomArchitecture(), processes=1).device
     stored = None
     if workspace.record.files["weights"] is None:
         tokenizer_path = environment.tokenizer or DEFAULT_TOKENIZER

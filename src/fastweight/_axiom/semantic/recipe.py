@@ -78,8 +78,7 @@ def make_plan(environment: Environment, network: AxiomNetwork, corpus: AxiomCorp
     is_capped = environment.step_cap < environment.epochs * epoch
     steps = environment.step_cap if is_capped else environment.epochs * epoch
     return Plan(
-        arch="axiom",
-        shape=dataclasses.asdict(network.shape),
+        shape=network.shape,
         parameters=sum(each.numel() for each in network.parameters()),
         data=corpus.digest,
         stages=(Stage(0, steps),),

@@ -1,4 +1,4 @@
-"""Telling when more training is of no use: the run has diverged, or only memorises its text."""
+"""When a run is over: it has reached its length, has diverged, or only memorises its text."""
 
 from typing import Any
 
@@ -7,6 +7,8 @@ from fastweight._plan.plan import Plan
 
 MOST_STEPS_ASTRAY = 25
 """In a row. A spike of the loss is over sooner."""
+MOST_SKIPS_IN_A_ROW = 25
+"""Enough for a dynamic loss scale to fall from its highest to its lowest."""
 _ASTRAY, _OVERFIT, _UNTRAINED = 2.0, 1.1, 1.1
 _FEWEST_REPEATS, _STEPS_OF_A_TRIAL = 3, 10
 
@@ -43,3 +45,21 @@ def is_overfit(counters: Counters) -> bool:
     if loss is None or validation is None or best is None or record["step"] != counters.step:
         return False
     return bool(record["epoch"] >= _FEWEST_REPEATS and loss < best and validation > _OVERFIT * best)
+
+
+def final_reason(plan: Plan, counters: Counters, stale_evaluations: int) -> str | None:
+    """Why the run is over, or None if it is not."""
+    if counters.steps_astray >= MOST_STEPS_ASTRAY:
+        return "diverged"
+    # Replaying an extended run fills the batch that was its last, so it may need a step less.
+    if plan.samples is not None and counters.samples >= plan.samples:
+        return "epochs"
+    if plan.steps is not None and counters.step >= plan.steps:
+        return "steps" if plan.epochs is None else "epochs"
+    if plan.steps is None and counters.position >= plan.stages[-1].end:
+        return "time"
+    if counters.stages < len(plan.stages):
+        return None
+    if 0 < plan.patience <= stale_evaluations:
+        return "patience"
+    return "overfit" if plan.stops_if_overfit and is_overfit(counters) else None

@@ -8,15 +8,13 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 from fastweight._config import Settings
-from fastweight._errors import InputError
+from fastweight._model import scaling_laws
 from fastweight._model.architecture import Architecture, Options, Size
-from fastweight._model.architectures import find_architecture, shape_settings
 from fastweight._model.costs import Work
 from fastweight._model.shape import Shape
-from fastweight._plan import scaling_laws
 
 _BYTES_PER_TOKEN = 2.8
 _MOST_WEIGHTS_PER_DISTINCT_TOKEN = 3.0
@@ -24,33 +22,48 @@ WORK_OF_A_CPU = 5e13
 """In FLOPs: several minutes on two recent cores."""
 _FEWEST_EPOCHS_FOR_DROPOUT, _DEFAULT_EPOCHS, _MOST_USEFUL_EPOCHS = 7, 8, 16
 _FEWEST_DEFAULT_STEPS = 200
-_TOKENS_FOR_A_GATE, _TOKENS_TO_FILL_A_GPU = 1 << 16, 1 << 14
-_STEPS_OF_A_LONG_RUN, _STEPS_OF_A_GATE = 5000, 1000
+_TOKENS_TO_FILL_A_GPU, _STEPS_OF_A_LONG_RUN = 1 << 14, 5000
+_SPARE_TOKENS = 2
+"""A `--time` run keeps this many times the tokens that it expects to have time for."""
+TOKENS_KEPT_PER_SECOND = 50_000
 
 
-def _power_of_two(number: float) -> int:
+def power_of_two(number: float) -> int:
     return 2 ** round(math.log2(max(1, number)))
+
+
+class Dynamics(NamedTuple):
+    """How the optimizer moves, apart from its rates."""
+
+    momentum: float
+    betas: tuple[float, float]
+    decay_share: float
+    weight_decay: float
 
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
+    """For a network that learns all its weights."""
+
+    architecture: Architecture[Any]
     settings: Settings
-    device_type: str
-    work: float | None
-    """The matrix arithmetic that fits into `--time`, in FLOPs. None for the other lengths."""
-    fixed: Options = dataclasses.field(default_factory=dict)
-    """The shape that `--init-from` or `--base` gives."""
+    options: Options
+    """The fields of the shape that flags, or a model to start from, have fixed."""
+    device_type: str = "cpu"
     processes: int = 1
     default_work: float = WORK_OF_A_CPU
     """The most FLOPs, over all processes, of a run that is given no length."""
+    work: float | None = None
+    """The matrix arithmetic that fits into `--time`, in FLOPs. None for the other lengths."""
 
-    @property
-    def architecture(self) -> Architecture[Any]:
-        return find_architecture(self.settings.arch)
-
-    @property
-    def options(self) -> Options:
-        return {**self.fixed, **shape_settings(self.settings)}
+    most_default_tokens: ClassVar[float] = math.inf
+    """For a run that is given no length."""
+    token_limit_advice: ClassVar[str] = (
+        "which is more than --time allows for. To keep them all, run `fastweight prepare` first"
+    )
+    overfit_advice: ClassVar[str] = "More text would give a better one, and so would --base"
+    shows_a_sample: ClassVar[bool] = True
+    """Whether the model writes quickly enough for the command to end with some of its text."""
 
     @property
     def recall(self) -> str:
@@ -58,35 +71,12 @@ class Recipe:
 
     @property
     def echo_tokens(self) -> int:
-        """A little more than recall's longest n-gram. A base has learned to copy by itself."""
-        return 0 if self.recall == "off" or self.has_frozen_base else 16
-
-    @property
-    def has_frozen_base(self) -> bool:
-        return self.architecture.has_frozen_base
-
-    def betas(self, optimizer: str, steps: int) -> tuple[float, float]:
-        """A gate on a base gets only a hundred or so steps, and more momentum overshoots."""
-        if self.has_frozen_base:
-            return 0.5, 0.95
-        return (0.8, 0.99) if self._is_short(optimizer, steps) else (0.9, 0.95)
-
-    def decay_share(self, optimizer: str, steps: int) -> float:
-        return 0.5 if self._is_short(optimizer, steps) else 0.7
-
-    def _is_short(self, optimizer: str, steps: int) -> bool:
-        """Whether it is like the runs that the recipe was fitted on. Others get usual values."""
-        return optimizer == "muon" and steps < _STEPS_OF_A_LONG_RUN and not self.has_frozen_base
-
-    def validation_windows(self, steps: int, batch_size: int) -> int | None:
-        """A base is so slow that only a sample is scored, about a sixteenth of what is trained."""
-        return min(64, max(8, steps * batch_size // 16)) if self.has_frozen_base else None
+        """A little more than recall's longest n-gram."""
+        return 0 if self.recall == "off" else 16
 
     def check(self) -> None:
         """Refuse a model that cannot be made."""
         self.architecture.check(self.options)
-        if self.has_frozen_base and self.settings.dropout is not None:
-            raise InputError("--dropout has nothing to act on in a frozen base. Drop it.")
         self._work(self.architecture.sizes(self.options)[0])
 
     def shape(self, size: Size, vocab_size: int, start_token: int) -> Shape:
@@ -96,7 +86,7 @@ class Recipe:
 
     def window(self, d_model: int) -> int:
         """A small model gains more from many short windows, but code needs a certain length."""
-        usual = max(128 if self.device_type == "cpu" else 256, _power_of_two(d_model / 2))
+        usual = max(128 if self.device_type == "cpu" else 256, power_of_two(d_model / 2))
         usual = max(usual, self.architecture.shortest_window(self.options))
         return self.settings.window or self.architecture.window or usual
 
@@ -106,8 +96,7 @@ class Recipe:
     def work_per_token(self, size: Size, vocab_size: int) -> float:
         """FLOPs, counting what is not a matrix product by the time that it takes."""
         weights, other_flops = self._work(size)
-        head = 0 if self.has_frozen_base else vocab_size * size[0]
-        return 6 * (weights + head) + other_flops
+        return 6 * (weights + vocab_size * size[0]) + other_flops
 
     @functools.cached_property
     def _work(self) -> Callable[[Size], Work]:
@@ -122,14 +111,10 @@ class Recipe:
         per_root_weight, tokens_per_entry = (4, 300) if self.recall == "off" else (5, 150)
         by_model = per_root_weight * math.sqrt(self.weights(size))
         by_text = distinct_tokens / tokens_per_entry
-        return min(32768, max(512, _power_of_two(min(by_model, by_text))))
+        return min(32768, max(512, power_of_two(min(by_model, by_text))))
 
     def batch_size(self, tokens: float, window: int, distinct_tokens: float) -> int:
         """Grows as the root of the run's tokens, so that the number of steps grows too."""
-        if self.settings.batch_size is not None:
-            return self.settings.batch_size
-        if self.has_frozen_base:  # The gate gains more from many steps than from quiet ones.
-            return max(1, _power_of_two(tokens / _STEPS_OF_A_GATE) // window)
         useful = min(tokens, _MOST_USEFUL_EPOCHS * distinct_tokens)
         least = 1024
         if self.device_type != "cpu":  # Enough to fill each GPU, if that leaves enough steps.
@@ -137,7 +122,7 @@ class Recipe:
             least = _TOKENS_TO_FILL_A_GPU * max(1, filled)
         is_large = useful >= scaling_laws.FEWEST_TOKENS
         best = scaling_laws.batch_tokens(useful) if is_large else 1.4 * math.sqrt(useful)
-        return max(1, max(least, _power_of_two(best)) // window)
+        return max(1, max(least, power_of_two(best)) // window)
 
     def tokens(self, size: Size, vocab_size: int, distinct_tokens: float) -> float:
         """How many tokens the run will train on, repeats included."""
@@ -147,14 +132,13 @@ class Recipe:
         if settings.steps is not None:
             tokens, window = 1.0, self.window(size[0])
             for _ in range(12):  # The batch and the run's tokens each depend on the other.
-                tokens = settings.steps * self.batch_size(tokens, window, distinct_tokens) * window
+                batch_size = settings.batch_size or self.batch_size(tokens, window, distinct_tokens)
+                tokens = settings.steps * batch_size * window
             return tokens
         if self.work is not None:
             return max(1, self.work / self.work_per_token(size, vocab_size))
         affordable = self.default_work / self.work_per_token(size, vocab_size)
-        if self.has_frozen_base:
-            affordable = min(affordable, _TOKENS_FOR_A_GATE)
-        return max(1, min(affordable, _DEFAULT_EPOCHS * distinct_tokens))
+        return max(1, min(affordable, self.most_default_tokens, _DEFAULT_EPOCHS * distinct_tokens))
 
     def sizes(self, distinct_tokens: float) -> tuple[list[Size], str]:
         """The best size and then the smaller ones, and what keeps it from being larger."""
@@ -179,6 +163,19 @@ class Recipe:
         )
         return self.vocab_size(self.sizes(distinct_tokens)[0][0], distinct_tokens)
 
+    def token_limit(self) -> int:
+        """For `--time`. Tokenizing a large corpus could use it up, on text that is never read."""
+        plenty, seconds = 1e15, self.settings.time or 0
+        size = self.sizes(plenty)[0][0]
+        expected = self.tokens(size, self.vocab_size(size, plenty), plenty)
+        # More text than that is still worth having for recall, as far as it is quick to tokenize.
+        quick = min(1 << 21, max(1 << 19, 2 * TOKENS_KEPT_PER_SECOND * seconds))
+        return round(max(quick, _SPARE_TOKENS * expected))
+
+    def validation_windows(self, steps: int, batch_size: int) -> int | None:
+        """How many are scored, or None for all the text."""
+        return None
+
     def default_steps(self, tokens: float, tokens_per_step: int) -> int:
         return max(_FEWEST_DEFAULT_STEPS, round(tokens / tokens_per_step))
 
@@ -192,33 +189,37 @@ class Recipe:
 
     def dropout(self, epochs: float) -> float:
         """None until the text repeats often, then more with each doubling of the repeats."""
-        if self.has_frozen_base or epochs < _FEWEST_EPOCHS_FOR_DROPOUT:
+        if epochs < _FEWEST_EPOCHS_FOR_DROPOUT:
             return 0.0
         return round(min(0.3, 0.05 * math.log2(epochs / 2)), 2)
 
     def rates(
         self, size: Size, optimizer: str, steps: int, tokens_per_step: int
     ) -> tuple[float, float]:
-        """For the hidden matrices and for the other parameters."""
-        adamw = self.architecture.adamw_lr * min(1, math.sqrt(128 / size[0]))
-        main = adamw / 2 if optimizer == "adamw" else 2.5 * adamw
+        """For the hidden matrices and for the other parameters. `--lr` moves both."""
+        main, adamw = self.usual_rates(size, optimizer, steps, tokens_per_step)
+        given, factor = self.settings.lr, 0.3 if self.settings.init_from else 1
+        factor = given / main if given else factor
+        return given or main * factor, (main if optimizer == "adamw" else adamw) * factor
+
+    def usual_rates(
+        self, size: Size, optimizer: str, steps: int, tokens_per_step: int
+    ) -> tuple[float, float]:
         weights, tokens = self.weights(size), steps * tokens_per_step
         if weights >= scaling_laws.SMALLEST_WEIGHTS and tokens >= scaling_laws.FEWEST_TOKENS:
-            main, adamw = scaling_laws.muon_rates(size[0], tokens_per_step)
-            main = scaling_laws.adamw_rate(weights, tokens) if optimizer == "adamw" else main
-        if self.has_frozen_base:  # The gate has one size, whatever the base's.
-            adamw = self.architecture.adamw_lr
-            main = adamw if optimizer == "adamw" else 5 * adamw
-        factor = (
-            self.settings.lr / main if self.settings.lr else 0.3 if self.settings.init_from else 1
+            muon, adamw = scaling_laws.muon_rates(size[0], tokens_per_step)
+            return scaling_laws.adamw_rate(weights, tokens) if optimizer == "adamw" else muon, adamw
+        adamw = self.architecture.adamw_lr * min(1, math.sqrt(128 / size[0]))
+        return adamw / 2 if optimizer == "adamw" else 2.5 * adamw, adamw
+
+    def dynamics(self, optimizer: str, steps: int, rate: float) -> Dynamics:
+        """Runs unlike the short ones that the recipe was fitted on get the usual values."""
+        is_short = steps < _STEPS_OF_A_LONG_RUN
+        is_fitted = is_short and optimizer == "muon"
+        return Dynamics(
+            momentum=0.9 if is_short else 0.95,
+            betas=(0.8, 0.99) if is_fitted else (0.9, 0.95),
+            decay_share=0.5 if is_fitted else 0.7,
+            # Weights forget in 1 / (rate × decay) steps, which must be a tenth of the run or more.
+            weight_decay=min(0.1, 10 / (rate * steps)),
         )
-        return self.settings.lr or main * factor, (main if optimizer == "adamw" else adamw) * factor
-
-    def momentum(self, steps: int) -> float:
-        if self.has_frozen_base:
-            return 0.7
-        return 0.9 if steps < _STEPS_OF_A_LONG_RUN else 0.95
-
-    def weight_decay(self, steps: int, rate: float) -> float:
-        """Weights forget in 1 / (rate × decay) steps, which must be a tenth of the run or more."""
-        return 0.0 if self.has_frozen_base else min(0.1, 10 / (rate * steps))
