@@ -9,8 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastweight._report.facts import RunFacts
-from fastweight._report.history import History, read_history
+from fastweight._report.history import History, RunFacts, read_history
 from fastweight._report.loss_by_position import loss_by_position
 from fastweight._report.page import render
 from fastweight._report.plot import MOST_POINTS, condense

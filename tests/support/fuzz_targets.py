@@ -147,8 +147,7 @@ def parse_settings(variant, data):
 def parse_logs(variant, data):
     """One file's lines serve as both logs. Drawing is slow, so few inputs get that far."""
     from fastweight._report import charts, page
-    from fastweight._report.facts import RunFacts
-    from fastweight._report.history import read_history
+    from fastweight._report.history import RunFacts, read_history
     from fastweight._storage.run_folder import RunFolder
 
     with tempfile.TemporaryDirectory() as folder:

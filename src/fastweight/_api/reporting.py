@@ -9,8 +9,7 @@ from fastweight._files import write_atomic
 from fastweight._inference.scoring.spans import cached_spans
 from fastweight._plan.run_file import RunFile
 from fastweight._progress import SILENT, Progress, log
-from fastweight._report.facts import RunFacts
-from fastweight._report.history import read_history
+from fastweight._report.history import RunFacts, read_history
 from fastweight._report.html_file import check_destination
 from fastweight._report.loss_by_position import loss_by_position
 from fastweight._report.page import render

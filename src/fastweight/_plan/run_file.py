@@ -96,7 +96,7 @@ class RunFile:
 
 def upgrade(content: dict[str, Any]) -> tuple[Any, Any] | None:
     """The data and the plan as this release would store them. None if an old checksum fails."""
-    data, plan = content.get("data"), content.get("plan")
+    data, plan = content.get("data", {}), content.get("plan")
     if content["version"] < 7 and content.get("sha256") != hash_json([data, plan]):
         return None
     # A later release has rewritten some old runs without adding what they lacked.

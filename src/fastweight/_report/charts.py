@@ -5,8 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from fastweight._report.facts import RunFacts
-from fastweight._report.history import Values
+from fastweight._report.history import RunFacts, Values
 from fastweight._report.plot import COLOURS, GUIDE, RESUMED, SKIPPED, Chart, Curve, Marks
 
 Series = Callable[[RunFacts], tuple[Values, Values]]

@@ -1,4 +1,4 @@
-"""What a run's logs say. They are only read, so the run may be going on meanwhile."""
+"""What a report says about one run. Its logs are only read, so it may be going on meanwhile."""
 
 import array
 import dataclasses
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from fastweight._plan.plan import Plan
 from fastweight._storage.run_folder import RunFolder
 from fastweight._train.metrics import read_lines
 
@@ -102,3 +103,21 @@ def _read_events(run: RunFolder) -> tuple[dict[str, Values], list[Attempt]]:
                 attempts[-1].stop_reason = str(event.get("reason"))
     names = ("step", "seconds", "tokens_per_second")
     return {name: np.array([_number(mark, name) for mark in marks]) for name in names}, attempts
+
+
+@dataclasses.dataclass
+class RunFacts:
+    name: str
+    plan: Plan | None
+    reading: dict[str, Any]
+    """The settings with which the corpus was read."""
+    history: History
+    bytes_per_token: float = np.nan
+    """Of the training text."""
+    validation_text: tuple[str, int] | None = None
+    """Equal for runs whose validation losses can be compared."""
+    by_position: tuple[Values, Values] = (np.empty(0), np.empty(0))
+    samples: list[tuple[str, str]] = dataclasses.field(default_factory=list)
+    """Prompts and their continuations."""
+    notices: list[str] = dataclasses.field(default_factory=list)
+    """What had to be left out, and why."""

@@ -45,8 +45,8 @@ def plan_trainer(intent: Intent, prepared: Prepared, group: ProcessGroup) -> Tra
     )
     hardware = intent.hardware.suited_to(plan, plan.shape, plan.window)
     network = _build_network(plan, hardware, group)
-    if checkpoint is None and plan.init_from is not None:
-        on_all_ranks(lambda: _start_from(intent, Path(plan.init_from), network))
+    if checkpoint is None and (origin := plan.init_from) is not None:
+        on_all_ranks(lambda: _start_from(intent, Path(origin), network))
     job = on_all_ranks(lambda: _build_job(intent.request, plan, prepared, network, group))
     trainer = Trainer(job, network, group, hardware.device, hardware.precision)
     if checkpoint is not None:

@@ -35,7 +35,7 @@ class Prepared(NamedTuple):
     run_file: RunFile
     """With how the text was read."""
     cache: TokenCache
-    index: CorpusIndex | None
+    corpus: CorpusIndex | None
 
 
 def prepare(
@@ -78,8 +78,10 @@ def _given_tokenizer(intent: Intent) -> Tokenizer | None:
     """That of the flag, of the model to start from, or of the shape."""
     settings = intent.request.settings
     given = None if settings.tokenizer is None else Tokenizer.load(settings.tokenizer)
+    if intent.shape is None:
+        return given
     if intent.origin is None:
-        return given or (intent.shape and intent.recipe.architecture.own_tokenizer(intent.shape))
+        return given or intent.recipe.architecture.own_tokenizer(intent.shape)
     if given is not None and given.digest != intent.origin.tokenizer.digest:
         raise InputError("The model of --init-from has another tokenizer. Drop --tokenizer.")
     if intent.origin.tokenizer.start_token is None:
