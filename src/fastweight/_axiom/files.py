@@ -201,7 +201,10 @@ def _read_moments(path: Path, network: AxiomNetwork) -> dict[str, Tensor]:
 
 
 def write_optimizer(weights: Path, state: Mapping[str, Tensor]) -> None:
-    """Write what `optimizer_tensors` gives for AdamW, beside `weights`."""
+    """Write what `optimizer_tensors` gives for AdamW, beside `weights`.
+
+    The layout follows the source of Axiom's trainer, which has never been run on these files.
+    """
     path = optimizer_path(weights)
     names = {key.rpartition(".")[0] for key in state}
     slots = {f"{name}.{slot}" for name in names for slot in (*MOMENTS.values(), "step")}

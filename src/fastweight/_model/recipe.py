@@ -1,7 +1,8 @@
 """The rules that turn a corpus size and a run's length into a model and its settings.
 
-They were fitted on prose and on code, and lead into published laws for large runs; docs/training.md
-gives the reasons. Nothing here measures anything, so the same inputs always give the same choices.
+They were fitted on prose and on code, with delta layers up to width 128 (192 without recall). The
+window, the betas and the decay were fitted only on runs of up to 40 s and five epochs. For large
+runs they lead into published laws. Nothing here measures, so the same inputs give the same choices.
 """
 
 import dataclasses
@@ -20,6 +21,8 @@ _BYTES_PER_TOKEN = 2.8
 _MOST_WEIGHTS_PER_DISTINCT_TOKEN = 3.0
 WORK_OF_A_CPU = 5e13
 """In FLOPs: several minutes on two recent cores."""
+# On 500 kB of text, four epochs were 2 to 3% worse than eight, and sixteen within 1% of it. Dropout
+# cost up to 1% at five epochs. At eight, 0.1 beat both none and 0.2.
 _FEWEST_EPOCHS_FOR_DROPOUT, _DEFAULT_EPOCHS, _MOST_USEFUL_EPOCHS = 7, 8, 16
 _FEWEST_DEFAULT_STEPS = 200
 _TOKENS_TO_FILL_A_GPU, _STEPS_OF_A_LONG_RUN = 1 << 14, 5000
