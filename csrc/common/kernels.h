@@ -27,21 +27,18 @@ EXPORT void mixer_backward(Index threads, Index is_bfloat16, Index batch, Index 
 
 EXPORT void orthogonalise_all(Index threads, Index count, const Index* table);
 
-EXPORT void recall_blend_forward(Index threads, Index is_bfloat16, Index rows, Index vocab,
-                                 Index size, const float* embedding, const float* trust,
-                                 const Token (*candidates)[kCandidates],
-                                 const Hit (*hits)[kCandidates][kSlots],
-                                 const float (*summary)[kSummary], void* out);
-EXPORT void recall_blend_backward(Index threads, Index is_bfloat16, Index rows, Index vocab,
-                                  Index size, const float* embedding, const float* trust,
-                                  const Token (*candidates)[kCandidates],
-                                  const Hit (*hits)[kCandidates][kSlots], const void* grad_out,
-                                  float* grad_embedding, float (*grad_trust)[kFeatures]);
+EXPORT void recall_blend_forward(Index threads, Index spec, Index is_bfloat16, Index rows,
+                                 Index vocab, Index size, const float* embedding,
+                                 const float* trust, const Token* candidates, const Hit* hits,
+                                 const float* summary, void* out);
+EXPORT void recall_blend_backward(Index threads, Index spec, Index is_bfloat16, Index rows,
+                                  Index vocab, Index size, const float* embedding,
+                                  const float* trust, const Token* candidates, const Hit* hits,
+                                  const void* grad_out, float* grad_embedding, float* grad_trust);
 
-EXPORT void recall_gate(Index threads, Index is_bfloat16, Index rows, Index vocab, double floor,
-                        const float* all_weights, const Token (*candidates)[kCandidates],
-                        const Hit (*hits)[kCandidates][kSlots], const float (*summary)[kSummary],
-                        const Token (*recent)[kRecent], const Index* targets, void* all_values,
-                        float* losses, float* grad_weights);
+EXPORT void recall_gate(Index threads, Index spec, Index is_bfloat16, Index rows, Index vocab,
+                        double floor, const float* weights, const Token* candidates,
+                        const Hit* hits, const float* summary, const Token* recent,
+                        const Index* targets, void* values, float* losses, float* grad_weights);
 
 }  // namespace fastweight

@@ -59,7 +59,7 @@ void multiply(Index threads, Index batch, Index rows, Index columns, const float
   });
 }
 
-// The table that _ops/decode/cpu.py builds has a Block and then its mixer, for each layer.
+// The table that _ops/decode.py builds has a Block and then its mixer, for each layer.
 enum class Mixer : Index { kDelta, kMiniBatch };
 
 struct Block {

@@ -8,11 +8,12 @@
 namespace fastweight {
 namespace {
 
-constexpr int kHidden = 32, kVectors = kHidden / kLanes, kContext = 40;
 constexpr float kRecencyScale = 4;
 
 // A value for each hidden unit.
+template <int count>
 struct Units {
+  static constexpr int kVectors = count / kLanes;
   Vec parts[kVectors] = {};
 
   INLINE void add(float factor, const Units& other) {
@@ -26,26 +27,26 @@ struct Units {
   }
 };
 
-// The start of the gate's vector of weights. Each token's recency gain follows it.
+// The start of the gate's vector, as `GateWeights` names it. Each token's recency gain follows.
+template <class L>
 struct Weights {
-  Units by_feature[kSlots][kSlotFeatures], by_summary[kSummary], by_log_prob, out[2];
-  float out_bias[2] = {}, recency[kRecent] = {};
-};
-constexpr Index kWeights = (kFeatures + kSummary + 3) * kHidden + 2 + kRecent;
+  static constexpr Index kSize = (L::kFeatures + L::kSummary + 3) * L::kGateUnits + 2 + L::kRecent;
 
-struct Evidence {
-  const Token (*candidates)[kCandidates];
-  const Hit (*hits)[kCandidates][kSlots];
-  const float (*summary)[kSummary];
-  const Token (*recent)[kRecent];
+  Units<L::kGateUnits> by_feature[L::kSlots][kSlotFeatures], by_summary[L::kSummary], by_log_prob,
+      out[2];
+  float out_bias[2] = {}, recency[L::kRecent] = {};
 };
 
 // One row of logits at a time. The methods are called in the order in which they stand.
-template <class T>
+template <class L, class T>
 class Row {
+  using Units = fastweight::Units<L::kGateUnits>;
+  static constexpr int kHidden = L::kGateUnits, kVectors = Units::kVectors, kContext = L::kGateRows;
+  static constexpr int kCandidates = L::kCandidates, kSummary = L::kSummary, kRecent = L::kRecent;
+
  public:
-  Row(Index vocab, float floor, const Weights& weights, const float* gains,
-      const Evidence& evidence)
+  Row(Index vocab, float floor, const Weights<L>& weights, const float* gains,
+      const Evidence<L>& evidence)
       : vocab_(vocab), vectors_((vocab + kLanes - 1) / kLanes), floor_(floor), w_(weights),
         gains_(gains), evidence_(evidence), storage_(new Vec[2 * vectors_]),
         z_((float*)&storage_[0]), p_((float*)&storage_[vectors_]) {}
@@ -78,7 +79,7 @@ class Row {
   }
 
   // Replaces the row with the loss's gradient, and adds that of the weights to `grad`.
-  void write_gradient(Index target, T* values, Weights& grad, float* grad_gains) {
+  void write_gradient(Index target, T* values, Weights<L>& grad, float* grad_gains) {
     const int chosen = place_of(target);
     float grad_log_probs[kCandidates];
     const Units grad_context = gate_backward(chosen, grad_log_probs, grad);
@@ -120,7 +121,7 @@ class Row {
   int place_of(Index token) const {
     return std::find(candidates_, candidates_ + count_, token) - candidates_;
   }
-  float score(int k) const {
+  INLINE float score(int k) const {
     const float high = std::max(log_kept_[k], log_added_[k]);
     return high + std::log1p(std::exp(-std::abs(log_kept_[k] - log_added_[k])));
   }
@@ -198,7 +199,7 @@ class Row {
   }
 
   // Writes the gradient of the network's own log-probabilities, and returns that of the context.
-  Units gate_backward(int chosen, float* grad_log_probs, Weights& grad) {
+  Units gate_backward(int chosen, float* grad_log_probs, Weights<L>& grad) {
     float grad_out[2][kCandidates];
     for (int k = 0; k < kCandidates; k += kLanes) {
       const Tokens place = (Tokens)lane_numbers() + k;
@@ -261,9 +262,9 @@ class Row {
 
   const Index vocab_, vectors_;
   const float floor_;
-  const Weights& w_;
+  const Weights<L>& w_;
   const float* const gains_;
-  const Evidence evidence_;
+  const Evidence<L> evidence_;
   const std::unique_ptr<Vec[]> storage_;
   float *const z_, *const p_;  // The logits with their recency, and their exponentials.
   Index row_;
@@ -274,27 +275,21 @@ class Row {
   Units units_[kCandidates];
   float boosts_[kRecent], exps_[kCandidates], log_probs_[kCandidates];
   float log_kept_[kCandidates], log_added_[kCandidates], kept_[kCandidates], added_[kCandidates];
-  Occurrence hits_[kCandidates * kSlots];
+  Occurrence hits_[kCandidates * L::kSlots];
 };
 
-}  // namespace
-
-// Each row of `values` has `vocab` logits and then the context. Without `targets`, the logits
-// become log-probabilities. With them, `losses` is written as by `cross_entropy`. With
-// `grad_weights` too, which has a row for each block of rows, `values` becomes its gradient.
-EXPORT void recall_gate(Index threads, Index is_bfloat16, Index rows, Index vocab, double floor,
-                        const float* all_weights, const Token (*candidates)[kCandidates],
-                        const Hit (*hits)[kCandidates][kSlots], const float (*summary)[kSummary],
-                        const Token (*recent)[kRecent], const Index* targets, void* all_values,
-                        float* losses, float* grad_weights) {
-  Weights weights;  // A copy, so that its vectors are aligned.
+template <class L>
+void run_gate(Index threads, bool is_bfloat16, Index rows, Index vocab, float floor,
+              const float* all_weights, Evidence<L> evidence, const Index* targets,
+              void* all_values, float* losses, float* grad_weights) {
+  constexpr Index kWeights = Weights<L>::kSize, kContext = L::kGateRows;
+  Weights<L> weights;  // A copy, so that its vectors are aligned.
   std::memcpy((void*)&weights, all_weights, kWeights * sizeof(float));
   with_storage(is_bfloat16, [&](auto zero) {
     using T = decltype(zero);
     for_blocks(rows, threads, [&](Index block, Index first, Index last) {
-      Row<T> gate(vocab, floor, weights, all_weights + kWeights,
-                  {candidates, hits, summary, recent});
-      Weights grad;
+      Row<L, T> gate(vocab, floor, weights, all_weights + kWeights, evidence);
+      Weights<L> grad;
       float* const own = grad_weights ? grad_weights + block * (kWeights + vocab) : nullptr;
       for (Index row = first; row < last; ++row) {
         T* const values = (T*)all_values + row * (vocab + kContext);
@@ -303,7 +298,8 @@ EXPORT void recall_gate(Index threads, Index is_bfloat16, Index rows, Index voca
           std::fill_n(values, vocab + kContext, zero);
           continue;
         }
-        if (row + 1 < last) prefetch(hits + row + 1, 1), prefetch(recent + row + 1, 1);
+        if (row + 1 < last)
+          prefetch(evidence.hits + row + 1, 1), prefetch(evidence.recent + row + 1, 1);
         gate.read(row, values);
         if (!targets) {
           gate.write_log_probs(values);
@@ -314,6 +310,22 @@ EXPORT void recall_gate(Index threads, Index is_bfloat16, Index rows, Index voca
       }
       if (own) std::memcpy(own, &grad, kWeights * sizeof(float));
     });
+  });
+}
+
+}  // namespace
+
+// Each row of `values` has `vocab` logits and then the context. Without `targets`, the logits
+// become log-probabilities. With them, `losses` is written as by `cross_entropy`. With
+// `grad_weights` too, which has a row for each block of rows, `values` becomes its gradient.
+EXPORT void recall_gate(Index threads, Index spec, Index is_bfloat16, Index rows, Index vocab,
+                        double floor, const float* weights, const Token* candidates,
+                        const Hit* hits, const float* summary, const Token* recent,
+                        const Index* targets, void* values, float* losses, float* grad_weights) {
+  with_layout(spec, [&](auto layout) {
+    run_gate<decltype(layout)>(threads, is_bfloat16, rows, vocab, floor, weights,
+                               {candidates, hits, summary, recent}, targets, values, losses,
+                               grad_weights);
   });
 }
 

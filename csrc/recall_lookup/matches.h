@@ -1,4 +1,4 @@
-// Finding the occurrences of n-grams in the corpus and in the document.
+// Finding the occurrences of contexts in the corpus and in the document.
 #pragma once
 
 #include <vector>
@@ -8,21 +8,35 @@
 
 namespace fastweight {
 
-// Where the n-grams of a block of tokens occur. The first index is the corpus.
+// A bit for each context that occurs only where the next one does.
+template <class First, class... Rest>
+constexpr std::uint64_t implying_the_next(std::tuple<First, Rest...>) {
+  if constexpr (sizeof...(Rest) == 0) return 0;
+  else {
+    constexpr std::tuple<Rest...> rest;
+    return First::implies(std::get<0>(rest)) | implying_the_next(rest) << 1;
+  }
+}
+
+// Where the contexts of a block of tokens occur. The first index is the corpus.
+template <class L>
 class Matches {
+  static constexpr int kContexts = L::kContexts, kFromCorpus = L::kFromCorpus;
+  static constexpr std::uint64_t kImplying = implying_the_next(typename L::Contexts{});
+
  public:
   Matches(const NgramIndex* indexes, Index index_count, const Bounds* bounds, Index count)
       : indexes_(indexes), index_count_(index_count), bounds_(bounds), count_(count),
-        entries_(count * kOrders * (index_count + 1)), searches_(2 * count * (index_count + 1)) {}
+        entries_(count * kContexts * (index_count + 1)), searches_(2 * count * (index_count + 1)) {}
 
   // Most long n-grams occur nowhere, which shows in their shorter ends without a search.
-  void find(const Key (*keys)[kOrders]) {
-    for (Index t = 0; t < count_; ++t) prefetch_directory(kWordRow, keys[t]);
-    for (int row = kWordRow; row >= 0; --row) {
+  void find(const Key (*keys)[kContexts]) {
+    for (Index t = 0; t < count_; ++t) prefetch_directory(kContexts - 1, keys[t]);
+    for (int row = kContexts - 1; row >= 0; --row) {
       for (Index t = 0; t < count_; ++t) {
-        const bool is_first = row >= kWordRow - 1;  // The word is not the end of a 2-gram.
-        const bool corpus = is_first || totals[t][2 * row + 3] > 0;
-        const bool document = is_first || totals[t][2 * row + 2] > 0;
+        const bool is_first = !(kImplying >> row & 1);
+        const bool corpus = is_first || totals[t][slot_of(row + 1, kCorpus)] > 0;
+        const bool document = is_first || totals[t][slot_of(row + 1, kDocument)] > 0;
         if (corpus) search_corpus(t, row, keys[t][row]);
         if (document) search_document(t, row, keys[t][row]);
         if (row && (corpus || document)) prefetch_directory(row - 1, keys[t]);
@@ -30,9 +44,9 @@ class Matches {
       searches_.finish();
       for (Index t = 0; t < count_; ++t) {
         const Entries* const found = entries(t, row);
-        totals[t][2 * row + 1] = found[0].size() + found[1].size();
-        totals[t][2 * row] = 0;
-        for (Index i = 1; i < index_count_; ++i) totals[t][2 * row] += found[1 + i].size();
+        totals[t][slot_of(row, kCorpus)] = found[0].size() + found[1].size();
+        Index& in_document = totals[t][slot_of(row, kDocument)] = 0;
+        for (Index i = 1; i < index_count_; ++i) in_document += found[1 + i].size();
       }
     }
   }
@@ -41,7 +55,7 @@ class Matches {
   template <class Body>
   INLINE void for_corpus(Index t, int row, const Body& body) {
     const Entries before = entries(t, row)[0], after = entries(t, row)[1];
-    const std::size_t total = totals[t][2 * row + 1], in_before = before.size();
+    const std::size_t total = totals[t][slot_of(row, kCorpus)], in_before = before.size();
     const std::size_t stride = std::max<std::size_t>(total, kFromCorpus);
     const std::size_t gap = after.first - before.last;
     for (std::size_t i = 0; i < std::min<std::size_t>(total, kFromCorpus); ++i) {
@@ -53,7 +67,7 @@ class Matches {
   // Calls body(index, entry) for those that count in the document, the latest first.
   template <class Body>
   INLINE void for_document(Index t, int row, const Body& body) {
-    Index left = kFromDocument;
+    Index left = L::kFromDocument;
     for (Index i = index_count_ - 1; i > 0 && left; --i) {
       const Entries found = entries(t, row)[1 + i];
       const Index count = std::min(left, found.size());
@@ -64,17 +78,19 @@ class Matches {
 
   // The search has already fetched the entries of an n-gram that has only a few.
   INLINE void prefetch_entries(Index t) {
-    for (int row = 0; row < kOrders; ++row)
-      if (totals[t][2 * row + 1] > kFromCorpus)
+    for (int row = 0; row < kContexts; ++row)
+      if (totals[t][slot_of(row, kCorpus)] > kFromCorpus)
         for_corpus(t, row, [](const Key* entry) { prefetch(entry, 1); });
   }
 
   // For each token and slot, the number of occurrences.
-  Index totals[kBlock][kSlots];
+  Index totals[kBlock][L::kSlots];
 
  private:
   // The corpus before and after its hidden part, and then each part of the document.
-  Entries* entries(Index t, int row) { return &entries_[(t * kOrders + row) * (index_count_ + 1)]; }
+  Entries* entries(Index t, int row) {
+    return &entries_[(t * kContexts + row) * (index_count_ + 1)];
+  }
 
   INLINE void prefetch_directory(int row, const Key* keys) const {
     if (indexes_->directory) __builtin_prefetch(indexes_->directory_entry(row, keys[row]));

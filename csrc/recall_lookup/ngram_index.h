@@ -1,4 +1,4 @@
-// The keys of an n-gram index, and searching among them. _tokens/ngram_index.py defines both.
+// The keys of an n-gram index, and searching among them. _recall/ngram_index.py defines both.
 #pragma once
 
 #include <algorithm>
@@ -9,47 +9,17 @@
 
 namespace fastweight {
 
-using Key = std::uint64_t;
-
-constexpr int kOrderOfRow[kOrders] = {12, 6, 4, 3, 2, 1}, kWordRow = kOrders - 1;
 constexpr int kPositionBits = 24, kHashBits = 39;
-constexpr Key kMultiplier = 0x9e3779b97f4a7c15u;
 
 // What a token may see. `Query` in _recall/lookup/portable.py explains them.
 struct Bounds {
   Index position, start, stop, hidden_start, hidden_stop;
 };
 
-struct Spelling {
-  Key ending, scale;
-};
-
-inline Token unmarked(Token token) { return std::max(token, ~token); }
-
-// The hash of the word that the text ends with at `last`, or 0 if it ends with none.
-inline Key word_hash(const Token* last, Index earlier, const Spelling* spelling, Index vocab) {
-  Key hash = 0, scale = 1;
-  for (Index back = 0; scale && back < kOrderOfRow[0] && back <= earlier; ++back) {
-    if (last[-back] < 0 || last[-back] >= vocab) break;
-    hash += scale * spelling[last[-back]].ending;
-    scale *= spelling[last[-back]].scale;
-  }
-  return hash;
-}
-
-// The keys of the n-grams that end at `last`, before which the text has `earlier` tokens.
-inline void ngram_keys(const Token* last, Index earlier, Key word, Key keys[kOrders]) {
-  const auto as_key = [](Key x) { return x * kMultiplier >> (64 - kHashBits) << kPositionBits; };
-  Key running = 0;
-  bool reaches = true;
-#pragma GCC unroll 12
-  for (int order = 1, row = kWordRow; order <= kOrderOfRow[0]; ++order) {
-    const Token token = order <= earlier + 1 ? last[1 - order] : -1;
-    running = (running + (reaches ? Key(unmarked(token)) + 1 : 0)) * kMultiplier;
-    running ^= running >> 32;
-    reaches &= token >= 0;
-    if (order == kOrderOfRow[row]) keys[row--] = as_key(order == 1 && word ? word : running);
-  }
+// The key of each context at the end of the text.
+template <class... Contexts>
+INLINE void keys_of(std::tuple<Contexts...>, LastTokens text, Key* keys) {
+  ((*keys++ = Contexts::hash(text) * kMultiplier >> (64 - kHashBits) << kPositionBits), ...);
 }
 
 // Neighbours in a row of an index.

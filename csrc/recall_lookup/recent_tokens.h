@@ -5,6 +5,7 @@
 
 namespace fastweight {
 
+template <int kRecent, int kHistory>
 class RecentTokens {
  public:
   // `own` points at the token at `bounds.position`, before which the row has `earlier` tokens.

@@ -10,7 +10,7 @@
 
 namespace fastweight::stack {
 
-// A row of the table that _ops/stack_loss/cpu.py makes. A vector has one column.
+// A row of the table that _model/fused_pass.py makes. A vector has one column.
 struct Parameter {
   const float* value;
   float* gradient;
@@ -100,6 +100,9 @@ struct Stack {
     if (has_recall) recall.emplace(table, options);
   }
 
+  // The inputs of recall's matrix: the blend, and then the summary.
+  Index blended_width() const { return recall ? recall->into.inputs : 0; }
+
   std::vector<Linear*> matrices() {
     std::vector<Linear*> all = {&head};
     for (Block& each : blocks)
@@ -109,16 +112,31 @@ struct Stack {
   }
 };
 
+// Evidence of any spec, since the pass only hands its rows on to recall's kernels.
+struct AnyEvidence {
+  Index spec;
+  const Token* candidates;
+  const Hit* hits;
+  const float* summary;
+  const Token* recent;
+
+  AnyEvidence from(Index row) const {
+    AnyEvidence later = *this;
+    with_layout(spec, [&](auto layout) {
+      const Evidence<decltype(layout)> rows(candidates, hits, summary, recent);
+      later = {spec, rows.candidates[row], rows.hits[row][0], rows.summary[row], rows.recent[row]};
+    });
+    return later;
+  }
+};
+
 // Its arrays have a row for each token, except for the seeds, of which each norm has one
 // under dropout. The gradients are those of `scale` times the loss.
 struct Batch {
   Index sequences, length, vocab, start_token;
   double dropout, gate_floor, scale;
   const Index *seeds, *tokens, *targets;
-  const Token (*candidates)[kCandidates];
-  const Hit (*hits)[kCandidates][kSlots];
-  const float (*summary)[kSummary];
-  const Token (*recent)[kRecent];
+  AnyEvidence evidence;
   float *losses, *grad_input, *grad_blended;
 };
 

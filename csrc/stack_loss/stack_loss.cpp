@@ -55,12 +55,12 @@ class Worker {
         branch_(most_rows_ * d_),
         grad_stream_(most_rows_ * d_),
         grad_normed_(most_rows_ * d_),
-        blended_(stack.recall ? most_rows_ * (d_ + kSummary) : 0),
+        blended_(most_rows_ * stack.blended_width()),
         wide_(most_rows_ * std::max(spaced(stack.head.outputs), first_block_.project.outputs)),
         zeros_(state_size_ + history_size_),
         carried_(state_size_ + history_size_),
         inputs_(stack.options.arithmetic, most_rows_,
-                std::max({first_block_.down.inputs, width_, d_ + kSummary})) {
+                std::max({first_block_.down.inputs, width_, d_, stack.blended_width()})) {
     std::fill_n(+zeros_, state_size_ + history_size_, 0.0f);
     for (const Block& block : stack.blocks) kept_.emplace_back(block, group_size, batch.length);
   }
@@ -113,15 +113,16 @@ class Worker {
           });
     }
     if (!stack_.recall) return;
-    recall_blend_forward(1, false, rows_, batch_.vocab, d_, stack_.head.value,
-                         stack_.recall->trust.value, batch_.candidates + first_,
-                         batch_.hits + first_, batch_.summary + first_, blended_);
-    forward(stack_.recall->into, {blended_, d_ + kSummary}, {branch_, d_, packed::kAdd});
+    const AnyEvidence found = batch_.evidence.from(first_);
+    recall_blend_forward(1, found.spec, false, rows_, batch_.vocab, d_, stack_.head.value,
+                         stack_.recall->trust.value, found.candidates, found.hits, found.summary,
+                         blended_);
+    forward(stack_.recall->into, {blended_, stack_.blended_width()}, {branch_, d_, packed::kAdd});
   }
 
   void embed_backward() {
     std::copy_n(+branch_, rows_ * d_, batch_.grad_input + first_ * d_);
-    if (const Index width = d_ + kSummary; stack_.recall)
+    if (const Index width = stack_.blended_width())
       backward(stack_.recall->into, {blended_, width}, {branch_, d_},
                {batch_.grad_blended + first_ * width, width});
   }
@@ -195,9 +196,10 @@ class Worker {
       Vector& gate = stack_.recall->gate;
       const Index blocks = parts_of(rows_, kBlock);
       float* const sums = partial_sums(blocks, gate.size);
-      recall_gate(1, false, rows_, batch_.vocab, batch_.gate_floor, gate.value,
-                  batch_.candidates + first_, batch_.hits + first_, batch_.summary + first_,
-                  batch_.recent + first_, targets, wide_, losses, sums);
+      const AnyEvidence found = batch_.evidence.from(first_);
+      recall_gate(1, found.spec, false, rows_, batch_.vocab, batch_.gate_floor, gate.value,
+                  found.candidates, found.hits, found.summary, found.recent, targets, wide_, losses,
+                  sums);
       apply_scale(sums, blocks * gate.size);
       gate.gradient.add_rows(group_, sums, blocks);
     } else {
@@ -248,12 +250,13 @@ void add_embedding_gradient(const Stack& stack, const Batch& batch, float* gradi
         });
   }
   if (!stack.recall) return;
+  const Parameter& trust = stack.recall->trust;
   const Index blocks = parts_of(rows, kBlock);
-  const Floats sums(blocks * kFeatures);
-  recall_blend_backward(1, false, rows, batch.vocab, d, stack.head.value, stack.recall->trust.value,
-                        batch.candidates, batch.hits, batch.grad_blended, gradient,
-                        (float (*)[kFeatures]) + sums);
-  OrderedSum(stack.recall->trust.gradient, kFeatures, stack.options.adds).add_rows(0, sums, blocks);
+  const Floats sums(blocks * trust.rows);
+  recall_blend_backward(1, batch.evidence.spec, false, rows, batch.vocab, d, stack.head.value,
+                        trust.value, batch.evidence.candidates, batch.evidence.hits,
+                        batch.grad_blended, gradient, sums);
+  OrderedSum(trust.gradient, trust.rows, stack.options.adds).add_rows(0, sums, blocks);
 }
 
 }  // namespace
@@ -262,18 +265,17 @@ void add_embedding_gradient(const Stack& stack, const Batch& batch, float* gradi
 // their sum. The sequences start from an empty state. Without recall, the evidence is null.
 // If memory `ran_out`, the results are of no use.
 EXPORT void stack_loss(Index threads, Index is_bfloat16, Index layers, Index vocab,
-                       Index start_token, double dropout, double gate_floor, const Parameter* table,
-                       Index adds, double scale, Index sequences, Index length, const Index* seeds,
-                       const Index* tokens, const Index* targets,
-                       const Token (*candidates)[kCandidates],
-                       const Hit (*hits)[kCandidates][kSlots], const float (*summary)[kSummary],
-                       const Token (*recent)[kRecent], float* losses, bool* ran_out) try {
+                       Index start_token, double dropout, Index spec, double gate_floor,
+                       const Parameter* table, Index adds, double scale, Index sequences,
+                       Index length, const Index* seeds, const Index* tokens, const Index* targets,
+                       const Token* candidates, const Hit* hits, const float* summary,
+                       const Token* recent, float* losses, bool* ran_out) try {
   Stack stack(table, layers, candidates, {packed::arithmetic_for(is_bfloat16), bool(adds)});
   const Index rows = sequences * length, d = stack.head.inputs;
-  const Floats grad_input(rows * d), grad_blended(stack.recall ? rows * (d + kSummary) : 0);
-  const Batch batch{sequences, length, vocab,  start_token, dropout,     gate_floor,
-                    scale,     seeds,  tokens, targets,     candidates,  hits,
-                    summary,   recent, losses, grad_input,  grad_blended};
+  const Floats grad_input(rows * d), grad_blended(rows * stack.blended_width());
+  const AnyEvidence evidence{spec, candidates, hits, summary, recent};
+  const Batch batch{sequences, length, vocab,   start_token, dropout, gate_floor, scale,
+                    seeds,     tokens, targets, evidence,    losses,  grad_input, grad_blended};
 
   const std::vector<Linear*> matrices = stack.matrices();
   const Index group_size = std::min(sequences, parts_of(kTokensInAGroup, length));

@@ -12,7 +12,7 @@ from support.commands import fastweight_json, refusal
 from support.tolerances import MEAN_LOSS_ROUNDING
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-RUN, TEXT = FIXTURES / "run-v4" / "recall", "one two three " * 30
+RUN, TEXT = FIXTURES / "run-v8" / "recall", "one two three " * 30
 
 
 def exported(folder, *flags):
@@ -31,15 +31,13 @@ def test_it_scores_as_its_run_does(tmp_path):
     assert "does not hold" in refusal("generate", alone, "--recall", "corpus")
 
 
-@pytest.mark.parametrize(
-    ("version", "name"), [(1, "run-v1/ttt"), (2, "run-v3/recall"), (3, "run-v4/recall")]
-)
-def test_each_version_opens(version, name):
-    """The fixtures are the exports of these runs, less the files that only transformers reads."""
-    folder, run = FIXTURES / "hugging-face" / f"v{version}", Path(name).name
-    expected = json.loads((FIXTURES / name).with_name("expected.json").read_text())[run]
-    found = fastweight_json("eval", folder, FIXTURES / "run-v1" / "counting.txt")["loss"]
-    assert found == pytest.approx(expected["text_loss"], abs=MEAN_LOSS_ROUNDING)
+@pytest.mark.parametrize("version", ["v1", "v3", "v4"])
+def test_each_version_opens(version):
+    """The fixtures lack the files that only transformers reads. The losses are their runs'."""
+    folder = FIXTURES / "hugging-face"
+    expected = json.loads((folder / "expected.json").read_text())[version]
+    found = fastweight_json("eval", folder / version, FIXTURES / "run-v1" / "counting.txt")["loss"]
+    assert found == pytest.approx(expected, abs=MEAN_LOSS_ROUNDING)
 
 
 def test_the_checksum_file_holds_until_it_is_deleted(tmp_path):

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastweight
+from fastweight._inference.generation.continuation import TextStream
 from fastweight._inference.generation.sampling import Sampling, penalise, sample
-from fastweight._inference.generation.text_stream import TextStream
-from fastweight._model.decoder import TorchDecoder
+from fastweight._model.network import TorchDecoder
 from fastweight._ops.decode import TokenStep
 from support import axiom
 from support.forms import INSTRUCTION_SETS, using_kernels

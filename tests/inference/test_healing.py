@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from fastweight._inference.generation.memory import continue_reading
 from fastweight._inference.generation.token_healing import _NEGLIGIBLE, TokenHealer, Ways
 from fastweight._inference.scoring.scorer import Scorer
+from fastweight._recall.contexts import spelling_of
 from fastweight._tokens.tokenizer import train_tokenizer
 from support.models import plain_losses, trained_model
 from support.networks import random_network
@@ -56,7 +57,7 @@ def test_the_whole_texts_tokens_are_among_the_ways_at_every_byte(text):
 def test_at_every_byte_they_are_as_likely_as_in_the_whole_text(recall, text):
     words, healer = tokenizer(), TokenHealer(tokenizer())
     network = random_network(words.vocab_size, 16, 1, words.start_token, recall=recall).eval()
-    network.learn_spelling(words.spelling)
+    network.learn_spelling(spelling_of(words.vocabulary))
     losses = plain_losses(network, [words.start_token, *words.encode(text)], spelled_by=words)
     for prompt, covering in cuts_of(text):
         sure, cuts = healer.split(prompt)

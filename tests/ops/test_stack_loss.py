@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from fastweight import InputError
 from fastweight._ops.head import IGNORED
+from fastweight._recall.compiled import compiled_specs
 from support.forms import INSTRUCTION_SETS, assert_all_close, using_kernels, using_threads
 from support.networks import START, random_network
 from support.recall import some_evidence
@@ -21,7 +22,7 @@ def random_batch(network, windows, length):
     tokens[-1, length // 2], targets[0, 1::3] = START, IGNORED
     if network.recall is None:
         return tokens, targets, None
-    found = some_evidence(network.shape.vocab_size, windows * length)
+    found = some_evidence(network.shape.vocab_size, windows * length, network.recall.spec)
     return tokens, targets, found.map(lambda each: each.unflatten(0, (windows, length)))
 
 
@@ -44,6 +45,7 @@ def by_kernel(network, batch, scale=1.0, dtype=torch.float32):
 
 
 @pytest.mark.parametrize("choice", INSTRUCTION_SETS)
+@pytest.mark.parametrize("spec", compiled_specs(0.0))
 @settings(max_examples=8)
 @given(
     st.integers(9, 70),
@@ -57,9 +59,9 @@ def by_kernel(network, batch, scale=1.0, dtype=torch.float32):
 @example(32, 2, None, 128, "off", 5, 64)  # Rows that are spaced out, and a last group of one.
 @example(33, 1, None, 51, "corpus", 3, 67)  # Every product has an odd depth.
 def test_the_loss_and_all_gradients_are_the_networks(
-    choice, d_model, layers, heads, vocabulary, recall, windows, length
+    choice, spec, d_model, layers, heads, vocabulary, recall, windows, length
 ):
-    network = random_network(vocabulary, d_model, layers, heads=heads, recall=recall)
+    network = random_network(vocabulary, d_model, layers, heads=heads, recall=recall, spec=spec)
     batch = random_batch(network, windows, length)
     expected = by_autograd(copy.deepcopy(network).double(), batch, 0.25)
     with using_kernels(choice):

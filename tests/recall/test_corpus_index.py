@@ -1,7 +1,6 @@
 """The index, and what training windows find in it."""
 
 import random
-import types
 
 import numpy as np
 import pytest
@@ -10,9 +9,10 @@ import torch
 from fastweight._order.windows import Windows
 from fastweight._recall import corpus_index
 from fastweight._recall import windows as window_recall
+from fastweight._recall.contexts import spelling_of
 from fastweight._recall.corpus_index import ensure_index
 from fastweight._recall.lookup import look_up
-from fastweight._recall.ngram_index import spelling_of
+from fastweight._recall.spec import CORPUS, DEFAULT_SPEC, SOURCES
 from fastweight._recall.windows import WindowRecall
 from fastweight._tokens.spool import content_key
 from support.caches import prepare
@@ -36,13 +36,15 @@ def make_cache(folder, texts, **options):
     return prepare([folder / "text"], folder / "data", **options)
 
 
+def index_of(cache):
+    return ensure_index(cache, DEFAULT_SPEC.contexts)
+
+
 def recall_of(cache, size=32, mode="corpus", echo_tokens=0):
-    shape = types.SimpleNamespace(start_token=cache.tokenizer.start_token)
-    plan = types.SimpleNamespace(seed=0, recall=mode, network_shape=shape, echo_tokens=echo_tokens)
-    windows = Windows(cache.train, size, 0)
-    return WindowRecall(
-        windows, ensure_index(cache), spelling_of(cache.tokenizer.vocabulary), plan
-    ), windows
+    windows, tokenizer = Windows(cache.train, size, 0), cache.tokenizer
+    inputs = windows, index_of(cache), DEFAULT_SPEC, spelling_of(tokenizer.vocabulary)
+    settings = {"seed": 0, "sees_corpus": mode == "corpus", "echo_tokens": echo_tokens}
+    return WindowRecall(*inputs, start_token=tokenizer.start_token, **settings), windows
 
 
 def share_given_away(cache):
@@ -72,7 +74,7 @@ def test_windows_find_what_the_definition_does(tmp_path, monkeypatch, caplog, mo
     cache = make_cache(tmp_path, texts)
     recall, windows = recall_of(cache, 25)
     assert ("index is full" in caplog.text) == (most_tokens == 150)
-    index, start = ensure_index(cache), cache.tokenizer.start_token
+    index, start = index_of(cache), cache.tokenizer.start_token
     corpus = [~id if id == start else id for id in [start, *index.ngrams.successors.tolist()]]
     by_document = [
         defined_evidence(
@@ -140,7 +142,7 @@ def test_one_window_in_four_does_without_the_corpus_and_all_do_under_document(tm
     for mode, share in (("corpus", 3 / 4), ("document", 0)):
         recall, windows = recall_of(cache, mode=mode)
         hits = look_up(recall.query([(0, index) for index in range(len(windows))])).hits
-        sees_corpus = hits[:, :, :, 1::2].flatten(1).any(1)
+        sees_corpus = hits[:, :, :, CORPUS :: len(SOURCES)].flatten(1).any(1)
         assert sees_corpus.float().mean() == pytest.approx(share, abs=0.05)
 
 
@@ -149,7 +151,7 @@ def test_all_the_parts_of_a_source_are_hidden_together(tmp_path, monkeypatch):
     monkeypatch.setattr(corpus_index, "_LONGEST_PIECE", 3000)
     texts = ["\n".join(noise(x, 60, letters) for x in range(5000)) for letters in ("abc", "xyz")]
     cache = make_cache(tmp_path, texts, val=[], max_tokens=100_000)
-    index = ensure_index(cache)
+    index = index_of(cache)
     tokens = np.roll(index.ngrams.successors, 1)
     spans = [index.span_of(content_key([text])) for text in texts]
     assert sum(stop - start for start, stop in spans) == len(tokens)
@@ -160,12 +162,12 @@ def test_all_the_parts_of_a_source_are_hidden_together(tmp_path, monkeypatch):
 
 def test_any_damaged_file_is_built_again_to_the_same_bytes(tmp_path, caplog):
     cache = make_cache(tmp_path, [noise(seed, 300) for seed in range(3)])
-    whole = {path: path.read_bytes() for path in ensure_index(cache).folder.iterdir()}
+    whole = {path: path.read_bytes() for path in index_of(cache).folder.iterdir()}
     assert len(whole) == 6
     for path, content in whole.items():
         for damage in (path.unlink, lambda: path.write_bytes(content[:-2] + b"\xff\xff")):  # noqa: B023
             caplog.clear()
             damage()
-            ensure_index(cache)
+            index_of(cache)
             assert "Building the corpus index again" in caplog.text
             assert {each: each.read_bytes() for each in whole} == whole

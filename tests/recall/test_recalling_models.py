@@ -95,10 +95,11 @@ def test_a_new_run_trains_on_echoes(run, tmp_path, monkeypatch):
     assert first_losses("without") != usual
 
 
-def test_a_model_uses_the_floor_that_its_shape_names(run):
+def test_a_model_uses_the_floor_that_its_spec_names(run):
     model, text = api.load(run), ledger(99)
     usual = model.evaluate(text=text).loss
-    model._network.shape = dataclasses.replace(model._network.shape, recall_floor=-1.0)
+    recall = model._network.recall
+    recall.spec = dataclasses.replace(recall.spec, floor=-1.0)
     assert model.evaluate(text=text).loss > 1.05 * usual
 
 

@@ -11,7 +11,7 @@ from fastweight._model.digest import weights_digest
 from fastweight._model.shape import TTTShape
 from fastweight._model.ttt import TTTNetwork
 from fastweight._optim.adamw import AdamW
-from fastweight._recall.ngram_index import spelling_of
+from fastweight._recall.contexts import spelling_of
 from fastweight._storage.model_folder import StoredModel, save_model
 from fastweight._storage.run_folder import RunFolder
 from fastweight._tokens.tokenizer import train_tokenizer
@@ -56,9 +56,8 @@ def trained_model():
     """It has read documents of three lines of `prose`."""
     torch.manual_seed(0)
     start = tokenizer().start_token
-    network = TTTNetwork(
-        TTTShape(vocab_size=tokenizer().vocab_size, d_model=32, layers=1, start_token=start)
-    )
+    sizes = {"vocab_size": tokenizer().vocab_size, "d_model": 32, "layers": 1}
+    network = TTTNetwork(TTTShape(**sizes, start_token=start, recall="off"))
     ids = [id for seed in range(200) for id in (start, *tokenizer().encode(prose(3, seed)))]
     windows = torch.tensor(ids).unfold(0, 33, 1)
     optimizer = AdamW(network.named_parameters(), lr=0.01)
@@ -82,9 +81,8 @@ def plain_logits(network, ids, written=None, spelled_by=None):
     if network.recall_mode != "off":
         marked = [~id if id == network.shape.start_token else id for id in ids]
         marked[0] = ~ids[0]
-        evidence = defined_evidence(
-            marked, written, vocabulary=vocabulary_of(spelled_by or tokenizer())
-        )
+        vocabulary, spec = vocabulary_of(spelled_by or tokenizer()), network.shape.recall_spec
+        evidence = defined_evidence(marked, written, vocabulary=vocabulary, spec=spec)
     features = network(torch.tensor([ids]), evidence=evidence)[0]
     with using_kernels("off"):
         return network.logits(features[0])

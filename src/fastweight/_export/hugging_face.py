@@ -1,6 +1,5 @@
 """Writes a folder that transformers loads without fastweight. Writing needs no transformers."""
 
-import dataclasses
 import re
 from importlib import resources
 from pathlib import Path
@@ -32,7 +31,7 @@ def export_hugging_face(model: StoredModel, folder: Path) -> None:
     files = _code_files(wrapper) | _config_files(model, wrapper) | _tokenizer_files(model)
     with staged_folder(folder.resolve(), is_private=model.corpus is not None) as staged:
         write_tensors(staged / "model.safetensors", weights)
-        write_checksum(staged, dataclasses.asdict(shape), weights, model.tokenizer)
+        write_checksum(staged, shape.to_json(), weights, model.tokenizer)
         for name, content in files.items():
             (staged / name).write_bytes(content)
 
@@ -71,7 +70,7 @@ def _config_files(model: StoredModel, wrapper: str) -> dict[str, bytes]:
             "AutoConfig": f"{stem}.FastweightConfig",
             "AutoModelForCausalLM": f"{stem}.FastweightForCausalLM",
         },
-        "shape": dataclasses.asdict(shape),
+        "shape": shape.to_json(),
         "corpus_tokens": 0 if model.corpus is None else model.corpus.ngrams.stop,
         "dtype": "float32",
         # The model reads only `shape`. Other tools look for these names.

@@ -65,7 +65,8 @@ class BlockStack(nn.Module):
             self.blocks.append(block := Block(shape, build_mixer(layer), self.dropout))
             yield block
         self.norm = nn.Parameter(torch.ones(shape.d_model))
-        self.recall = None if shape.recall == "off" else RecallLayer(shape)
+        spec = shape.recall_spec
+        self.recall = None if spec is None else RecallLayer(spec, shape.d_model, shape.vocab_size)
 
     def features(
         self, tokens: Tensor, state: State, resets: Tensor, evidence: Evidence | None = None

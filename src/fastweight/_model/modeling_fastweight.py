@@ -18,7 +18,7 @@ from fastweight._model.shape import TTTShape
 from fastweight._model.state import State, map_state
 from fastweight._recall.gate import log_probs
 from fastweight._recall.lookup import Evidence
-from fastweight._recall.ngram_index import NgramIndex, build_index
+from fastweight._recall.ngram_index import NgramIndex, index_stream
 from fastweight._recall.padded import RowMemory, recall_batch
 
 if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 17):
@@ -97,7 +97,7 @@ class FastweightNetwork(BlockStack):
         if self.recall is None or evidence is None:
             return hidden @ self.head.T
         head = self.recall.extend_head(self.head)
-        return log_probs(hidden, head, self.recall.gate, self.shape.gate_floor, evidence)
+        return log_probs(hidden, head, self.recall.gate, self.recall.spec, evidence)
 
 
 class FastweightForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixin):  # type: ignore[misc]
@@ -107,19 +107,17 @@ class FastweightForCausalLM(transformers.PreTrainedModel, transformers.Generatio
 
     def __init__(self, config: FastweightConfig) -> None:
         super().__init__(config)
-        self.network = FastweightNetwork(TTTShape(**config.shape or {}))
+        self.network = FastweightNetwork(TTTShape.from_json(config.shape or {}))
         if config.corpus_tokens:
             self.register_buffer("corpus", torch.zeros(config.corpus_tokens, dtype=torch.int32))
         self.post_init()
 
     @functools.cached_property
     def _corpus_index(self) -> NgramIndex | None:
-        if self.network.recall is None or not self.config.corpus_tokens:
+        if (recall := self.network.recall) is None or not self.config.corpus_tokens:
             return None
-        tokens = self.corpus.cpu()
-        marked = tokens.where(tokens != self.network.shape.start_token, ~tokens)
-        spelling = self.network.recall.spelling.cpu().numpy()
-        return build_index(torch.cat([marked, marked[:1]]).numpy(), len(tokens), spelling)
+        ids, spelling = self.corpus.cpu().numpy(), recall.spelling.cpu().numpy()
+        return index_stream(ids, self.network.shape.start_token, recall.spec.contexts, spelling)
 
     def generate(self, inputs: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:
         prompt = kwargs.get("input_ids") if inputs is None else inputs

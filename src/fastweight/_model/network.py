@@ -3,28 +3,40 @@
 import abc
 import dataclasses
 import enum
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
+import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor, nn
 
 from fastweight._errors import InputError
-from fastweight._model.decoder import Decoder, TorchDecoder, join_states
-from fastweight._model.shape import Shape
-from fastweight._model.state import State, flatten_state, unflatten_state
+from fastweight._model.shape import RecallingShape, Shape, recall_spec_of
+from fastweight._model.state import State, flatten_state, join_states, map_state, unflatten_state
 from fastweight._ops.head import IGNORED, head_loss, token_losses
 from fastweight._optim.sharding import copy_whole_into
+from fastweight._recall.contexts import Spelling
 from fastweight._recall.document_memory import DocumentMemory
 from fastweight._recall.lookup import Evidence
-from fastweight._recall.ngram_index import Spelling
 
 Features = Any
 """A tensor, or something else that can be indexed by batch and position as one can."""
 FusedPass = Callable[[Tensor, Tensor, Evidence | None, float], Tensor]
 """Takes tokens, targets, evidence and a scale. Gives the summed loss, and adds the scale times its
 gradient to the parameters' gradients, which must be None or of its own making."""
+Logits = npt.NDArray[np.floating]
+
+
+class Decoder(Protocol):
+    def __call__(self, tokens: Sequence[int], parents: Sequence[int] | None = None) -> Logits:
+        """Takes a token for each row, and gives logits [B, vocab] that hold until the next call.
+
+        With `parents`, each token follows that row of the last call, as in a beam search. There
+        may then be fewer rows than the decoder began with.
+        """
 
 
 class Role(enum.Enum):
@@ -64,10 +76,6 @@ class Weights:
     seed: int
     frozen_digest: str | None
     tensors: Mapping[str, Tensor]
-
-    @property
-    def recall_mode(self) -> str:
-        return getattr(self.shape, "recall", "off")
 
 
 class Network(nn.Module, abc.ABC):
@@ -150,7 +158,7 @@ class Network(nn.Module, abc.ABC):
     @property
     def recall_mode(self) -> str:
         """The most that it can recall: corpus, document or off."""
-        return "off"
+        return self.shape.recall if isinstance(self.shape, RecallingShape) else "off"
 
     def empty_document(self) -> DocumentMemory | None:
         """Recall's memory before anything is read, if the network has recall."""
@@ -201,10 +209,6 @@ class Network(nn.Module, abc.ABC):
     def block_modules(self) -> list[nn.Module]:
         """The units of sharding and compilation. A pass calls each once, in this order."""
         return []
-
-    def fork_state(self, state: State) -> State:
-        """A state that can go on apart from `state`. It is free while states are immutable."""
-        return state
 
     def state_tensors(self, state: State) -> dict[str, Tensor]:
         """What a saved memory holds of a state with one row."""
@@ -265,7 +269,7 @@ class Network(nn.Module, abc.ABC):
         """Take the weights of a network that is like this one, except perhaps for its recall."""
         own = self.stored_tensors()
         common = [name for name in own if name in origin.tensors]
-        is_recall_changed = (self.recall_mode == "off") != (origin.recall_mode == "off")
+        is_recall_changed = (self.recall_mode == "off") != (recall_spec_of(origin.shape) is None)
         names = common if is_recall_changed else None
         self.check_fit(origin.tensors, origin.frozen_digest, source, names)
         for name in common:
@@ -274,6 +278,34 @@ class Network(nn.Module, abc.ABC):
     def load_stored(self, tensors: Mapping[str, Tensor]) -> None:
         for name, tensor in self.stored_tensors().items():
             copy_whole_into(tensor, tensors[name])
+
+
+class TorchDecoder:
+    """Decodes through `forward`, so it serves any network."""
+
+    def __init__(
+        self, network: Network, states: Sequence[State], evidence: Evidence | None = None
+    ) -> None:
+        self._network, self._device, self._evidence = network, network.device, evidence
+        # States that grow with the text differ in size, and cannot share a batch.
+        sizes = [{name: x.shape for name, x in flatten_state(each).items()} for each in states]
+        are_alike = all(size == sizes[0] for size in sizes)
+        self._states = [join_states(states)] if are_alike else list(states)
+
+    @torch.no_grad()
+    def __call__(self, tokens: Sequence[int], parents: Sequence[int] | None = None) -> Logits:
+        if parents is not None:
+            (state,) = self._states  # Branches of one text are alike.
+            self._states = [map_state(operator.itemgetter(list(parents)), state)]
+        batches = torch.tensor(tokens, device=self._device).view(len(self._states), -1, 1)
+        logits = []
+        for index, batch in enumerate(batches):
+            resets = torch.zeros_like(batch, dtype=torch.bool)
+            rows = operator.itemgetter(slice(index * len(batch), (index + 1) * len(batch)))
+            evidence, state = self._evidence and self._evidence.map(rows), self._states[index]
+            features, self._states[index] = self._network(batch, state, resets, evidence=evidence)
+            logits.append(self._network.logits(features[:, 0]))
+        return torch.cat(logits).float().cpu().numpy()
 
 
 def _losses_of(log_probs: Tensor, targets: Tensor) -> Tensor:

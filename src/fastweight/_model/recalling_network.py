@@ -8,24 +8,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastweight._model.decoder import Decoder, Logits, join_states
-from fastweight._model.network import Network, Role, Weights
-from fastweight._model.state import State
+from fastweight._model.network import Decoder, Logits, Network, Role, Weights
+from fastweight._model.shape import recall_spec_of
+from fastweight._model.state import State, join_states
 from fastweight._model.ttt import TTTNetwork
 from fastweight._ops.decode import AddedInput, TokenStep
 from fastweight._optim.sharding import local, part_like
 from fastweight._recall.blend import bind_blend
+from fastweight._recall.contexts import Spelling
 from fastweight._recall.document_memory import DocumentMemory
 from fastweight._recall.gate import (
-    ADDED_BIAS,
     bind_gate,
     gated_loss,
     gated_token_losses,
     log_probs,
+    named_weights,
 )
 from fastweight._recall.layer import RecallLayer
 from fastweight._recall.lookup import Evidence, no_evidence
-from fastweight._recall.ngram_index import Spelling
+from fastweight._recall.spec import RecallSpec
 
 # The bias of a new gate on a trained network. From scratch, a gate that is ajar learns sooner.
 _SHUT = -12.0
@@ -43,10 +44,6 @@ class RecalledFeatures:
 class RecallingNetwork(TTTNetwork):
     recall: RecallLayer
 
-    @property
-    def recall_mode(self) -> str:
-        return self.shape.recall
-
     def trained_roles(self) -> dict[str, Role]:
         return super().trained_roles() | {"recall.into": Role.MATRIX}
 
@@ -58,23 +55,24 @@ class RecallingNetwork(TTTNetwork):
 
     def start_from(self, origin: Weights, source: Path) -> None:
         super().start_from(origin, source)
-        if origin.recall_mode == "off":
+        if recall_spec_of(origin.shape) is None:
             gate = self.recall.gate  # It may be sharded.
-            is_bias = torch.arange(len(gate)) == ADDED_BIAS
+            is_bias = torch.zeros(len(gate), dtype=torch.bool)
+            named_weights(is_bias, self.recall.spec).added_bias.fill_(True)
             local(gate).detach().masked_fill_(part_like(is_bias, gate), _SHUT)
 
     def features_given(
         self, evidence: Evidence | None, tokens: Tensor, state: State, resets: Tensor
     ) -> tuple[RecalledFeatures, State]:
-        evidence = (evidence or no_evidence(*tokens.shape)).to(tokens.device)
+        evidence = (evidence or no_evidence(self.recall.spec, *tokens.shape)).to(tokens.device)
         hidden, state = self.features(tokens, state, resets, evidence)
         return RecalledFeatures(hidden, evidence), state
 
     def _gate_inputs(
         self, features: RecalledFeatures
-    ) -> tuple[Tensor, Tensor, Tensor, float, Evidence]:
+    ) -> tuple[Tensor, Tensor, Tensor, RecallSpec, Evidence]:
         head = self.recall.extend_head(self.head)
-        return features.hidden, head, self.recall.gate, self.shape.gate_floor, features.evidence
+        return features.hidden, head, self.recall.gate, self.recall.spec, features.evidence
 
     def logits(self, features: Any) -> Tensor:
         return log_probs(*self._gate_inputs(features))
@@ -93,10 +91,10 @@ class RecallingNetwork(TTTNetwork):
         if evidence is None or (layers := self._native_layers(len(states))) is None:
             return Network.decoder(self, states, evidence)
         recall, rows = self.recall, evidence.map(lambda each: each[:, 0])
-        blended, blend = bind_blend(self.embedding, recall.trust, rows)
+        blended, blend = bind_blend(self.embedding, recall.trust, recall.spec, rows)
         head, added = recall.extend_head(self.head), AddedInput(blended, recall.into)
         step = TokenStep(head, self.norm, layers, join_states(states), added)
-        gate = bind_gate(step.logits, recall.gate, self.shape.gate_floor, rows)
+        gate = bind_gate(step.logits, recall.gate, recall.spec, rows)
         vocab_size = self.shape.vocab_size
 
         def decode(tokens: Sequence[int], parents: Sequence[int] | None = None) -> Logits:

@@ -1,8 +1,9 @@
 """What a network or a mixer remembers of the text so far."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 State = Any
@@ -15,6 +16,10 @@ A state is never modified, so any number of continuations can share one.
 def map_state(function: Callable[..., Tensor], state: State, *others: State) -> State:
     """Apply `function` to each tensor of `state`, together with those in its place in `others`."""
     return _map_named(lambda name, *tensors: function(*tensors), "", state, *others)
+
+
+def join_states(states: Sequence[State]) -> State:
+    return map_state(lambda *rows: torch.cat(rows), *states)
 
 
 def flatten_state(state: State) -> dict[str, Tensor]:

@@ -1,24 +1,24 @@
 """The default network: a stack of blocks with any pattern of mixers, and a tied head."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import nn
 
 from fastweight._model.block_stack import BlockStack
-from fastweight._model.decoder import Decoder, join_states
+from fastweight._model.fused_pass import StackLoss
 from fastweight._model.mixers.delta import LayerState, TTTLayer
+from fastweight._model.mixers.mini_batch_ttt import MiniBatchTTT
 from fastweight._model.mixers.registry import find_mixer
-from fastweight._model.native_decoding import native_layers
-from fastweight._model.network import FusedPass, LinearHeadNetwork, Role
+from fastweight._model.network import Decoder, FusedPass, LinearHeadNetwork, Role
 from fastweight._model.shape import TTTShape
-from fastweight._model.state import State
-from fastweight._model.ttt_architecture import has_fused_pass
-from fastweight._ops.decode import LayerWeights, TokenStep
+from fastweight._model.state import State, join_states
+from fastweight._ops.decode import DeltaWeights, LayerWeights, MiniBatchWeights, TokenStep
 from fastweight._ops.forms import runs_natively
 from fastweight._ops.kernels import ACTIVATION_TYPES
-from fastweight._ops.stack_loss import RecallWeights, StackLoss
 from fastweight._optim.sharding import is_sharded
+from fastweight._recall.compiled import is_compiled
 from fastweight._recall.lookup import Evidence
 
 # Users' pickles look for `TTTLayer` and `LayerState` in this module.
@@ -31,8 +31,10 @@ _LARGEST_NATIVE_BATCH = 16
 class TTTNetwork(BlockStack, LinearHeadNetwork):
     shape: TTTShape
 
-    def __init__(self, shape: TTTShape, dropout: float = 0.0) -> None:
+    def __init__(self, shape: TTTShape, dropout: float = 0.0, fused_window: int = 0) -> None:
+        """`fused_window` is the longest that it takes in a fused pass, if it has one."""
         super().__init__(shape, self.build_mixer, dropout)
+        self._fused_window = fused_window
         self._roles = {"embedding": Role.HEAD}
         for layer, block in enumerate(self.blocks):
             own = find_mixer(shape.mixer_of(layer)).matrices(block.get_submodule("mixer"))
@@ -49,20 +51,19 @@ class TTTNetwork(BlockStack, LinearHeadNetwork):
         return self._roles
 
     def fused_pass(self, window: int, dtype: torch.dtype) -> FusedPass | None:
-        shape, head, recall = self.shape, self.head, self.recall
+        head = self.head
         # The kernel goes round the blocks' `forward`, where sharding and compiling do their work.
         is_wrapped = is_sharded(head) or any("forward" in vars(block) for block in self.blocks)
-        is_native = head.is_cpu and runs_natively(head, head) and dtype in ACTIVATION_TYPES
-        if is_wrapped or not (is_native and has_fused_pass(shape, window)):
+        is_suited = window <= self._fused_window and head.is_cpu and dtype in ACTIVATION_TYPES
+        if is_wrapped or not is_suited or (layers := self._native_layers()) is None:
             return None
         return StackLoss(
             head,
             self.norm,
-            native_layers(shape, self.blocks) or (),
-            None if recall is None else RecallWeights(**dict(recall.named_parameters())),
-            start_token=shape.start_token,
+            layers,
+            self.recall,
+            start_token=self.shape.start_token,
             dropout=self.dropout if self.training else 0.0,
-            gate_floor=float(shape.gate_floor),
             is_bfloat16=dtype == torch.bfloat16,
         )
 
@@ -71,8 +72,40 @@ class TTTNetwork(BlockStack, LinearHeadNetwork):
             return super().decoder(states)
         return TokenStep(self.embedding, self.norm, layers, join_states(states))
 
-    def _native_layers(self, rows: int) -> list[LayerWeights] | None:
-        """None unless the native kernel is the way to decode this many rows."""
-        if rows > _LARGEST_NATIVE_BATCH or not runs_natively(self.head, self.head):
+    @torch.no_grad()
+    def _native_layers(self, rows: int = 1) -> list[LayerWeights] | None:
+        """For the kernels that run all blocks in one call. None unless they suit this many rows."""
+        if (
+            rows > _LARGEST_NATIVE_BATCH
+            or not runs_natively(self.head, self.head)
+            or not all(find_mixer(name).decodes_natively for name in self.shape.pattern)
+            or not (self.recall is None or is_compiled(self.recall.spec))
+        ):
             return None
-        return native_layers(self.shape, self.blocks)
+        return [_weights_of_block(block) for block in self.blocks]
+
+
+def _weights_of_block(block: Any) -> LayerWeights:
+    """By name, so that a parameter which the kernel does not know is an error."""
+    own = dict(block.named_parameters(recurse=False))
+    return LayerWeights(**own, mixer=_weights_of(block.mixer))
+
+
+def _weights_of(mixer: TTTLayer | MiniBatchTTT) -> DeltaWeights | MiniBatchWeights:
+    if isinstance(mixer, TTTLayer):
+        return DeltaWeights(**dict(mixer.named_parameters()))
+    projections = (mixer.q_proj, mixer.v_proj, mixer.g_proj, mixer.o_proj)
+    query_filter, key_filter = mixer._filters(torch.float32)
+    return MiniBatchWeights._make(
+        [
+            *(each.weight for each in projections),
+            *query_filter,
+            *key_filter,
+            mixer.post_norm.weight,
+            mixer.post_norm.bias,
+            mixer.learnable_ttt_lr_weight[:, 0],
+            mixer.learnable_ttt_lr_bias[:, 0],
+            torch.tensor(mixer.base_lr / mixer.head_size, device="cpu"),
+            *mixer._rule_weights(torch.float32),
+        ]
+    )

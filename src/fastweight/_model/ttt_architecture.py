@@ -12,6 +12,7 @@ from fastweight._model.costs import Execution, Work
 from fastweight._model.mixers.kinds import MixerKind
 from fastweight._model.mixers.registry import find_mixer
 from fastweight._model.shape import TTTShape
+from fastweight._recall.spec import DEFAULT_SPEC, RecallSpec
 
 if TYPE_CHECKING:
     from torch import nn
@@ -20,9 +21,6 @@ if TYPE_CHECKING:
 
 # For each token: the lookup and the gate, counted by the time that they take, and what they keep.
 _RECALL_FLOPS, _EVIDENCE_BYTES = 5e5, 2100
-# Training teaches the gate nothing about tokens that the corpus lacks, whose log-probabilities sink
-# far below all others. With a floor they look like rare ones, and are copied as those are.
-_RECALL_FLOOR = -8.0
 # The fused pass gives each thread whole windows, so long ones would leave most threads idle. Past
 # these weights it gains under a tenth, which is not worth the memory for their packed copies.
 _LONGEST_FUSED_WINDOW, _MOST_FUSED_WEIGHTS = 256, 6e6
@@ -43,7 +41,8 @@ class TTTArchitecture(Architecture[TTTShape]):
         from fastweight._model.recalling_network import RecallingNetwork
         from fastweight._model.ttt import TTTNetwork
 
-        return (TTTNetwork if shape.recall == "off" else RecallingNetwork)(shape, dropout)
+        kind = TTTNetwork if shape.recall == "off" else RecallingNetwork
+        return kind(shape, dropout, _longest_fused_window(shape))
 
     def build_by_block(
         self, shape: TTTShape, dropout: float
@@ -89,10 +88,8 @@ class TTTArchitecture(Architecture[TTTShape]):
         return list(dict.fromkeys(fitted))
 
     def make_shape(self, fields: Options, window: int) -> TTTShape:
-        shape = TTTShape(**{**fields, "recall": self.recall_mode(fields)})
-        shape = dataclasses.replace(
-            shape, recall_floor=None if shape.recall == "off" else _RECALL_FLOOR
-        )
+        recall = {"recall": self.recall_mode(fields), "recall_spec": self.recall_spec(fields)}
+        shape = TTTShape(**{**fields, **recall})
         if "attention" in shape.pattern and shape.attention_window is None:
             # It has learned nothing about greater distances than those within a training window.
             return dataclasses.replace(shape, attention_window=window)
@@ -104,6 +101,10 @@ class TTTArchitecture(Architecture[TTTShape]):
     def recall_mode(self, options: Options) -> str:
         return options.get("recall") or "corpus"
 
+    def recall_spec(self, options: Options) -> RecallSpec | None:
+        is_off = self.recall_mode(options) == "off"
+        return None if is_off else options.get("recall_spec") or DEFAULT_SPEC
+
     def label(self, shape: TTTShape) -> str:
         if shape.heads:
             return f"{self.name} ({shape.mixer}; heads {shape.heads})"
@@ -112,15 +113,14 @@ class TTTArchitecture(Architecture[TTTShape]):
     def count_parameters(self, shape: TTTShape) -> int:
         d = shape.d_model
         mixers = sum(n * kind.count_parameters(shape) for kind, n in _layers(shape))
-        recall = 0 if shape.recall == "off" else _recall_parameters(shape)
         blocks = shape.layers * (2 * d + _mlp_weights(shape)) + mixers
-        return (shape.vocab_size + 1) * d + blocks + recall
+        return (shape.vocab_size + 1) * d + blocks + _recall_parameters(shape)
 
     def work(self, shape: TTTShape) -> Work:
         mixers = [(n, kind.work(shape)) for kind, n in _layers(shape)]
         recall = 0 if shape.recall == "off" else _RECALL_FLOPS + 6 * shape.d_model**2
         other = sum(n * (1500 * shape.d_model + work.other_flops) for n, work in mixers)
-        if has_fused_pass(shape, _LONGEST_FUSED_WINDOW):
+        if _longest_fused_window(shape):
             other = _FUSED_FLOPS_PER_FEATURE * shape.d_model * shape.layers
         weights = sum(n * (_mlp_weights(shape) + work.matrix_weights) for n, work in mixers)
         return Work(weights, other + recall)
@@ -137,11 +137,11 @@ class TTTArchitecture(Architecture[TTTShape]):
         return execution.fragmentation * (blocks + recall)
 
     def has_fused_pass(self, shape: TTTShape, window: int) -> bool:
-        return has_fused_pass(shape, window)
+        return window <= _longest_fused_window(shape)
 
     def packed_bytes(self, shape: TTTShape, window: int) -> int:
         """The weights in two layouts, and a gradient's worth of terms that wait their turn."""
-        return 12 * self.count_parameters(shape) if has_fused_pass(shape, window) else 0
+        return 12 * self.count_parameters(shape) if self.has_fused_pass(shape, window) else 0
 
     def transformers_module(self, shape: TTTShape) -> str:
         for name in shape.pattern:
@@ -154,12 +154,13 @@ class TTTArchitecture(Architecture[TTTShape]):
         return "fastweight._model.modeling_fastweight"
 
 
-def has_fused_pass(shape: TTTShape, window: int) -> bool:
-    """Whether a CPU trains this network in one native call."""
-    if set(shape.pattern) != {"delta"} or window > _LONGEST_FUSED_WINDOW:
-        return False
+def _longest_fused_window(shape: TTTShape) -> int:
+    """Of those on which a CPU trains this network in one native call, or 0."""
+    if set(shape.pattern) != {"delta"}:
+        return 0
     block = find_mixer("delta").work(shape).matrix_weights + _mlp_weights(shape)
-    return shape.layers * block + shape.vocab_size * shape.d_model <= _MOST_FUSED_WEIGHTS
+    weights = shape.layers * block + shape.vocab_size * shape.d_model
+    return _LONGEST_FUSED_WINDOW if weights <= _MOST_FUSED_WEIGHTS else 0
 
 
 def _pattern(options: Options) -> list[str]:
@@ -180,10 +181,11 @@ def _layers(shape: TTTShape) -> list[tuple[MixerKind, int]]:
 
 
 def _recall_parameters(shape: TTTShape) -> int:
-    from fastweight._model.specimen import count_parameters, specimen
-    from fastweight._recall.layer import RecallLayer
-
-    return count_parameters(specimen(lambda: RecallLayer(shape), shape.d_model))
+    """Those of a `RecallLayer`."""
+    if (spec := shape.recall_spec) is None:
+        return 0
+    into_and_context = shape.d_model * (shape.d_model + spec.summary_size + spec.gate_units + 1)
+    return spec.feature_size + into_and_context + spec.gate_size(shape.vocab_size)
 
 
 def _mlp_weights(shape: TTTShape) -> int:

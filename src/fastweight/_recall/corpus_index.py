@@ -1,4 +1,4 @@
-"""The n-gram index of a run's training tokens, as a folder of memory-mapped arrays.
+"""The index of a run's training tokens, as a folder of memory-mapped arrays.
 
 The stream is cut into *pieces*: a document, or a part of a long one. The index holds each distinct
 piece once, and the pieces of one *source* (a file or record) side by side, so that one span of
@@ -17,27 +17,23 @@ import numpy.typing as npt
 from fastweight._errors import InputError
 from fastweight._files import file_sha256, staged_folder
 from fastweight._progress import SILENT, Progress, log
+from fastweight._recall.contexts import Context, Marked, Spelling, spelling_of, unmarked
 from fastweight._recall.ngram_index import (
     MOST_POSITIONS,
-    ORDERS,
-    Marked,
     NgramIndex,
-    Spelling,
-    build_index,
+    context_keys,
     directory_row,
+    index_stream,
     merge_indexes,
-    ngram_keys,
-    spelling_of,
-    unmarked,
 )
+from fastweight._recall.spec import FIRST_SPEC
 from fastweight._tokens.token_cache import TokenCache
 from fastweight._versioned_files import read_versioned, write_versioned
 
-FORMAT, VERSION, MANIFEST = "fastweight corpus index", 2, "index.json"
+FORMAT, VERSION, MANIFEST = "fastweight corpus index", 3, "index.json"
 INDEX_FOLDER = "recall"
 """In the folder of a token cache's shards."""
 MOST_TOKENS = MOST_POSITIONS
-BYTES_PER_TOKEN = 8 * len(ORDERS) + 5
 _ARRAYS = ("keys", "successors", "directory", "pieces", "sources")
 _LONGEST_PIECE = 1 << 20
 _HASHED_AT_ONCE = 1 << 15
@@ -47,22 +43,28 @@ _PIECE = np.dtype([("in_stream", "<i8"), ("position", "<i8"), ("source_span", "<
 _SOURCE = np.dtype([("key", "<u8"), ("span", "<i8", 2)])
 
 
+def upgrade(manifest: dict[str, Any]) -> dict[str, Any]:
+    if manifest["version"] < 3:
+        return manifest | {"contexts": [each.to_json() for each in FIRST_SPEC.contexts]}
+    return manifest
+
+
 class CorpusIndex:
-    def __init__(self, folder: Path, corpus: str) -> None:
+    def __init__(self, folder: Path, corpus: str, contexts: Sequence[Context]) -> None:
         """Open and check the index of the token cache whose digest is `corpus`."""
-        manifest = read_versioned(
-            folder / MANIFEST, FORMAT, VERSION, "Build it again.", checksum_since=2
-        )
-        if manifest.get("corpus") != corpus:
+        manifest = upgrade(read_versioned(folder / MANIFEST, FORMAT, VERSION, "Build it again."))
+        if manifest["corpus"] != corpus:
             raise InputError(f"{folder} is the index of another corpus.")
+        if manifest["contexts"] != [each.to_json() for each in contexts]:
+            raise InputError(f"{folder} was built for other contexts than the model's.")
         paths = [folder / f"{name}.npy" for name in _ARRAYS]
         for path in paths:
-            if not path.is_file() or manifest.get(path.name) != file_sha256(path):
+            if not path.is_file() or manifest[path.name] != file_sha256(path):
                 raise InputError(f"{path} is missing or does not match its checksum.")
         keys, successors, directory, self.pieces, self._sources = (
             np.asarray(np.load(path, mmap_mode="r")) for path in paths
         )
-        self.folder, self._corpus = folder.absolute(), corpus
+        self.folder, self._corpus, self.contexts = folder.absolute(), corpus, contexts
         self.ngrams = NgramIndex(keys, successors, 0, directory)
 
     def __deepcopy__(self, memo: object) -> "CorpusIndex":
@@ -70,7 +72,7 @@ class CorpusIndex:
 
     def __reduce__(self) -> tuple[object, ...]:
         """A pickle names the folder. It would otherwise hold the whole corpus."""
-        return CorpusIndex, (self.folder, self._corpus)
+        return CorpusIndex, (self.folder, self._corpus, self.contexts)
 
     def span_of(self, key: int) -> tuple[int, int]:
         """The positions of the source with this hash, which are none if it is not in the corpus."""
@@ -80,44 +82,55 @@ class CorpusIndex:
         start, stop = self._sources["span"][place].tolist()
         return start, stop
 
-    def joined_with(self, tokens: Marked, keys: Sequence[int], spelling: Spelling) -> "CorpusIndex":
-        """A copy in memory that also holds more text, whose sources have these `keys`."""
-        added = build_index(np.append(tokens, tokens[0]), len(tokens), spelling, self.ngrams.stop)
-        sources = np.array([(key, (added.first, added.stop)) for key in keys], _SOURCE)
+    def joined_with(
+        self, ids: npt.NDArray[np.int32], start_token: int, keys: Sequence[int], spelling: Spelling
+    ) -> "CorpusIndex":
+        """A copy in memory that also holds more documents, whose sources have these `keys`."""
+        added = index_stream(ids, start_token, self.contexts, spelling)
+        ngrams = merge_indexes([self.ngrams, added._replace(first=self.ngrams.stop)])
+        sources = np.array([(key, (self.ngrams.stop, ngrams.stop)) for key in keys], _SOURCE)
         sources = np.concatenate([self._sources, sources])
-        return IndexInMemory(merge_indexes([self.ngrams, added]), sources[sources["key"].argsort()])
+        return IndexInMemory(ngrams, self.contexts, sources[sources["key"].argsort()])
 
 
 class IndexInMemory(CorpusIndex):
     """One that has no folder."""
 
-    def __init__(self, ngrams: NgramIndex, sources: npt.NDArray[Any] | None = None) -> None:
-        self.ngrams, self._sources = ngrams, np.empty(0, _SOURCE) if sources is None else sources
+    def __init__(
+        self,
+        ngrams: NgramIndex,
+        contexts: Sequence[Context],
+        sources: npt.NDArray[Any] | None = None,
+    ) -> None:
+        self.ngrams, self.contexts = ngrams, contexts
+        self._sources = np.empty(0, _SOURCE) if sources is None else sources
 
     def __reduce__(self) -> tuple[object, ...]:
-        return IndexInMemory, (self.ngrams, self._sources)
+        return IndexInMemory, (self.ngrams, self.contexts, self._sources)
 
 
-def ensure_index(cache: TokenCache, progress: Progress = SILENT) -> CorpusIndex:
+def ensure_index(
+    cache: TokenCache, contexts: Sequence[Context], progress: Progress = SILENT
+) -> CorpusIndex:
     """It follows from the tokens alone, so a damaged one is built again to the same bytes."""
     folder = cache.folder / INDEX_FOLDER
     if folder.exists():
         try:
-            return CorpusIndex(folder, cache.digest)
+            return CorpusIndex(folder, cache.digest, contexts)
         except InputError as error:
             log.warning("Building the corpus index again. %s", error)
             shutil.rmtree(folder)
     with progress.task("Indexing", None), staged_folder(folder) as staged:
         tokens, pieces, sources = _lay_out(cache)
-        np.save(
-            staged / "directory.npy",
-            _write_keys(staged / "keys.npy", tokens, spelling_of(cache.tokenizer.vocabulary)),
-        )
+        spelling = spelling_of(cache.tokenizer.vocabulary)
+        directory = _write_keys(staged / "keys.npy", tokens, contexts, spelling)
+        np.save(staged / "directory.npy", directory)
         np.save(staged / "successors.npy", np.roll(unmarked(tokens), -1))
         np.save(staged / "pieces.npy", pieces)
         np.save(staged / "sources.npy", sources)
         checksums = {path.name: file_sha256(path) for path in sorted(staged.iterdir())}
-        write_versioned(staged / MANIFEST, FORMAT, VERSION, {"corpus": cache.digest, **checksums})
+        manifest = {"corpus": cache.digest, "contexts": [each.to_json() for each in contexts]}
+        write_versioned(staged / MANIFEST, FORMAT, VERSION, manifest | checksums)
     if (pieces["position"] < 0).any():
         log.info(
             f"The corpus index is full with {len(tokens):,} of the {len(cache.train):,} tokens. "
@@ -128,7 +141,7 @@ def ensure_index(cache: TokenCache, progress: Progress = SILENT) -> CorpusIndex:
             "This token cache is from before recall, so a training file that is scored will recall "
             "its own copy. A run in a new --out folder does not have that fault."
         )
-    return CorpusIndex(folder, cache.digest)
+    return CorpusIndex(folder, cache.digest, contexts)
 
 
 def _cut_into_pieces(cache: TokenCache) -> Iterator[tuple[int, Marked]]:
@@ -180,17 +193,19 @@ def _lay_out(cache: TokenCache) -> tuple[Marked, npt.NDArray[Any], npt.NDArray[A
     return np.concatenate([kept[each] for each in order]), pieces, sources
 
 
-def _write_keys(path: Path, tokens: Marked, spelling: Spelling) -> npt.NDArray[np.int32]:
-    """A row at a time, so that memory holds only a sixth of them. Returns their directory."""
+def _write_keys(
+    path: Path, tokens: Marked, contexts: Sequence[Context], spelling: Spelling
+) -> npt.NDArray[np.int32]:
+    """A row at a time, so that memory holds only one. Returns their directory."""
     keys, directory = np.empty(len(tokens), "<i8"), []
     with path.open("wb") as file:
-        header = {"descr": "<i8", "fortran_order": False, "shape": (len(ORDERS), len(keys))}
+        header = {"descr": "<i8", "fortran_order": False, "shape": (len(contexts), len(keys))}
         np.lib.format.write_array_header_1_0(file, header)
-        for order in ORDERS:
+        for context in contexts:
             for start in range(0, len(keys), _HASHED_AT_ONCE):
                 stop = min(start + _HASHED_AT_ONCE, len(keys))
-                found = ngram_keys(tokens[max(0, start - ORDERS[0]) : stop], stop - start, spelling)
-                hashes = next(hashes for row, hashes in found if ORDERS[row] == order)
+                text = tokens[max(0, start - context.length) : stop]
+                ((_, hashes),) = context_keys(text, stop - start, [context], spelling)
                 keys[start:stop] = hashes | np.arange(start, stop)
             keys.sort()
             file.write(keys.data)

@@ -18,7 +18,7 @@ class RecallCursor:
         corpus: NgramIndex | None,
     ) -> None:
         """Each row has a memory, and the tokens of its prompt that are still to be written."""
-        self.evidence = no_evidence(len(prompts), 1)
+        self.evidence = no_evidence(prompts[0][0].spec, len(prompts), 1)
         """For the tokens that were last given. Its tensors are filled in place."""
         self._rows = []
         for row, (memory, pending) in enumerate(prompts):
@@ -40,7 +40,7 @@ class BranchingCursor:
     def __init__(self, query: Query) -> None:
         """The query has a row for each branch, and is changed in place."""
         self._contexts, self._bounds = query.tokens, query.bounds
-        self.evidence = no_evidence(len(query.tokens), 1)
+        self.evidence = no_evidence(query.spec, len(query.tokens), 1)
         self._look_up = bind_look_up(query, self.evidence)
 
     def advance(self, tokens: Sequence[int], parents: Sequence[int]) -> None:

@@ -7,15 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from fastweight._recall.lookup import HISTORY, Evidence, Query, look_up
-from fastweight._recall.ngram_index import (
-    ORDERS,
-    Marked,
-    NgramIndex,
-    Spelling,
-    build_index,
-    merge_indexes,
-)
+from fastweight._recall.contexts import Marked, Spelling
+from fastweight._recall.lookup import Evidence, Query, look_up
+from fastweight._recall.ngram_index import NgramIndex, build_index, merge_indexes
+from fastweight._recall.spec import RecallSpec
 
 CAPACITY = 1 << 20
 """At least this many of a document's latest tokens are recalled."""
@@ -42,6 +37,7 @@ class DocumentMemory:
     Positions count from the start of the first document, and run on through the later ones.
     """
 
+    spec: RecallSpec
     spelling: Spelling
     indexes: tuple[NgramIndex, ...] = ()
     """From the oldest and largest to the latest and smallest."""
@@ -81,8 +77,9 @@ class DocumentMemory:
         bounds[..., 0] = self.stop + np.arange(len(tokens) - count, len(tokens))
         has_opened = np.logical_or.accumulate(tokens < 0)[-count:]
         bounds[..., 1], bounds[..., 2] = np.where(has_opened, self.stop, self.earliest), self.stop
-        context = np.concatenate([np.full(HISTORY, -1, np.int32), self.history, tokens])
-        return self._query(context[1 - HISTORY - count :], bounds, corpus)
+        padding = np.full(self.spec.history, -1, np.int32)
+        context = np.concatenate([padding, self.history, tokens])
+        return self._query(context[1 - self.spec.history - count :], bounds, corpus)
 
     def branches(
         self, rows: Marked, count: int, corpus: NgramIndex | None, hidden: tuple[int, int]
@@ -99,10 +96,12 @@ class DocumentMemory:
     ) -> Query:
         if self.asides:
             bounds[..., 1] = self.asides[0].first
-        return Query(context[None], bounds, (*self.asides, *self.indexes), corpus, self.spelling)
+        document = (*self.asides, *self.indexes)
+        return Query(context[None], bounds, document, corpus, self.spec, self.spelling)
 
     def index_aside(self, tokens: Marked) -> Aside:
-        return Aside(build_index(tokens, len(tokens) - 1, self.spelling), tokens[1:][-HISTORY:])
+        index = build_index(tokens, len(tokens) - 1, self.spec.contexts, self.spelling)
+        return Aside(index, tokens[1:][-self.spec.history :])
 
     def with_asides(self, asides: Sequence[Aside]) -> "DocumentMemory":
         """For a memory of one document. The last of them counts as the latest."""
@@ -111,7 +110,7 @@ class DocumentMemory:
         for index, last_tokens in reversed(asides):
             first -= len(index.successors)
             indexes.insert(0, index._replace(first=first))
-            history = np.concatenate([last_tokens, history])[-HISTORY:]
+            history = np.concatenate([last_tokens, history])[-self.spec.history :]
         return dataclasses.replace(self, asides=tuple(indexes), history=history)
 
     def write(self, tokens: Marked) -> "DocumentMemory":
@@ -123,9 +122,13 @@ class DocumentMemory:
             return self
         joined, openers = np.concatenate([self.history, tokens]), np.flatnonzero(tokens[:-1] < 0)
         return DocumentMemory(
+            self.spec,
             self.spelling,
-            (*self.indexes, build_index(joined, count, self.spelling, self.stop)),
-            joined[:-1][-HISTORY:].copy(),
+            (
+                *self.indexes,
+                build_index(joined, count, self.spec.contexts, self.spelling, self.stop),
+            ),
+            joined[:-1][-self.spec.history :].copy(),
             self.stop + int(openers[-1]) if len(openers) else self.start,
             self.stop + count,
             self.asides,
@@ -137,21 +140,22 @@ class DocumentMemory:
 
     def text(self) -> tuple[Marked, int]:
         """The tokens from which `with_text` makes it again, and the position of the first."""
-        first = max(self.start + 1, self.earliest - ORDERS[0])
+        first = max(self.start + 1, self.earliest - self.spec.reach)
         parts = [index.successors[max(0, first - 1 - index.first) :] for index in self.indexes]
         return np.concatenate([np.empty(0, np.int32), *parts]), first
 
     def with_text(self, tokens: Marked, first: int, start_token: int) -> "DocumentMemory":
         """If the document's start has dropped out, the opener stands where no lookup reaches."""
         tokens = np.insert(tokens, 0, ~start_token)
-        memory = DocumentMemory(self.spelling, start=first - 1, stop=first - 1)
+        memory = DocumentMemory(self.spec, self.spelling, start=first - 1, stop=first - 1)
         for start in range(0, len(tokens), _PART):
             memory = memory.write(tokens[start : start + _PART + 1])
         return memory
 
     def _compact(self) -> "DocumentMemory":
         """Keeps the indexes few, while each token is sorted only a few times."""
-        needed = max(self.start, self.earliest - ORDERS[0] - 1)  # `text` needs the oldest n-grams.
+        # `text` needs the oldest contexts.
+        needed = max(self.start, self.earliest - self.spec.reach - 1)
         indexes = [index for index in self.indexes if index.stop > needed]
         while len(indexes) > 1:
             older, newer = (len(index.successors) for index in indexes[-2:])

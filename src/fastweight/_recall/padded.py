@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastweight._recall.contexts import Marked
 from fastweight._recall.document_memory import DocumentMemory
 from fastweight._recall.lookup import Evidence, look_up, no_evidence
-from fastweight._recall.ngram_index import Marked, NgramIndex
+from fastweight._recall.ngram_index import NgramIndex
 
 
 class RowMemory(NamedTuple):
@@ -26,7 +27,7 @@ def recall_batch(
     corpus: NgramIndex | None,
 ) -> tuple[Evidence, list[RowMemory]]:
     """The evidence for the tokens [B, T] that are `real`. Only a prompt's tokens are written."""
-    evidence, after = no_evidence(*marked.shape), []
+    evidence, after = no_evidence(rows[0].document.spec, *marked.shape), []
     marked, real = marked.to("cpu", torch.int32), real.cpu()
     for row, (document, unwritten) in enumerate(rows):
         columns = real[row].nonzero()[:, 0]

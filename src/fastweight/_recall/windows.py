@@ -9,10 +9,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from fastweight._order.windows import Windows, derive_seed
-from fastweight._plan.plan import Plan
+from fastweight._recall.contexts import Marked, Spelling
 from fastweight._recall.corpus_index import CorpusIndex
-from fastweight._recall.lookup import HISTORY, Evidence, Query, look_up
-from fastweight._recall.ngram_index import MOST_POSITIONS, Marked, NgramIndex, Spelling, build_index
+from fastweight._recall.lookup import Evidence, Query, look_up
+from fastweight._recall.ngram_index import MOST_POSITIONS, NgramIndex, build_index
+from fastweight._recall.spec import RecallSpec
 
 REACH = 1 << 15
 """In one long text, this many tokens before a window are its document. As many after it are hidden,
@@ -29,14 +30,21 @@ ECHO_ONE_IN = 32
 
 class WindowRecall:
     def __init__(
-        self, windows: Windows, index: CorpusIndex, spelling: Spelling, plan: Plan
+        self,
+        windows: Windows,
+        index: CorpusIndex,
+        spec: RecallSpec,
+        spelling: Spelling,
+        *,
+        start_token: int,
+        seed: int,
+        sees_corpus: bool,
+        echo_tokens: int,
     ) -> None:
-        self._spelling = spelling
-        self._windows, self._index, self._seed = windows, index, plan.seed
-        self._sees_corpus = plan.recall == "corpus"
-        self._echo_tokens = min(plan.echo_tokens, windows.size - 1)
+        self._windows, self._index, self._spec, self._spelling = windows, index, spec, spelling
+        self._start_token, self._seed, self._sees_corpus = start_token, seed, sees_corpus
+        self._echo_tokens = min(echo_tokens, windows.size - 1)
         self._reach = min(REACH, int(index.ngrams.stop / REACHES_IN_A_CORPUS))
-        self._start_token = plan.shape.start_token
         self._piece_starts = np.ascontiguousarray(index.pieces["in_stream"])
 
     def evidence(self, samples: Sequence[tuple[int, int]]) -> Evidence:
@@ -52,7 +60,7 @@ class WindowRecall:
         return evidence
 
     def query(self, samples: Sequence[tuple[int, int]]) -> Query:
-        windows, corpus = self._windows, self._index.ngrams
+        windows, corpus, history = self._windows, self._index.ngrams, self._spec.history
         starts, reach, sees_corpus = np.array([self._draw(*each) for each in samples]).T[..., None]
         tokens, steps = self._read(starts[:, 0]), np.arange(windows.size)
         in_stream = (starts + steps) % len(windows.stream)
@@ -67,12 +75,12 @@ class WindowRecall:
         if (is_left_out := pieces["position"] < 0).any():
             # The corpus index has no room for these, so their rows of context are indexed here.
             has_some = is_left_out.any(1)
-            document += _index_rows(tokens[has_some], self._spelling, corpus.stop)
+            document += self._index_rows(tokens[has_some], corpus.stop)
             row_starts = corpus.stop + (has_some.cumsum()[:, None] - 1) * tokens.shape[1]
-            positions = np.where(is_left_out, row_starts + HISTORY + steps, positions)
-            seen = np.where(is_left_out, np.minimum(seen, HISTORY + steps), seen)
+            positions = np.where(is_left_out, row_starts + history + steps, positions)
+            seen = np.where(is_left_out, np.minimum(seen, history + steps), seen)
         bounds = np.dstack([positions, positions - seen, positions, hidden])
-        return Query(tokens, bounds, document, corpus, self._spelling)
+        return Query(tokens, bounds, document, corpus, self._spec, self._spelling)
 
     def _draw(self, epoch: int, index: int) -> tuple[int, int, bool]:
         """A window's start, how far back it sees, and whether it sees the corpus."""
@@ -85,11 +93,11 @@ class WindowRecall:
         return self._windows.start(epoch, index), reach, sees_corpus
 
     def _read(self, starts: Sequence[int]) -> Marked:
-        """[windows, HISTORY + size]: each window's inputs, after the tokens before it."""
-        stream, size = self._windows.stream, self._windows.size
-        tokens = np.full((len(starts), HISTORY + size), self._start_token, np.int32)
+        """[windows, history + size]: each window's inputs, after the tokens before it."""
+        stream, size, history = self._windows.stream, self._windows.size, self._spec.history
+        tokens = np.full((len(starts), history + size), self._start_token, np.int32)
         for row, start in zip(tokens, starts, strict=True):
-            ids, first = stream.read(max(0, start - HISTORY), start + size), max(0, HISTORY - start)
+            ids, first = stream.read(max(0, start - history), start + size), max(0, history - start)
             row[first : first + len(ids)] = ids
             if missing := len(row) - first - len(ids):  # The stream is a ring.
                 row[-missing:] = np.resize(stream.read(0, missing), missing)
@@ -97,20 +105,18 @@ class WindowRecall:
         opens[:, 0] = True  # No row may depend on its neighbour, which another rank may have.
         return np.invert(tokens, out=tokens, where=opens)
 
+    def _index_rows(self, tokens: Marked, first: int) -> list[NgramIndex]:
+        joined, contexts = np.append(tokens, tokens[0, 0]), self._spec.contexts
+        stops = [*range(MOST_POSITIONS, tokens.size, MOST_POSITIONS), tokens.size]
+        return [
+            build_index(joined[: stop + 1], stop - start, contexts, self._spelling, first + start)
+            for start, stop in zip([0, *stops], stops, strict=False)
+        ]
+
 
 def _with_echo(query: Query, row: int, first: int, count: int) -> Query:
     """For one window alone, as if its document had also begun with this passage of the window."""
     tokens, bounds = query.tokens[row, None], query.bounds[row, None]
-    passage, start = tokens[0, HISTORY + first :][: count + 1], int(bounds[0, first, 1])
-    echo = build_index(passage, count, query.spelling, start)
+    passage, start = tokens[0, query.spec.history + first :][: count + 1], int(bounds[0, first, 1])
+    echo = build_index(passage, count, query.spec.contexts, query.spelling, start)
     return query._replace(tokens=tokens, bounds=bounds, document=[echo, *query.document])
-
-
-def _index_rows(tokens: Marked, spelling: Spelling, first: int) -> list[NgramIndex]:
-    joined = np.append(tokens, tokens[0, 0])
-    stops = [*range(MOST_POSITIONS, tokens.size, MOST_POSITIONS), tokens.size]
-    spans = zip([0, *stops], stops, strict=False)
-    return [
-        build_index(joined[: stop + 1], stop - start, spelling, first + start)
-        for start, stop in spans
-    ]

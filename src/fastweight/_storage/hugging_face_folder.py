@@ -1,19 +1,21 @@
 """Reading back what `export --format hf` wrote. None of the folder's code is run."""
 
+import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from fastweight._errors import InputError
-from fastweight._model.architectures import find_architecture
+from fastweight._model.architectures import find_architecture, read_shape
 from fastweight._model.building import build_network
 from fastweight._model.digest import weights_digest
+from fastweight._model.shape import recall_spec_of, upgrade_shape
+from fastweight._recall.contexts import spelling_of
 from fastweight._recall.corpus_index import IndexInMemory
-from fastweight._recall.ngram_index import build_index, spelling_of
+from fastweight._recall.ngram_index import index_stream
 from fastweight._storage.model_folder import CONFIG, TOKENIZER, WEIGHTS, StoredModel
 from fastweight._storage.tensor_files import read_noted_tensors
 from fastweight._tokens.tokenizer import Tokenizer, load_if_whole
@@ -24,7 +26,7 @@ from fastweight._versioned_files import (
     write_versioned,
 )
 
-MODEL_TYPE, VERSION = "fastweight", 3
+MODEL_TYPE, VERSION = "fastweight", 4
 CHECKSUM_FILE = "fastweight-checksum.json"
 """A file of its own, which transformers leaves behind when it saves a changed copy."""
 _CHECKSUM_FORMAT, _CHECKSUM_VERSION = "fastweight export checksum", 1
@@ -61,6 +63,22 @@ def _check(
             raise InputError(f"The model in {folder} is damaged: it fails its checksum. {_CURE}")
 
 
+@contextlib.contextmanager
+def _as_damage(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        fault = error if isinstance(error, ValueError) else f"{CONFIG} has no usable shape"
+        raise InputError(f"The model in {folder} is damaged: {fault}. {_EXPORT_AGAIN}") from error
+
+
+def upgrade(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
+    refuse_newer_version(folder, config.get("format_version"), VERSION, _EXPORT_AGAIN)
+    return config | {"shape": upgrade_shape(find_architecture(None).name, config["shape"])}
+
+
 def load_export(folder: Path) -> StoredModel:
     config = json.loads((folder / CONFIG).read_bytes())
     if config["model_type"] != MODEL_TYPE and not (folder / CHECKSUM_FILE).exists():
@@ -68,30 +86,24 @@ def load_export(folder: Path) -> StoredModel:
             f"{folder} is a Hugging Face model, but not one of fastweight. To use it, train on it "
             f"with `fastweight train CORPUS --base {folder}`."
         )
-    refuse_newer_version(folder, config.get("format_version"), VERSION, _EXPORT_AGAIN)
+    with _as_damage(folder):
+        shape = read_shape(find_architecture(None).name, upgrade(folder, config)["shape"])
     tensors, _ = read_noted_tensors(folder / WEIGHTS, _EXPORT_AGAIN)
     if (tokenizer := load_if_whole(folder / TOKENIZER, None)) is None:
         raise InputError(f"{folder / TOKENIZER} is missing or damaged. {_EXPORT_AGAIN}")
-    try:
-        network = build_network(find_architecture(None).shape_type(**config["shape"]))
-        if tokenizer.vocab_size != network.shape.vocab_size:
+    with _as_damage(folder):
+        network = build_network(shape)
+        if tokenizer.vocab_size != shape.vocab_size:
             raise ValueError(f"{TOKENIZER} is not the one that it was trained with")
-    except (KeyError, TypeError, ValueError, RuntimeError) as error:
-        fault = error if isinstance(error, ValueError) else f"{CONFIG} has no usable shape"
-        raise InputError(f"The model in {folder} is damaged: {fault}. {_EXPORT_AGAIN}") from error
-    _check(folder, config["shape"], tensors, tokenizer)
+    _check(folder, config["shape"], tensors, tokenizer)  # It is of the shape as it was stored.
     corpus = tensors.pop("corpus", None)
     weights = {name.removeprefix("network."): each for name, each in tensors.items()}
     network.check_fit(weights, None, folder)
     network.load_stored(weights)
     index = None
-    if corpus is not None:
-        ids = corpus.numpy()
-        marked = np.where(ids == network.shape.start_token, ~ids, ids)
-        index = IndexInMemory(
-            build_index(
-                np.append(marked, marked[0]), len(marked), spelling_of(tokenizer.vocabulary)
-            )
-        )
+    if corpus is not None and (spec := recall_spec_of(shape)):
+        spelling = spelling_of(tokenizer.vocabulary)
+        ngrams = index_stream(corpus.numpy(), shape.start_token, spec.contexts, spelling)
+        index = IndexInMemory(ngrams, spec.contexts)
     digest = weights_digest(network.stored_tensors())
     return StoredModel(network.eval(), tokenizer, _UNRECORDED_WINDOW, digest, corpus=index)

@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 
 from fastweight._errors import DamagedFileError, InputError
+from fastweight._model.shape import recall_spec_of
 from fastweight._progress import log
 from fastweight._recall.corpus_index import INDEX_FOLDER, CorpusIndex
 from fastweight._storage.model_folder import StoredModel
@@ -45,7 +46,8 @@ def with_recall(model: StoredModel, path: StrPath, recall: str | None) -> Stored
 
 def open_corpus_of(model: StoredModel, path: StrPath, way_without: str) -> CorpusIndex:
     """`way_without` is how the command could do without the corpus, for the messages."""
-    run, folder = find_run(path), Path(path, CORPUS)
+    run, folder, spec = find_run(path), Path(path, CORPUS), recall_spec_of(model.network.shape)
+    assert spec is not None
     if not (folder if run is None else run.data).exists():
         cure = "Give its run folder"
         if run is not None:
@@ -61,7 +63,7 @@ def open_corpus_of(model: StoredModel, path: StrPath, way_without: str) -> Corpu
                 f"The model's corpus cannot be used, and {way_without} does without it. {error}"
             ) from error
     try:
-        return CorpusIndex(folder, model.corpus_digest or "")
+        return CorpusIndex(folder, model.corpus_digest or "", spec.contexts)
     except InputError as error:
         cure = "Get another copy of the folder"
         if run is not None:

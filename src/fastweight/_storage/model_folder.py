@@ -20,6 +20,7 @@ from fastweight._model.architectures import architecture_of, read_shape
 from fastweight._model.building import build_network
 from fastweight._model.digest import weights_digest
 from fastweight._model.network import Network, Weights
+from fastweight._model.shape import upgrade_shape
 from fastweight._recall.corpus_index import CorpusIndex
 from fastweight._storage.run_folder import find_run
 from fastweight._storage.tensor_files import (
@@ -31,7 +32,7 @@ from fastweight._storage.tensor_files import (
 from fastweight._tokens.tokenizer import Tokenizer, load_if_whole
 from fastweight._versioned_files import pop_checksum, read_versioned, with_checksum, write_versioned
 
-FORMAT, VERSION = "fastweight-model", 6
+FORMAT, VERSION = "fastweight-model", 7
 _CHECKSUM_SINCE = 6
 WEIGHTS, CONFIG, TOKENIZER = "model.safetensors", "config.json", "tokenizer.json"
 
@@ -85,7 +86,7 @@ def save_model(
     `weights` are tensors to store in place of the network's own, and their digest.
     """
     tensors, digest = weights or (own := network.stored_tensors(), weights_digest(own))
-    arch, shape = architecture_of(network.shape).name, dataclasses.asdict(network.shape)
+    arch, shape = architecture_of(network.shape).name, network.shape.to_json()
     config = {
         "arch": arch,
         "shape": shape,
@@ -132,6 +133,16 @@ def _as_damage(folder: Path) -> Iterator[None]:
         ) from error
 
 
+def upgrade(config: dict[str, Any], note: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The note is that of the weights. It may be the newer, if an update was cut short."""
+    if config["version"] < _CHECKSUM_SINCE:
+        config = {"seed": 0, "frozen": None} | config
+        note = note if "checksum" in note else with_checksum(note)
+    if config["version"] < 7:
+        config = config | {"shape": upgrade_shape(config["arch"], config["shape"])}
+    return config, note
+
+
 def read_model(folder: Path, *, on_demand: bool = False) -> ModelFiles:
     """With `on_demand`, only one of its tensors at a time need be in memory."""
     cure = _cure_of_damage(folder)
@@ -144,15 +155,15 @@ def read_model(folder: Path, *, on_demand: bool = False) -> ModelFiles:
         tensors, text = read_noted_tensors(folder / WEIGHTS, cure)
     digest = weights_digest(tensors)
     with _as_damage(folder):
-        note = json.loads(text)
-        if not pop_checksum(note, config["version"] >= _CHECKSUM_SINCE) or note["sha256"] != digest:
+        config, note = upgrade(config, json.loads(text))
+        if not pop_checksum(note, is_required=True) or note["sha256"] != digest:
             raise ValueError(f"{WEIGHTS} does not match its checksum")
         if (tokenizer := load_if_whole(folder / TOKENIZER, str(config["tokenizer"]))) is None:
             raise ValueError(f"{TOKENIZER} is not the one that it was trained with")
         shape = read_shape(config["arch"], config["shape"])
-        weights = Weights(shape, config.get("seed", 0), config.get("frozen"), tensors)
+        weights = Weights(shape, config["seed"], config["frozen"], tensors)
         settings = config["settings"] | {"window": int(config["settings"]["window"])}
-        return ModelFiles(weights, tokenizer, digest, note.get("val_loss"), settings)
+        return ModelFiles(weights, tokenizer, digest, note["val_loss"], settings)
 
 
 def load_model(folder: Path) -> StoredModel:

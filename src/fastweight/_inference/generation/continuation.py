@@ -1,5 +1,6 @@
 """Continuing prompts: read each one, then sample all of them a token at a time."""
 
+import codecs
 import collections
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
@@ -10,10 +11,9 @@ import torch
 from fastweight._errors import InputError
 from fastweight._inference.generation.memory import Memory, continue_reading
 from fastweight._inference.generation.sampling import PENALISED_TOKENS, Sampling, penalise, sample
-from fastweight._inference.generation.text_stream import TextStream
 from fastweight._inference.generation.token_healing import Cut, TokenHealer, Ways
 from fastweight._inference.scoring.scorer import Scorer
-from fastweight._model.decoder import Logits
+from fastweight._model.network import Logits
 from fastweight._recall.cursors import RecallCursor
 from fastweight._tokens.tokenizer import Tokenizer
 
@@ -34,6 +34,35 @@ class Step(NamedTuple):
     text: str
     """What has become final with it."""
     finish: Finish | None
+
+
+class TextStream:
+    """Turns bytes into text, holding back what may begin a character or a stop string."""
+
+    def __init__(self, stop: Sequence[str]) -> None:
+        self.stopped = False
+        self._stop = stop
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")
+        self._held = ""
+
+    def add(self, data: bytes) -> str:
+        """The text that has become final. It ends before the first stop string to be completed."""
+        text = self._held + self._decoder.decode(data)
+        if not self._stop:
+            return text
+        found = [(at + len(stop), at) for stop in self._stop if (at := text.find(stop)) >= 0]
+        if found:
+            self.stopped, self._held = True, ""
+            return text[: min(found)[1]]
+        cut = 0
+        while not any(stop.startswith(text[cut:]) for stop in self._stop):
+            cut += 1
+        self._held = text[cut:]
+        return text[:cut]
+
+    def close(self) -> str:
+        """What was held for a stop string that never came. Half a character is dropped."""
+        return self._held
 
 
 class Continuation:

@@ -104,6 +104,12 @@ def _read_file(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     return tensors, note
 
 
+def upgrade(path: Path, note: dict[str, Any], is_whole: bool) -> dict[str, Any]:
+    """Version 1 needs no change. It lacks only the text, which its models do not recall."""
+    refuse_newer_version(path, note.get("version"), VERSION, None if is_whole else _REMAKE)
+    return note
+
+
 @torch.inference_mode(False)
 def load_memory(path: Path, stored: StoredModel) -> Memory:
     if not os.path.isfile(path):
@@ -112,7 +118,7 @@ def load_memory(path: Path, stored: StoredModel) -> Memory:
         )
     tensors, note = _read_file(path)
     is_whole = note.pop("sha256", None) == _checksum(note, tensors)
-    refuse_newer_version(path, note.get("version"), VERSION, None if is_whole else _REMAKE)
+    note = upgrade(path, note, is_whole)
     if not is_whole:
         raise InputError(f"{path} does not match its checksum. {_REMAKE}")
     if note["model"] != identity(stored):

@@ -8,7 +8,7 @@ from collections.abc import Collection
 import numpy as np
 
 from fastweight._errors import InputError
-from fastweight._model.decoder import Logits
+from fastweight._model.network import Logits
 
 _HOTTEST = 1e30  # Every token is equally likely by then, and float32 can still hold it.
 PENALISED_TOKENS = 64

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastweight._inference.scoring.scorer import Scorer
-from fastweight._model.decoder import Logits
+from fastweight._model.network import Logits
 from fastweight._tokens.tokenizer import Tokenizer
 
 # A cut that is this much less likely than another is not worth a pass of the network.

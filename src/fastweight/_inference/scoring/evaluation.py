@@ -1,4 +1,4 @@
-"""Adding up losses."""
+"""Adding up losses, and saying what is amiss with the text that they are of."""
 
 import dataclasses
 import math
@@ -8,13 +8,14 @@ import numpy as np
 
 from fastweight._errors import InputError
 from fastweight._inference.scoring.spans import Scored
-from fastweight._progress import Progress
+from fastweight._progress import Progress, log
 from fastweight._tokens.tokenizer import Tokenizer
 
 NO_TEXT = (
     "There is no text to score. Give files that hold some (for an Axiom model, at least two "
     "tokens), and check --include and --exclude."
 )
+_FEWEST_TOKENS_OF_A_COPY, _MOST_NOTICES = 200, 3
 
 
 class NoTextError(InputError):
@@ -73,3 +74,22 @@ def watched(scored: Iterable[Scored], progress: Progress) -> Iterator[Scored]:
             yield part
     if not tokens:
         raise NoTextError(NO_TEXT)
+
+
+def noting_near_copies(scored: Iterable[Scored]) -> Iterator[Scored]:
+    """Pass the spans on. A document counts if more than half of it matches the corpus at length."""
+    tokens = quoted = copies = 0
+    for part in scored:
+        tokens, quoted = tokens + len(part.losses), quoted + part.quoted
+        if part.span.ends_document:
+            if tokens >= _FEWEST_TOKENS_OF_A_COPY and 2 * quoted > tokens:
+                copies += 1
+                if copies <= _MOST_NOTICES:
+                    log.info(
+                        f"{quoted / tokens:.0%} of {part.span.name} matches the corpus at length, "
+                        "which lowers its loss. --recall document leaves the corpus out."
+                    )
+            tokens = quoted = 0
+        yield part
+    if copies > _MOST_NOTICES:
+        log.info("In all, %d documents mostly match the corpus.", copies)

@@ -15,6 +15,7 @@ from fastweight._inference.dynamic_evaluation import BLOCK, DynamicEvaluator
 from fastweight._inference.scoring.token_rows import Ids, Losses, as_batch, unmark
 from fastweight._model.network import Features, Network
 from fastweight._model.state import State, map_state
+from fastweight._ops.transfers import upload
 from fastweight._recall.corpus_index import CorpusIndex
 from fastweight._recall.cursors import BranchingCursor
 from fastweight._recall.document_memory import DocumentMemory
@@ -41,7 +42,7 @@ def fastest_pass(device: torch.device) -> int:
     return 1024 if device.type == "cpu" else 16384
 
 
-def block_size(left: int, longest: int) -> int:
+def _block_size(left: int, longest: int) -> int:
     # Powers of two, because torch keeps megabytes for each new shape of matrix product.
     if left >= longest:
         return longest
@@ -160,7 +161,7 @@ class Scorer:
         return self.document.read(tokens.astype(np.int32), len(hidden), self._ngrams, hidden)
 
     def _block_size(self, left: int) -> int:
-        return min(left, BLOCK) if self.evaluator else block_size(left, self._longest_block)
+        return min(left, BLOCK) if self.evaluator else _block_size(left, self._longest_block)
 
     @torch.no_grad()
     def _score(self, block: Ids, evidence: Evidence | None) -> tuple[Tensor, State]:
@@ -232,12 +233,37 @@ class Scorer:
     @torch.inference_mode(False)
     def fork(self) -> Self:
         """A scorer that goes on from here and leaves this one as it is."""
-        if self.evaluator:
-            return copy.deepcopy(self)
-        fork = copy.copy(self)
-        fork.state = self.network.fork_state(self.state)
-        return fork
+        return copy.deepcopy(self) if self.evaluator else copy.copy(self)
 
     def overflow(self) -> NotFiniteError:
         cure = "Give a lower --adapt-rate." if self.evaluator else "Train it with a lower --lr."
         return NotFiniteError(f"The model's predictions are not finite numbers. {cure}")
+
+
+@torch.no_grad()
+def score_rows(
+    network: Network, rows: Ids, longest_block: int, corpus: CorpusIndex | None
+) -> Losses:
+    """What `Scorer.read` gives for each of the rows [B, T], after the first token: [B, T - 1].
+
+    Side by side they keep a GPU busy. The number of passes depends on T and `longest_block` alone,
+    and only the end waits for them.
+    """
+    device, ngrams = network.device, None if corpus is None else corpus.ngrams
+    empty = (network.empty_document() for _ in rows)
+    documents = [each for each in empty if each is not None]
+    state, start, losses = None, 0, []
+    while left := rows.shape[1] - 1 - start:
+        size = _block_size(left, longest_block)
+        block, found = rows[:, start : start + size + 1], []
+        for index, document in enumerate(documents):
+            own, documents[index] = document.read(block[index].astype(np.int32), size, ngrams)
+            found.append(own)
+        joined = [upload(torch.cat(each), device) for each in zip(*found, strict=True)]
+        inputs, resets, targets = as_batch(block, device)
+        features, state = network(
+            inputs, state, resets, evidence=Evidence(*joined) if joined else None
+        )
+        losses.append(network.token_losses(features, targets))
+        start += size
+    return torch.cat(losses, 1).float().cpu().numpy()

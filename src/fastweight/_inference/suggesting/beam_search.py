@@ -10,7 +10,7 @@ from fastweight._inference.generation.token_healing import Cut, Ways
 from fastweight._inference.scoring.scorer import Scorer
 from fastweight._inference.suggesting.forecast import Forecast
 from fastweight._inference.suggesting.gap import Gap
-from fastweight._model.decoder import Logits
+from fastweight._model.network import Logits
 from fastweight._tokens.tokenizer import Tokenizer
 
 # A round notes so many new branches, down to this share of the likeliest, and follows a few.

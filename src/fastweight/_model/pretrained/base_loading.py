@@ -1,6 +1,7 @@
 """From a base's files to a model of transformers, with no remote code and no pickle."""
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -12,9 +13,11 @@ import torch
 from fastweight._errors import InputError
 from fastweight._model.pretrained.base_files import BaseFiles
 from fastweight._model.shape import PretrainedShape
+from fastweight._recall.spec import DEFAULT_SPEC
 
 # At 8,192 tokens, attention would double the cost of a small model. Recall reaches further.
 _LONGEST_CONTEXT = 2048
+_RECALL_FLOOR = -20.0
 _KERNEL_PROBE = "transformers.utils.import_utils.is_flash_attn_kernel_fallback_available"
 _NAMES_OF_THE_CONTEXT = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 
@@ -50,6 +53,8 @@ def describe_base(files: BaseFiles) -> PretrainedShape:
         base_sha256=files.sha256(),
         base_parameters=sum(sizes.values()),
         context=min([_LONGEST_CONTEXT, *own_limits]),
+        recall="corpus",
+        recall_spec=dataclasses.replace(DEFAULT_SPEC, floor=_RECALL_FLOOR),
     )
 
 

@@ -7,6 +7,7 @@ from fastweight._model.architecture import Architecture, Options
 from fastweight._model.costs import FRAGMENTATION, Execution, Work
 from fastweight._model.pretrained.base_files import find_base, find_unchanged_base
 from fastweight._model.shape import CONFIDENCE, PretrainedShape
+from fastweight._recall.spec import DEFAULT_SPEC, RecallSpec
 from fastweight._tokens.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -49,13 +50,15 @@ class PretrainedArchitecture(Architecture[PretrainedShape]):
     def recall_mode(self, options: Options) -> str:
         return options.get("recall") or "corpus"
 
+    def recall_spec(self, options: Options) -> RecallSpec:
+        return options.get("recall_spec") or DEFAULT_SPEC
+
     def label(self, shape: PretrainedShape) -> str:
         return f"recall on the frozen {shape.base}"
 
     def count_parameters(self, shape: PretrainedShape) -> int:
-        from fastweight._recall.gate.portable import HIDDEN, SIZES
-
-        return (HIDDEN + 1) * (shape.d_model + CONFIDENCE) + sum(SIZES) + shape.vocab_size
+        context = (shape.recall_spec.gate_units + 1) * (shape.d_model + CONFIDENCE)
+        return context + shape.recall_spec.gate_size(shape.vocab_size)
 
     def frozen_bytes(self, shape: PretrainedShape) -> int:
         return 6 * shape.base_parameters  # In float32, beside the file's half-precision weights.

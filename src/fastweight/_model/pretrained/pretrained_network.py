@@ -10,22 +10,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastweight._model.decoder import Decoder, Logits
-from fastweight._model.network import Network, Role
+from fastweight._model.network import Decoder, Logits, Network, Role
 from fastweight._model.pretrained.frozen_base import Context, FrozenBase
 from fastweight._model.recalling_network import RecalledFeatures
 from fastweight._model.shape import CONFIDENCE, PretrainedShape
 from fastweight._ops.head import logit_rows
+from fastweight._recall.contexts import Spelling
 from fastweight._recall.document_memory import DocumentMemory
-from fastweight._recall.gate import ADDED_BIAS, CONTEXT, HIDDEN, new_gate_weights
+from fastweight._recall.gate import named_weights, new_gate_weights
 from fastweight._recall.gate.frozen_head import (
     frozen_log_probs,
     frozen_loss,
     frozen_token_losses,
 )
-from fastweight._recall.gate.portable import SIZES, flattened
+from fastweight._recall.gate.portable import flattened
 from fastweight._recall.lookup import Evidence, no_evidence
-from fastweight._recall.ngram_index import Spelling
+from fastweight._recall.spec import RecallSpec
 
 Contexts = tuple[Context, ...]
 """The network's state, with one for each row."""
@@ -38,19 +38,15 @@ class PretrainedNetwork(Network):
 
     def __init__(self, shape: PretrainedShape, base: FrozenBase) -> None:
         super().__init__()
-        self.shape, self._base = shape, base
-        self.context = nn.Parameter(torch.zeros(HIDDEN + 1, shape.d_model + CONFIDENCE))
-        weights = new_gate_weights(shape.vocab_size)
-        weights[ADDED_BIAS] = -4.0  # It has few steps in which to open.
+        self.shape, self._base, spec = shape, base, shape.recall_spec
+        self.context = nn.Parameter(torch.zeros(spec.gate_units + 1, shape.d_model + CONFIDENCE))
+        # It has few steps in which to open.
+        weights = new_gate_weights(spec, shape.vocab_size, added_bias=-4.0)
         # The first of the gate's weights are a matrix, which is kept apart for Muon.
-        count = SIZES[0] + SIZES[1]
-        self.gate_inputs = nn.Parameter(weights[:count].view(-1, HIDDEN).clone())
-        self.gate = nn.Parameter(weights[count:].clone())
+        parts = named_weights(weights, spec)
+        self.gate_inputs = nn.Parameter(torch.cat([parts.by_feature, parts.by_summary]))
+        self.gate = nn.Parameter(weights[self.gate_inputs.numel() :].clone())
         self.register_buffer("spelling", torch.zeros(shape.vocab_size, 2, dtype=torch.int64))
-
-    @property
-    def recall_mode(self) -> str:
-        return self.shape.recall
 
     def trained_roles(self) -> dict[str, Role]:
         return {"gate_inputs": Role.MATRIX}
@@ -59,7 +55,7 @@ class PretrainedNetwork(Network):
         return super().count_parameters() + self.shape.base_parameters
 
     def empty_document(self) -> DocumentMemory:
-        return DocumentMemory(self.spelling.cpu().numpy())
+        return DocumentMemory(self.shape.recall_spec, self.spelling.cpu().numpy())
 
     def learn_spelling(self, spelling: Spelling) -> None:
         self.spelling.copy_(torch.from_numpy(spelling))
@@ -98,15 +94,15 @@ class PretrainedNetwork(Network):
         self, evidence: Evidence | None, tokens: Tensor, state: Contexts | None, resets: Tensor
     ) -> tuple[RecalledFeatures, Contexts]:
         hidden, state = self.features(tokens, state, resets)
-        evidence = (evidence or no_evidence(*tokens.shape)).to(tokens.device)
-        return RecalledFeatures(hidden, evidence), state
+        evidence = evidence or no_evidence(self.shape.recall_spec, *tokens.shape)
+        return RecalledFeatures(hidden, evidence.to(tokens.device)), state
 
     def _chunks(
         self, features: RecalledFeatures
-    ) -> Iterator[tuple[slice, tuple[Tensor, Tensor, Tensor, float, Evidence]]]:
+    ) -> Iterator[tuple[slice, tuple[Tensor, Tensor, Tensor, RecallSpec, Evidence]]]:
         """A few rows at a time, so that the full logits never exist."""
         hidden, evidence = features.hidden.flatten(0, -2), flattened(features.evidence)
-        weights = torch.cat([self.gate_inputs.flatten(), self.gate])
+        weights, spec = torch.cat([self.gate_inputs.flatten(), self.gate]), self.shape.recall_spec
         size = logit_rows(self.shape.vocab_size, hidden.device)
         if hidden.is_cpu:  # Past 32 MiB, the allocator would fault in new pages for each chunk.
             size //= 2
@@ -114,9 +110,8 @@ class PretrainedNetwork(Network):
             rows = slice(start, start + size)
             logits = self._base.logits(hidden[rows])
             seen = torch.cat([F.normalize(hidden[rows].float(), dim=-1), _confidence(logits)], -1)
-            context = F.pad(F.linear(seen, self.context), (0, CONTEXT - len(self.context)))
-            found, floor = evidence.map(operator.itemgetter(rows)), self.shape.recall_floor
-            yield rows, (logits, context, weights, floor, found)
+            context = F.pad(F.linear(seen, self.context), (0, spec.gate_rows - len(self.context)))
+            yield rows, (logits, context, weights, spec, evidence.map(operator.itemgetter(rows)))
 
     def logits(self, features: Any) -> Tensor:
         parts = [frozen_log_probs(*inputs) for _, inputs in self._chunks(features)]

@@ -5,13 +5,15 @@ from torch import Tensor
 from fastweight._ops.forms import Forms
 from fastweight._recall.blend import cpu, portable
 from fastweight._recall.blend.cpu import bind_blend
-from fastweight._recall.blend.portable import FEATURES
+from fastweight._recall.compiled import is_compiled
 from fastweight._recall.lookup import Evidence
+from fastweight._recall.spec import RecallSpec
 
-__all__ = ["FEATURES", "bind_blend", "blend"]
+__all__ = ["bind_blend", "blend"]
 
 _FORMS = Forms(portable.blend, cpu.blend)
 
 
-def blend(embedding: Tensor, trust: Tensor, evidence: Evidence) -> Tensor:
-    return _FORMS.pick(embedding, embedding, trust)(embedding, trust, evidence)
+def blend(embedding: Tensor, trust: Tensor, spec: RecallSpec, evidence: Evidence) -> Tensor:
+    form = _FORMS.pick(embedding, embedding, trust, fits=is_compiled(spec))
+    return form(embedding, trust, spec, evidence)

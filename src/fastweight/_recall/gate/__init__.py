@@ -8,19 +8,19 @@ from torch import Tensor
 
 from fastweight._ops.forms import Forms
 from fastweight._ops.triton_support import checked_on_first_use, with_check_of
+from fastweight._recall.compiled import is_compiled
 from fastweight._recall.gate import cpu, portable
 from fastweight._recall.gate.cpu import bind_gate
-from fastweight._recall.gate.portable import ADDED_BIAS, CONTEXT, HIDDEN, new_gate_weights
+from fastweight._recall.gate.portable import named_weights, new_gate_weights
 from fastweight._recall.lookup import Evidence, no_evidence
+from fastweight._recall.spec import FIRST_SPEC, RecallSpec
 
 __all__ = [
-    "ADDED_BIAS",
-    "CONTEXT",
-    "HIDDEN",
     "bind_gate",
     "gated_loss",
     "gated_token_losses",
     "log_probs",
+    "named_weights",
     "new_gate_weights",
 ]
 
@@ -35,16 +35,14 @@ def _with_triton(form: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _example(random: Callable[..., Tensor]) -> list[Any]:
-    rows, vocab = 70, 600
-    found, ranked = no_evidence(1, rows), random(1, rows, vocab).argsort().int()
-    candidates, recent = (
-        ranked[..., : found.candidates.shape[-1]],
-        ranked[..., 8 : 8 + found.recent.shape[-1]],
-    )
-    evidence = found._replace(candidates=candidates, recent=recent)
+    rows, vocab, spec = 70, 600, FIRST_SPEC  # The kernels that are checked serve any spec.
+    ranked = random(1, rows, vocab).argsort().int()
+    candidates, recent = ranked[..., : spec.candidates], ranked[..., 8 : 8 + spec.recent]
+    evidence = no_evidence(spec, 1, rows)._replace(candidates=candidates, recent=recent)
     targets = ranked[0, :, ::5].diagonal().long()[None]  # Candidates, recent tokens and others.
-    weights = 0.1 * random(sum(portable.SIZES) + vocab)
-    return [random(1, rows, 16), random(vocab + CONTEXT, 16), weights, -8.0, evidence, targets]
+    weights = 0.1 * random(spec.gate_size(vocab))
+    hidden, head = random(1, rows, 16), random(vocab + spec.gate_rows, 16)
+    return [hidden, head, weights, spec, evidence, targets]
 
 
 _GATE = "Recall's gate"
@@ -62,22 +60,34 @@ _EACH = Forms[Callable[..., Tensor]](
 
 
 def log_probs(
-    hidden: Tensor, head: Tensor, weights: Tensor, floor: float, evidence: Evidence
+    hidden: Tensor, head: Tensor, weights: Tensor, spec: RecallSpec, evidence: Evidence
 ) -> Tensor:
     """The next token's log-probabilities [..., vocab], which sum to 1."""
-    form = _LOG_PROBS.pick(hidden, head, weights, fits=not torch.is_grad_enabled())
-    return form(hidden, head, weights, floor, evidence)
+    fits = is_compiled(spec) and not torch.is_grad_enabled()
+    return _LOG_PROBS.pick(hidden, head, weights, fits=fits)(hidden, head, weights, spec, evidence)
 
 
 def gated_loss(
-    hidden: Tensor, head: Tensor, weights: Tensor, floor: float, evidence: Evidence, targets: Tensor
+    hidden: Tensor,
+    head: Tensor,
+    weights: Tensor,
+    spec: RecallSpec,
+    evidence: Evidence,
+    targets: Tensor,
 ) -> Tensor:
     """The summed cross-entropy, a few rows at a time."""
-    return _SUM.pick(hidden, head, weights)(hidden, head, weights, floor, evidence, targets)
+    form = _SUM.pick(hidden, head, weights, fits=is_compiled(spec))
+    return form(hidden, head, weights, spec, evidence, targets)
 
 
 def gated_token_losses(
-    hidden: Tensor, head: Tensor, weights: Tensor, floor: float, evidence: Evidence, targets: Tensor
+    hidden: Tensor,
+    head: Tensor,
+    weights: Tensor,
+    spec: RecallSpec,
+    evidence: Evidence,
+    targets: Tensor,
 ) -> Tensor:
     """Each target's cross-entropy, without a gradient."""
-    return _EACH.pick(hidden, head, weights)(hidden, head, weights, floor, evidence, targets)
+    form = _EACH.pick(hidden, head, weights, fits=is_compiled(spec))
+    return form(hidden, head, weights, spec, evidence, targets)

@@ -13,12 +13,13 @@ from fastweight._ops.linear.portable import embed, without_autocast
 from fastweight._ops.triton_math import row_settings, softmax_terms
 from fastweight._ops.triton_support import on_device_of
 from fastweight._recall.gate.portable import (
-    CONTEXT,
     GateStep,
     candidate_scores,
+    named_weights,
     recency_boost,
 )
 from fastweight._recall.lookup.portable import Evidence
+from fastweight._recall.spec import RecallSpec
 
 _ABSENT = -6e4  # A logit that counts for nothing. Float16 holds it, and it makes no NaN.
 
@@ -48,10 +49,10 @@ def log_sum_exp_backward(
         tl.store(row + columns, grad * tl.exp(x - total), columns < SIZE)
 
 
-def _launch(kernel: triton.JITFunction, values: Tensor, *by_row: Tensor) -> None:
+def _launch(kernel: triton.JITFunction, values: Tensor, vocab: int, *by_row: Tensor) -> None:
     rows, width = values.shape
     with on_device_of(values):
-        kernel[(rows,)](values, *by_row, width, **row_settings(width - CONTEXT))
+        kernel[(rows,)](values, *by_row, width, **row_settings(vocab))
 
 
 class SparseStep(GateStep):
@@ -60,7 +61,7 @@ class SparseStep(GateStep):
     def apply(
         self, values: Tensor, evidence: Evidence, targets: Tensor, with_gradient: bool
     ) -> Tensor:
-        vocab = values.shape[1] - CONTEXT
+        vocab = values.shape[1] - self.spec.gate_rows
         candidates, recent = evidence.candidates.long(), evidence.recent.long()
         is_target = (candidates == targets[:, None]) & (candidates >= 0)
         listed = torch.cat(
@@ -75,17 +76,17 @@ class SparseStep(GateStep):
             values[:, vocab:].to(torch.float32, copy=True),
         )
         rest = taken.new_empty(len(values))
-        _launch(log_sum_exp_of_row, values.scatter_(1, columns, _ABSENT), rest)
+        _launch(log_sum_exp_of_row, values.scatter_(1, columns, _ABSENT), vocab, rest)
 
         leaves = [
             x.detach().requires_grad_(with_gradient) for x in (rest, taken, context, self.weights)
         ]
         with torch.set_grad_enabled(with_gradient), without_autocast(values):
-            losses = _losses(leaves, self.floor, evidence, tokens < 0, is_recent, is_target)
+            losses = _losses(leaves, self.spec, evidence, tokens < 0, is_recent, is_target)
             total = (losses := torch.where(targets >= 0, losses, 0.0)).sum()
         if with_gradient:
             grad_rest, grad_taken, grad_context, grad_weights = torch.autograd.grad(total, leaves)
-            _launch(log_sum_exp_backward, values, rest, grad_rest.contiguous())
+            _launch(log_sum_exp_backward, values, vocab, rest, grad_rest.contiguous())
             values.scatter_(1, columns, grad_taken.to(values.dtype))
             values[:, vocab:] = grad_context
             self.grad_weights += grad_weights
@@ -94,21 +95,22 @@ class SparseStep(GateStep):
 
 def _losses(
     leaves: list[Tensor],
-    floor: float,
+    spec: RecallSpec,
     evidence: Evidence,
     is_absent: Tensor,
     is_recent: Tensor,
     is_target: Tensor,
 ) -> Tensor:
     # `taken` has the logits of the candidates, then the target's, then the recent tokens'.
-    rest, taken, context, weights = leaves
-    count = evidence.candidates.shape[1]
-    boost, gains = recency_boost(context, weights)
-    boost = boost * embed(evidence.recent.clamp(min=0), gains[:, None])[..., 0]
+    rest, taken, context, vector = leaves
+    weights = named_weights(vector, spec)
+    count = spec.candidates
+    gains = embed(evidence.recent.clamp(min=0), weights.gains[:, None])[..., 0]
+    boost = recency_boost(context, weights, spec) * gains
     boost = torch.cat([torch.where(is_recent, boost[:, None], 0.0).sum(-1), boost], 1)
     logits = torch.cat([(taken + boost).masked_fill(is_absent, _ABSENT), rest[:, None]], 1)
     own = logits.log_softmax(1)
-    scores = candidate_scores(own[:, :count], context, weights, floor, evidence)
+    scores = candidate_scores(own[:, :count], context, weights, spec, evidence)
     scores = scores.masked_fill(is_absent[:, :count], _ABSENT)
     chosen = torch.where(
         is_target.any(1), torch.where(is_target, scores, 0.0).sum(1), own[:, count]

@@ -2,27 +2,21 @@
 
 from collections.abc import Callable
 
-from fastweight._ops import kernels
+from fastweight._recall.compiled import is_compiled
 from fastweight._recall.lookup import cpu, portable
-from fastweight._recall.lookup.portable import (
-    HISTORY,
-    SUMMARY,
-    Evidence,
-    Query,
-    no_evidence,
-)
+from fastweight._recall.lookup.portable import Evidence, Query, no_evidence
 
-__all__ = ["HISTORY", "SUMMARY", "Evidence", "Query", "bind_look_up", "look_up", "no_evidence"]
+__all__ = ["Evidence", "Query", "bind_look_up", "look_up", "no_evidence"]
 
 
 def look_up(query: Query) -> Evidence:
     """The lookup runs on the CPU, wherever the network does."""
-    return (cpu if kernels.is_loaded() else portable).look_up(query)
+    return (cpu if is_compiled(query.spec) else portable).look_up(query)
 
 
 def bind_look_up(query: Query, evidence: Evidence) -> Callable[[], None]:
     """A call that fills `evidence` for whatever the query's arrays hold by then."""
-    if kernels.is_loaded():
+    if is_compiled(query.spec):
         return cpu.bind(query, evidence)
 
     def fill() -> None:

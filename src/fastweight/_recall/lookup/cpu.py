@@ -10,32 +10,18 @@ import torch
 from fastweight._errors import InputError
 from fastweight._ops import kernels
 from fastweight._ops.argument_checks import check
-from fastweight._recall.lookup.portable import (
-    CANDIDATES,
-    RECENT,
-    SLOTS,
-    SUMMARY,
-    Evidence,
-    Query,
-)
-from fastweight._recall.ngram_index import ORDERS, NgramIndex
-
-_LAYOUT = (
-    ((CANDIDATES,), torch.int32),
-    ((CANDIDATES, SLOTS, 4), torch.uint8),
-    ((SUMMARY,), torch.float32),
-    ((RECENT,), torch.int32),
-)
+from fastweight._recall.compiled import number_of
+from fastweight._recall.lookup.portable import Evidence, Query, evidence_layout
+from fastweight._recall.ngram_index import NgramIndex
+from fastweight._recall.spec import RecallSpec
 
 
 def look_up(query: Query) -> Evidence:
     position, _, stop = np.moveaxis(query.bounds[..., :3], -1, 0)
     if (stop > position).any():
         raise InputError("A token may not see the positions after its own.")
-    rows, length, _ = query.bounds.shape
-    evidence = Evidence(
-        *(torch.empty(rows, length, *shape, dtype=dtype, device="cpu") for shape, dtype in _LAYOUT)
-    )
+    positions, layout = query.bounds.shape[:2], evidence_layout(query.spec)
+    evidence = Evidence(*(torch.empty(*positions, *x, dtype=y, device="cpu") for x, y in layout))
     bind(query, evidence)()
     return evidence
 
@@ -46,35 +32,32 @@ def bind(query: Query, evidence: Evidence) -> Callable[[], None]:
     (rows, length, _), width = bounds.shape, tokens.shape[-1]
     check("tokens", tokens, (rows, max(width, length)), torch.int32)
     check("bounds", bounds, (rows, length, 5), torch.int64)
-    check_evidence((rows, length), *evidence)
-    table = torch.from_numpy(np.array([_row(each) for each in (query.corpus, *query.document)]))
-    vocab = len(query.spelling)
+    check_evidence(query.spec, (rows, length), *evidence)
+    contexts, vocab = len(query.spec.contexts), len(query.spelling)
+    table = torch.from_numpy(np.array([_row(x, contexts) for x in (query.corpus, *query.document)]))
     sizes = (rows, width, length, vocab, _address(query.spelling, np.int64, vocab, 2), len(table))
-    return kernels.bind("recall_look_up", *sizes, table, tokens, bounds, *evidence, keep=query)
+    tensors = (table, tokens, bounds, *evidence)
+    return kernels.bind("recall_look_up", number_of(query.spec), *sizes, *tensors, keep=query)
 
 
-def check_evidence(positions: Sequence[int], *evidence: torch.Tensor) -> None:
+def check_evidence(spec: RecallSpec, positions: Sequence[int], *evidence: torch.Tensor) -> None:
     """An operator may take only the first of its tensors."""
-    for name, tensor, (shape, dtype) in zip(Evidence._fields, evidence, _LAYOUT, strict=False):
+    layout = evidence_layout(spec)
+    for name, tensor, (shape, dtype) in zip(Evidence._fields, evidence, layout, strict=False):
         check(name, tensor, (*positions, *shape), dtype)
 
 
-def _row(index: NgramIndex | None) -> tuple[int, ...]:
-    """As `NgramIndex` in lookup.cpp."""
+def _row(index: NgramIndex | None, contexts: int) -> tuple[int, ...]:
+    """As `NgramIndex` in ngram_index.h."""
     if index is None:
         return (0,) * 6
     keys, successors, first, directory = index
     size = len(successors)
-    row = (
-        _address(keys, np.int64, len(ORDERS), size),
-        _address(successors, np.int32, size),
-        size,
-        first,
-    )
+    row = _address(keys, np.int64, contexts, size), _address(successors, np.int32, size)
     if directory is None:
-        return *row, 0, 0
+        return *row, size, first, 0, 0
     bits = directory.shape[-1].bit_length() - 1
-    return *row, _address(directory, np.int32, len(ORDERS), 2**bits + 1), bits
+    return *row, size, first, _address(directory, np.int32, contexts, 2**bits + 1), bits
 
 
 def _address(array: npt.NDArray[Any], dtype: type, *shape: int) -> int:

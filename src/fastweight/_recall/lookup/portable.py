@@ -1,8 +1,6 @@
-"""Recall's lookup in NumPy, and what it takes and gives. reference.py is its definition.
+"""Recall's lookup in NumPy, and what it takes and gives. reference.py is its definition."""
 
-A *slot* is an order of n-gram together with a source: the document, or the corpus.
-"""
-
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -11,38 +9,31 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from fastweight._recall.ngram_index import (
-    MOST_POSITIONS,
-    ORDERS,
-    Marked,
-    NgramIndex,
-    Spelling,
-    ngram_keys,
-    unmarked,
+from fastweight._recall.contexts import Marked, Spelling, unmarked
+from fastweight._recall.ngram_index import MOST_POSITIONS, NgramIndex, context_keys
+from fastweight._recall.spec import (
+    CORPUS,
+    DOCUMENT,
+    OVERALL_SUMMARY,
+    SLOT_SUMMARY,
+    SOURCES,
+    RecallSpec,
+    slot_of,
 )
-
-# csrc/common/recall.h repeats these. Trained weights depend on every one of them.
-SLOTS = 2 * len(ORDERS)
-CANDIDATES, FROM_NGRAMS = 16, 12
-"""Only the word's two slots fill the last places, or the corpus would crowd out recent names."""
-FROM_DOCUMENT, FROM_CORPUS = 16, 32
-"""The most occurrences that a slot counts."""
-RECENT, HISTORY = 256, 2048
-"""The most distinct recent tokens that are listed, and how far back they may lie."""
-SUMMARY = 3 * SLOTS + 4
 
 
 class Query(NamedTuple):
     """The last T tokens of each of B rows, and what each may see."""
 
     tokens: Marked
-    """[B, at least T]. The earlier ones are context, of which HISTORY tokens can matter."""
+    """[B, at least T]. Of the earlier ones, only the spec's `history` can matter."""
     bounds: npt.NDArray[np.int64]
     """[B, T, 5]: the token's own position; the start and the stop of the document's positions that
     it sees; and the start and the stop of the corpus's positions that it does not see."""
     document: Sequence[NgramIndex]
     """In the order of their positions."""
     corpus: NgramIndex | None
+    spec: RecallSpec
     spelling: Spelling
 
 
@@ -50,22 +41,22 @@ class Evidence(NamedTuple):
     """What the lookup found for each position. Lists of tokens end in -1 if they are short."""
 
     candidates: Tensor
-    """[..., CANDIDATES], int32: tokens that followed the same n-grams."""
+    """[..., candidates], int32: tokens that followed the same contexts."""
     hits: Tensor
-    """[..., CANDIDATES, SLOTS, 4], uint8: how many of the slot's counted occurrences the candidate
+    """[..., candidates, slots, 4], uint8: how many of the slot's counted occurrences the candidate
     followed, and how many there are. In the document, also how many are later than the latest of
     them, and the bit length of its distance. All four are 0 if it followed none."""
     summary: Tensor
-    """[..., SUMMARY], float32. For each slot: whether it has occurrences, a quarter of the
+    """[..., summary], float32. For each slot: whether it has occurrences, a quarter of the
     logarithm of their number, and the largest share of a candidate. Then an eighth of the logarithm
     of the document's length, whether any corpus is seen, the share of the candidates' places that
     are filled, and 1."""
     recent: Tensor
-    """[..., RECENT], int32: the distinct tokens of the document, the latest first."""
+    """[..., recent], int32: the distinct tokens of the document, the latest first."""
 
     def quotes_corpus(self) -> Tensor:
-        """Where the corpus has the longest n-gram, whose slot there is the second."""
-        return self.summary[..., 3] > 0
+        """Where the corpus has the first context, which is the most telling."""
+        return self.summary[..., SLOT_SUMMARY * slot_of(0, CORPUS)] > 0
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Evidence":
         return Evidence(*(function(each) for each in self))
@@ -74,12 +65,21 @@ class Evidence(NamedTuple):
         return self.map(lambda each: each.to(device))
 
 
-def no_evidence(*shape: int) -> Evidence:
-    return Evidence(
-        torch.full((*shape, CANDIDATES), -1, dtype=torch.int32, device="cpu"),
-        torch.zeros((*shape, CANDIDATES, SLOTS, 4), dtype=torch.uint8, device="cpu"),
-        torch.zeros((*shape, SUMMARY), dtype=torch.float32, device="cpu"),
-        torch.full((*shape, RECENT), -1, dtype=torch.int32, device="cpu"),
+@functools.cache
+def evidence_layout(spec: RecallSpec) -> list[tuple[tuple[int, ...], torch.dtype]]:
+    """The shape and the type of each part, for one position."""
+    return [
+        ((spec.candidates,), torch.int32),
+        ((spec.candidates, spec.slots, 4), torch.uint8),
+        ((spec.summary_size,), torch.float32),
+        ((spec.recent,), torch.int32),
+    ]
+
+
+def no_evidence(spec: RecallSpec, *positions: int) -> Evidence:
+    return Evidence._make(
+        torch.full((*positions, *shape), empty, dtype=dtype, device="cpu")
+        for (shape, dtype), empty in zip(evidence_layout(spec), (-1, 0, 0, -1), strict=True)
     )
 
 
@@ -97,45 +97,63 @@ class _Occurrences(NamedTuple):
 
 
 def look_up(query: Query) -> Evidence:
-    rows, length, _ = query.bounds.shape
-    evidence = no_evidence(rows * length)
+    spec, (rows, length, _) = query.spec, query.bounds.shape
+    evidence = no_evidence(spec, rows * length)
     candidates, hits, summary, recent = (each.numpy() for each in evidence)
     position, start, stop, *hidden = query.bounds.reshape(-1, 5).T
-    slots = []
-    for row, keys in sorted(
-        ngram_keys(query.tokens, length, query.spelling), key=lambda pair: pair[0]
-    ):
-        slots.append(_in_document(query.document, row, keys.ravel(), start, stop))
-        slots.append(_in_corpus(query.corpus, row, keys.ravel(), *hidden))
-    # An n-gram occurs only where its shorter end does, so anything else is a clash of hashes.
-    for longer, shorter in zip(slots[-5::-1], slots[-3::-1], strict=False):
-        longer.total[shorter.total == 0], longer.successors[shorter.total == 0] = 0, -1
+    found, listed = _find_occurrences(query), {0: np.empty((rows * length, 0), np.int64)}
+    for room in dict.fromkeys(spec.places):
+        adding = [x.successors for slot, x in found.items() if _room(spec, slot) == room]
+        listed[room] = _first_distinct([listed[max(listed)], *adding], room)
+    candidates[:] = listed[spec.candidates]
 
-    early = _first_distinct([slot.successors for slot in slots[:-2]], FROM_NGRAMS)
-    candidates[:] = _first_distinct([early, *(slot.successors for slot in slots[-2:])], CANDIDATES)
-    early = np.pad(early, ((0, 0), (0, CANDIDATES - FROM_NGRAMS)), constant_values=-1)
-    for slot, (total, successors, positions) in enumerate(slots):
-        placed = (early if slot < SLOTS - 2 else candidates)[..., None]
+    for slot, (total, successors, positions) in found.items():
+        room = _room(spec, slot)
+        placed, own = listed[room][..., None], hits[:, :room, slot]
         matches = (successors[:, None] == placed) & (placed >= 0)
         count, counted = matches.sum(2), (successors >= 0).sum(1, keepdims=True)
-        hits[:, :, slot, 0], hits[:, :, slot, 1] = count, counted * (count > 0)
+        own[..., 0], own[..., 1] = count, counted * (count > 0)
         if positions is not None:
-            hits[:, :, slot, 2] = later = matches.argmax(2)
+            own[..., 2] = later = matches.argmax(2)
             distances = position[:, None] - np.take_along_axis(positions, later, 1)
-            hits[:, :, slot, 3] = np.frexp(distances)[1] * (count > 0)
+            own[..., 3] = np.frexp(distances)[1] * (count > 0)
         share = (count / counted.clip(1)).max(1)
-        summary[:, 3 * slot : 3 * slot + 3] = np.c_[total > 0, np.log(total.clip(1)) / 4, share]
+        columns = slice(SLOT_SUMMARY * slot, SLOT_SUMMARY * (slot + 1))
+        summary[:, columns] = np.c_[total > 0, np.log(total.clip(1)) / 4, share]
     sees_corpus = hidden[1] - hidden[0] < (0 if query.corpus is None else query.corpus.stop)
-    summary[:, -4:-1] = np.c_[np.log1p(stop - start) / 8, sees_corpus, (candidates >= 0).mean(1)]
-    summary[:, -1] = 1
+    overall = np.log1p(stop - start) / 8, sees_corpus, (candidates >= 0).mean(1), np.ones(len(stop))
+    summary[:, -OVERALL_SUMMARY:] = np.column_stack(overall)
 
     for row, tokens in enumerate(unmarked(query.tokens).tolist()):
         for at, end in enumerate(range(len(tokens) - length + 1, len(tokens) + 1), row * length):
-            first = max(0, end - min(position[at] - start[at] + 1, HISTORY))
+            first = max(0, end - min(position[at] - start[at] + 1, spec.history))
             written = tokens[first : max(0, end - position[at] + stop[at])]
-            listed = list(dict.fromkeys(reversed(written)))[:RECENT]
-            recent[at, : len(listed)] = listed
+            latest = list(dict.fromkeys(reversed(written)))[: spec.recent]
+            recent[at, : len(latest)] = latest
     return evidence.map(lambda each: each.unflatten(0, (rows, length)))
+
+
+def _find_occurrences(query: Query) -> dict[int, _Occurrences]:
+    """By slot, in the order of the slots."""
+    spec, found = query.spec, dict[int, _Occurrences]()
+    _, start, stop, *hidden = query.bounds.reshape(-1, 5).T
+    contexts, length = spec.contexts, query.bounds.shape[1]
+    for row, keys in context_keys(query.tokens, length, contexts, query.spelling):
+        found[slot_of(row, DOCUMENT)] = _in_document(
+            query.document, row, keys.ravel(), spec.from_document, start, stop
+        )
+        found[slot_of(row, CORPUS)] = _in_corpus(
+            query.corpus, row, keys.ravel(), spec.from_corpus, *hidden
+        )
+        if row + 1 < len(contexts) and contexts[row].implies(contexts[row + 1]):
+            for source in SOURCES:  # Where only this one matches, it is a clash of hashes.
+                own, implied = found[slot_of(row, source)], found[slot_of(row + 1, source)]
+                own.total[implied.total == 0], own.successors[implied.total == 0] = 0, -1
+    return dict(sorted(found.items()))
+
+
+def _room(spec: RecallSpec, slot: int) -> int:
+    return spec.places[slot // len(SOURCES)]
 
 
 def _first_distinct(lists: Sequence[Integers], count: int) -> Integers:
@@ -148,7 +166,7 @@ def _first_distinct(lists: Sequence[Integers], count: int) -> Integers:
 
 
 def _entry_from(index: NgramIndex, row: int, keys: Integers, position: npt.ArrayLike) -> Integers:
-    """Where in the index each n-gram's occurrences from a position onwards begin."""
+    """Where in the index each context's occurrences from a position onwards begin."""
     place = np.subtract(position, index.first).clip(0, len(index.successors))
     return index.keys[row].searchsorted(keys + place)
 
@@ -162,13 +180,18 @@ def _read_entries(
 
 
 def _in_document(
-    indexes: Sequence[NgramIndex], row: int, keys: Integers, start: Integers, stop: Integers
+    indexes: Sequence[NgramIndex],
+    row: int,
+    keys: Integers,
+    most: int,
+    start: Integers,
+    stop: Integers,
 ) -> _Occurrences:
-    """The latest are counted, the latest first."""
-    total, found = np.zeros_like(keys), np.full((2, len(keys), FROM_DOCUMENT), -1)
+    """The latest `most` are counted, the latest first."""
+    total, found = np.zeros_like(keys), np.full((2, len(keys), most), -1)
     for index in reversed(indexes):
         low, high = (_entry_from(index, row, keys, each)[:, None] for each in (start, stop))
-        entries = high - 1 - np.arange(FROM_DOCUMENT) + total[:, None]
+        entries = high - 1 - np.arange(most) + total[:, None]
         exists = (low <= entries) & (entries < high)
         found = np.where(exists, _read_entries(index, row, entries, exists), found)
         total += (high - low)[:, 0]
@@ -179,6 +202,7 @@ def _in_corpus(
     index: NgramIndex | None,
     row: int,
     keys: Integers,
+    most: int,
     hidden_start: Integers,
     hidden_stop: Integers,
 ) -> _Occurrences:
@@ -187,7 +211,7 @@ def _in_corpus(
         return _Occurrences(np.zeros_like(keys), np.full((len(keys), 1), -1), None)
     edges = (0, hidden_start, hidden_stop, index.stop)
     low, gap_start, gap_stop, high = (_entry_from(index, row, keys, x)[:, None] for x in edges)
-    total, numbers = high - low - (gap_stop - gap_start), np.arange(FROM_CORPUS)
-    entries = low + numbers * total // total.clip(1, FROM_CORPUS)
+    total, numbers = high - low - (gap_stop - gap_start), np.arange(most)
+    entries = low + numbers * total // total.clip(1, most)
     entries += (entries >= gap_start) * (gap_stop - gap_start)
     return _Occurrences(total[:, 0], _read_entries(index, row, entries, numbers < total)[0], None)

@@ -1,0 +1,20 @@
+// The specs of recall that the kernels are compiled for. _recall/spec.py explains their fields.
+#pragma once
+
+#include <tuple>
+
+#include "common/recall_contexts.h"
+
+namespace fastweight {
+
+// Stored models have it, so it stays in the list when the default moves on.
+struct FirstSpec {
+  using Contexts = std::tuple<Ngram<12>, Ngram<6>, Ngram<4>, Ngram<3>, Ngram<2>, Word<12>>;
+  static constexpr int kPlaces[] = {12, 12, 12, 12, 12, 16};
+  static constexpr int kFromDocument = 16, kFromCorpus = 32, kRecent = 256, kHistory = 2048;
+  static constexpr int kBlended = 4, kGateUnits = 32;
+};
+
+using Specs = std::tuple<FirstSpec>;
+
+}  // namespace fastweight
