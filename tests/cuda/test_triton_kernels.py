@@ -27,6 +27,7 @@ from fastweight._ops.mlp import cuda as mlp_cuda
 from fastweight._ops.mlp import portable as mlp
 from fastweight._recall.gate import portable as gate
 from fastweight._recall.gate.cuda import SparseStep
+from fastweight._recall.spec import DEFAULT_SPEC as SPEC
 
 mix_token_by_token = functools.partial(mixer.mix, rule=reference.delta_rule)
 
@@ -138,13 +139,16 @@ def test_recalls_gate(dtype, vocab_size, rows):
     targets = torch.randint(vocab_size, (rows,))
     targets[::3], targets[1::3] = evidence.candidates[::3, 0], evidence.recent[1::3, 2]
     targets[targets < 0] = head.IGNORED
-    weights = gate.new_gate_weights(vocab_size)
+    weights = gate.new_gate_weights(SPEC, vocab_size)
     weights += 0.2 * torch.randn_like(weights)
-    hidden, matrix = torch.randn(rows, 16).to(dtype), torch.randn(vocab_size + gate.CONTEXT, 16) / 3
-    inputs, rest = (hidden, matrix, weights), (-8.0, evidence.to(DEVICE), targets.to(DEVICE))
+    hidden, matrix = (
+        torch.randn(rows, 16).to(dtype),
+        torch.randn(vocab_size + SPEC.gate_rows, 16) / 3,
+    )
+    inputs, rest = (hidden, matrix, weights), (SPEC, evidence.to(DEVICE), targets.to(DEVICE))
 
     def plain(*inputs, reduction="sum"):
-        return F.nll_loss(gate.log_probs(*inputs, -8.0, evidence), targets, reduction=reduction)
+        return F.nll_loss(gate.log_probs(*inputs, SPEC, evidence), targets, reduction=reduction)
 
     check(
         lambda *inputs: gate.gated_loss(*inputs, *rest, SparseStep), plain, inputs, dtype, slack=2

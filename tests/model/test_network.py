@@ -6,9 +6,11 @@ import torch
 
 import fastweight
 import support.mixers  # noqa: F401 (it registers them)
-from fastweight._model.architectures import architecture_of, read_shape
+from fastweight._axiom.architecture import AxiomShape
+from fastweight._model.architectures import architecture_of
 from fastweight._model.building import build_network
 from fastweight._model.network import Network, Role
+from fastweight._model.shape import TTTShape
 from fastweight._model.state import flatten_state
 from support.models import prose, stored, tokenizer
 from support.networks import random_network
@@ -16,13 +18,14 @@ from support.tolerances import SUM_ROUNDING
 
 SIZES = {"vocab_size": 50, "d_model": 64, "layers": 4, "start_token": 0}
 SHAPES = [
-    read_shape("ttt", SIZES),
-    read_shape(
-        "ttt", SIZES | {"mixer": "delta,delta,attention", "heads": 3, "attention_window": 8}
+    TTTShape(recall="off", **SIZES),
+    TTTShape(
+        recall="off",
+        **SIZES | {"mixer": "delta,delta,attention", "heads": 3, "attention_window": 8},
     ),
-    read_shape("ttt", SIZES | {"mixer": "ttt-linear,ttt-mlp", "heads": 4}),
-    read_shape("ttt", SIZES | {"mixer": "mixed,hoarder"}),
-    read_shape("axiom", SIZES | {"learned_gate": True}),
+    TTTShape(recall="off", **SIZES | {"mixer": "ttt-linear,ttt-mlp", "heads": 4}),
+    TTTShape(recall="off", **SIZES | {"mixer": "mixed,hoarder"}),
+    AxiomShape(**SIZES | {"learned_gate": True}),
 ]
 each_shape = pytest.mark.parametrize(
     "shape", SHAPES, ids=["delta", "hybrid", "mini-batch", "users", "axiom"]
@@ -98,7 +101,7 @@ class Bigrams(Network):
     def __init__(self):
         super().__init__()
         size, start = tokenizer().vocab_size, tokenizer().start_token
-        self.shape = read_shape("ttt", SIZES | {"vocab_size": size, "start_token": start})
+        self.shape = TTTShape(recall="off", **SIZES | {"vocab_size": size, "start_token": start})
         ids, counts = torch.tensor(tokenizer().encode(prose(200))), torch.full((size, size), 0.01)
         counts.index_put_((ids[:-1], ids[1:]), torch.ones(()), accumulate=True)
         self.table = torch.nn.Parameter(counts.log())

@@ -7,7 +7,6 @@ from torch.utils import _pytree as pytree
 
 from fastweight import InputError
 from fastweight._ops import kernels
-from fastweight._ops.decode import DeltaWeights, LayerWeights, MiniBatchWeights, TokenStep
 from support.forms import assert_all_close, using_kernels
 from support.operators import COVERED, DIFFERENTIABLE, OPS, arguments_of, registered
 
@@ -72,7 +71,6 @@ def test_a_wrong_tensor_is_refused(name, change):
         "ttt_rule",
         "ttt_rule_forward",
         "ttt_rule_backward",
-        "decode_token",
     ):
         free = {name: 1}  # Their `scales` set the size of a mini-batch.
     if name in ("mlp", "mlp_forward", "linear") and change(torch.ones(1)).ndim == 2:
@@ -161,30 +159,9 @@ def test_sizes_and_values_that_a_kernel_cannot_take_are_refused():
     for dropout, seed in ((1.0, torch.tensor(1)), (0.5, None)):
         with pytest.raises(InputError, match="dropout"):
             OPS.add_norm(*arguments_of("add_norm")[:3], dropout, seed)
-    tokens, *rest = arguments_of("decode_token")
-    with pytest.raises(IndexError):
-        OPS.decode_token(tokens + 1, *rest)
-    with pytest.raises(InputError, match="Each layer"):
-        OPS.decode_token(tokens, *rest[:-1], rest[-1][:2])
 
 
 def test_an_operator_says_so_when_there_are_no_kernels():
     arguments = arguments_of("delta_rule")
     with using_kernels("off"), pytest.raises(InputError, match="compiled kernels"):
         OPS.delta_rule(*arguments)
-
-
-def test_the_token_loop_is_the_operator_repeated_whatever_the_weights_types():
-    tokens, embedding, norm, mixers, weights, state = arguments_of("decode_token")
-    weights[6] = weights[6].bfloat16()
-    layers = [
-        LayerWeights(*weights[:4], DeltaWeights(*weights[4:8])),
-        LayerWeights(*weights[8:12], MiniBatchWeights(*weights[12:])),
-    ]
-    step = TokenStep(embedding, norm, layers, [state[:2], state[2:]])
-    with pytest.raises(InputError, match="fast weights"):
-        TokenStep(embedding, norm, layers, [state[:2], [state[2][:1], *state[3:]]])
-    for _ in range(3):
-        widened = [x.float() for x in weights]
-        logits, state = OPS.decode_token(tokens, embedding, norm, mixers, widened, state)
-        assert torch.equal(torch.from_numpy(step(tokens.tolist())), logits)

@@ -48,7 +48,7 @@ class Loss(nn.Module):
         if architecture == "axiom":
             self.network = random_axiom(learned_gate=True, stabilize=True, layers=1)
         else:
-            shape = TTTShape(vocab_size=50, d_model=32, layers=1, start_token=0)
+            shape = TTTShape(vocab_size=50, d_model=32, layers=1, start_token=0, recall="off")
             self.network = TTTNetwork(shape, dropout=0.2)
             for parameter in self.network.parameters():
                 nn.init.normal_(parameter, std=0.3)

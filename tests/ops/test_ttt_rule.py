@@ -141,11 +141,9 @@ def states_kept(rule, inputs):
     return alive / inputs[9].nbytes
 
 
-def test_training_keeps_checkpoints_and_not_mini_batches(with_kernels):
+def test_training_keeps_checkpoints_and_not_mini_batches(with_kernels, monkeypatch):
     inputs, mini_batches = rule_inputs(True, 1, 512, 1, 64, 16, 0), 512 // 16
     assert states_kept(cpu.ttt_rule, inputs) < mini_batches / 2
     assert states_kept(portable.dual_form, inputs) < mini_batches
-    assert (
-        states_kept(functools.partial(portable.dual_form, recomputes=False), inputs)
-        > 2 * mini_batches
-    )
+    monkeypatch.setattr(portable, "_TOKENS_PER_CHECKPOINT", 999)  # Nothing is then computed again.
+    assert states_kept(portable.dual_form, inputs) > 2 * mini_batches

@@ -23,7 +23,7 @@ from support.tolerances import MEAN_LOSS_ROUNDING, SUM_ROUNDING
 
 SETTINGS = ("--window", 32, "--steps", 60, "--eval-every", 20, "--precision", "fp32")
 HELD_OUT = prose(40, seed=99)
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "base-v5"
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "base-v8"
 
 
 @pytest.fixture(scope="module")

@@ -16,13 +16,13 @@ from fastweight._model.architectures import architecture_of, shape_on_base
 from fastweight._model.building import build_network
 from fastweight._model.pretrained.base_files import find_base, find_unchanged_base
 from fastweight._model.pretrained.base_loading import load_causal_model
-from fastweight._recall.gate import CONTEXT as GATE_CONTEXT
 from fastweight._recall.gate import new_gate_weights, portable
 from fastweight._recall.gate.frozen_head import (
     frozen_log_probs,
     frozen_loss,
     frozen_token_losses,
 )
+from fastweight._recall.spec import DEFAULT_SPEC
 from support.bases import CONTEXT, make_base
 from support.forms import INSTRUCTION_SETS, using_kernels
 from support.recall import some_evidence
@@ -125,17 +125,17 @@ def test_only_the_gate_is_stored_and_the_planner_counts_it(network):
 @pytest.mark.parametrize("kernels", ["off", *INSTRUCTION_SETS])
 def test_the_gate_on_given_logits_matches_autograd(kernels):
     torch.manual_seed(0)
-    vocab, rows = 300, 37
+    vocab, rows, spec = 300, 37, dataclasses.replace(DEFAULT_SPEC, floor=-20.0)
     evidence, logits = some_evidence(vocab, rows), 3 * torch.randn(rows, vocab)
-    context = torch.randn(rows, GATE_CONTEXT, requires_grad=True)
-    weights = new_gate_weights(vocab)
+    context = torch.randn(rows, spec.gate_rows, requires_grad=True)
+    weights = new_gate_weights(spec, vocab)
     weights = (weights + 0.1 * torch.randn_like(weights)).requires_grad_()
     targets = evidence.candidates[:, 0].long().clamp(min=0)
     targets[3] = -100
     values = torch.cat([logits, context], -1).double()
-    log_probs = portable.log_probs_of_values(values, weights.double(), -20.0, evidence)
+    log_probs = portable.log_probs_of_values(values, weights.double(), spec, evidence)
     losses = torch.nn.functional.nll_loss(log_probs, targets, reduction="none")
-    inputs = (logits, context, weights, -20.0, evidence)
+    inputs = (logits, context, weights, spec, evidence)
     with using_kernels(kernels):
         total = frozen_loss(*inputs, targets)
         found = [frozen_log_probs(*inputs), frozen_token_losses(*inputs, targets), total]

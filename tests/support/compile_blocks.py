@@ -17,7 +17,7 @@ from support.absent_card import AbsentCard, using_triton_forms
 
 SIZES = {"vocab_size": 50, "d_model": 32, "start_token": 0}
 SHAPES = {
-    "ttt": TTTShape(layers=3, mixer="delta,attention", attention_window=16, **SIZES),
+    "ttt": TTTShape(layers=3, mixer="delta,attention", attention_window=16, recall="off", **SIZES),
     "axiom": AxiomShape(layers=1, learned_gate=True, **SIZES),
 }
 

@@ -36,6 +36,7 @@ def launch_all(dtype, heads=2):
     from fastweight._recall.gate.cuda import SparseStep
     from fastweight._recall.gate.portable import gated_loss, new_gate_weights
     from fastweight._recall.lookup import no_evidence
+    from fastweight._recall.spec import DEFAULT_SPEC as SPEC
 
     def zeros(*shape, dtype=torch.float32):
         return torch.zeros(shape, dtype=dtype, requires_grad=True)
@@ -44,7 +45,8 @@ def launch_all(dtype, heads=2):
     x, matrix = zeros(1, 16, width, dtype=dtype), zeros(width, width)
     projected = zeros(1, 16, 4 * width + 2 * heads, dtype=dtype)
     state = zeros(1, 3, 3 * width), zeros(1, heads, 32, 32)
-    gate = zeros(9001 + 40, width), new_gate_weights(9001), -8.0, no_evidence(1, 16)
+    head = zeros(9001 + SPEC.gate_rows, width)
+    gate = head, new_gate_weights(SPEC, 9001), SPEC, no_evidence(SPEC, 1, 16)
     tokens = zeros(1, 32, 3 * 640), zeros(1, 32), zeros(1, 32), zeros(1, 640, 640)
     inner = Inner(zeros(640), zeros(640), zeros(), zeros(), 1e-6, False, False)
     for out in (

@@ -5,8 +5,8 @@ from unittest import mock
 
 import torch
 
+from fastweight._model.fused_pass import StackLoss
 from fastweight._model.ttt import TTTNetwork
-from fastweight._ops.stack_loss import StackLoss
 from fastweight._recall.gate import gated_loss
 
 

@@ -7,9 +7,10 @@ import pkgutil
 import torch
 import torch.nn.functional as F
 
-from fastweight import _ops
-from fastweight._recall.blend import FEATURES
-from fastweight._recall.gate import CONTEXT, new_gate_weights
+from fastweight import _axiom, _ops, _recall
+from fastweight._recall.compiled import number_of
+from fastweight._recall.gate import new_gate_weights
+from fastweight._recall.spec import DEFAULT_SPEC as SPEC
 from support.recall import some_evidence
 from support.ttt_rule import rule_inputs
 
@@ -18,9 +19,10 @@ OPS = torch.ops.fastweight
 
 @functools.cache
 def registered():
-    for module in pkgutil.walk_packages(_ops.__path__, f"{_ops.__name__}."):
-        if module.ispkg:  # Each imports its operators. Other modules may need Triton.
-            importlib.import_module(module.name)
+    for package in (_ops, _recall, _axiom):
+        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+            if module.ispkg:  # Each imports its operators. Other modules may need Triton.
+                importlib.import_module(module.name)
     names = torch._C._dispatch_get_all_op_names()
     return {name.split("::")[1] for name in names if name.startswith("fastweight::")}
 
@@ -84,35 +86,26 @@ def _ttt_rule(_):
     return inputs, [*inputs, checkpoints, *_like(outputs)]
 
 
-def _decode_token():
-    """A layer of `delta` and one of TTT-Linear."""
-    block = ((12,), (12,), (9, 12), (12, 9))
-    delta = _random(*block, (130, 12), (4, 96), (2,), (12, 32))
-    around = _random(*block, *4 * [(12, 12)], *2 * [(4, 12), (12,)], (12,), (12,), (2, 12), (2,))
-    rule = rule_inputs(False, 3, 1, 2, 6, 5, 0)
-    weights = [*delta, *around, torch.tensor(0.01), *rule[4:8]]
-    state = [*_random((3, 3, 96), (3, 1, 32, 32)), *rule[9:], torch.randn(3, 3, 12)]
-    return [torch.tensor([4, 0, 10]), *_random((11, 12), (12,)), [0, 1], weights, state]
-
-
 def _head(dtype):
     hidden, head = _random((5, 7), (11, 7))
     return [hidden.to(dtype), head, torch.tensor([3, -100, 0, 10, 3])]
 
 
 def _recall_blend(dtype):
-    inputs = [*_random((11, 7), (FEATURES,)), *some_evidence(11, 20)[:3], dtype == torch.bfloat16]
-    return inputs, [*inputs[:4], *_like([OPS.recall_blend(*inputs)])]
+    inputs = [*_random((11, 7), (SPEC.feature_size,)), *some_evidence(11, 20)[:3]]
+    inputs += [number_of(SPEC), dtype == torch.bfloat16]
+    return inputs, [*inputs[:4], *_like([OPS.recall_blend(*inputs)]), number_of(SPEC)]
 
 
 def _gate(dtype):
-    hidden, head = _random((20, 7), (11 + CONTEXT, 7))
-    weights = new_gate_weights(11)
+    hidden, head = _random((20, 7), (11 + SPEC.gate_rows, 7))
+    weights = new_gate_weights(SPEC, 11)
     weights += 0.1 * torch.randn_like(weights)
     return [
         hidden.to(dtype),
         head,
         weights,
+        number_of(SPEC),
         -3.0,
         *some_evidence(11, 20),
         torch.randint(-1, 11, (20,)),
@@ -144,7 +137,6 @@ _OTHERS = {
     "linear": lambda _: _random((2, 140, 160), (100, 160)),
     "linear_backward": lambda _: _random((2, 140, 160), (100, 160), (2, 140, 100)),
     "orthogonalise": lambda _: [_random((5, 7), (9, 4))],
-    "decode_token": lambda _: _decode_token(),
 }
 DIFFERENTIABLE = [
     *_WITH_BACKWARD,

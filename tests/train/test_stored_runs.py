@@ -17,7 +17,7 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 TEXT = FIXTURES / "run-v1" / "counting.txt"
 EXPECTED = {
     f"{file.parent.name}/{name}": figures
-    for file in sorted(FIXTURES.glob("run-v*/expected.json"))
+    for file in sorted(FIXTURES.glob("run-v[18]*/expected.json"))
     for name, figures in json.loads(file.read_text()).items()
 }
 each_run = pytest.mark.parametrize("name", EXPECTED)
@@ -49,20 +49,12 @@ def test_a_run_from_before_mixers_had_names_is_one_of_delta_layers(tmp_path):
     assert fastweight_json("train", "--out", run, "--mixer", "delta")["step"] == 8
 
 
-@pytest.mark.parametrize("name", ["run-v3/recall", "run-v4/recall", "run-v7/recall"])
+@pytest.mark.parametrize("name", ["run-v8/recall"])
 def test_a_stored_corpus_index_is_used_as_it_is(name):
     model = api.load(FIXTURES / name, recall="corpus")
     expected = EXPECTED[name]["loss_with_corpus"]
     loss = model.evaluate(text="one two three " * 30).loss
     assert loss == pytest.approx(expected, abs=MEAN_LOSS_ROUNDING)
-
-
-def test_a_gate_without_a_floor_gets_one_only_by_fine_tuning(tmp_path):
-    old = shutil.copytree(FIXTURES / "run-v3" / "recall", tmp_path / "old")
-    api.train(out=old)
-    api.train(TEXT, tmp_path / "tuned", init_from=old, steps=1)
-    assert api.load(old)._network.shape.recall_floor is None
-    assert api.load(tmp_path / "tuned")._network.shape.recall_floor == -8
 
 
 def test_a_run_from_before_recall_has_none(tmp_path):
@@ -76,8 +68,7 @@ def test_a_run_from_before_recall_has_none(tmp_path):
     ("name", "version"),
     [
         ("run-v1/ttt", 1),
-        ("run-v2/hybrid", 1),
-        ("run-v3/recall", 2),
+        ("run-v8/recall", 2),
         ("run-v8-ttt-layers/ttt-layers", 2),
     ],
 )

@@ -31,7 +31,7 @@ from fastweight._inference.generation.memory import (
 from fastweight._inference.generation.sampling import Sampling
 from fastweight._inference.generation.token_healing import TokenHealer
 from fastweight._inference.scoring.adapt_rate import DEFAULT_RATE, TRIAL_TOKENS, choose_rate
-from fastweight._inference.scoring.evaluation import Evaluation, add_up, watched
+from fastweight._inference.scoring.evaluation import Evaluation, add_up, noting_near_copies, watched
 from fastweight._inference.scoring.lines import (
     CALIBRATION_TOKENS,
     FileScore,
@@ -42,7 +42,6 @@ from fastweight._inference.scoring.lines import (
     split_lines,
 )
 from fastweight._inference.scoring.log_lines import score_logs, with_held_out_lines
-from fastweight._inference.scoring.near_copies import noting_near_copies
 from fastweight._inference.scoring.scorer import Scorer
 from fastweight._inference.scoring.spans import (
     Scored,

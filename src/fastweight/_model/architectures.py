@@ -49,8 +49,8 @@ def given_shape(settings: Settings) -> Shape | None:
 
 
 def read_shape(arch: str, fields: Mapping[str, Any]) -> Shape:
-    """From stored fields. Those that are newer than the file take their defaults."""
-    return find_architecture(arch).shape_type(**fields)
+    """From what `Shape.to_json` or `upgrade_shape` gives."""
+    return find_architecture(arch).shape_type.from_json(fields)
 
 
 def shape_options(chosen: Architecture[Any], settings: Settings) -> Options:

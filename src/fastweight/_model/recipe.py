@@ -16,6 +16,7 @@ from fastweight._model import scaling_laws
 from fastweight._model.architecture import Architecture, Options, Size
 from fastweight._model.costs import Work
 from fastweight._model.shape import Shape
+from fastweight._recall.spec import RecallSpec
 
 _BYTES_PER_TOKEN = 2.8
 _MOST_WEIGHTS_PER_DISTINCT_TOKEN = 3.0
@@ -71,6 +72,10 @@ class Recipe:
     @property
     def recall(self) -> str:
         return self.architecture.recall_mode(self.options)
+
+    @property
+    def recall_spec(self) -> RecallSpec | None:
+        return self.architecture.recall_spec(self.options)
 
     @property
     def echo_tokens(self) -> int:

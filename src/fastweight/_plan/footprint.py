@@ -15,7 +15,6 @@ from fastweight._optim.precision import Precision
 from fastweight._plan.control_groups import container_headroom
 from fastweight._plan.hardware import Hardware
 from fastweight._plan.plan import Plan
-from fastweight._recall.corpus_index import BYTES_PER_TOKEN
 
 MIB = 1 << 20
 HEADROOM = 1.1
@@ -81,7 +80,7 @@ def estimate_footprint(plan: Plan, hardware: Hardware) -> Footprint:
     held = _FIRST_STEP_BYTES[device.type] + (0 if device.type == "cuda" else _resident())
     held += architecture.frozen_bytes(shape)
     if device.type == "cpu":  # Mapped pages count, for a budget is about the resident size.
-        held += plan.indexed_tokens * BYTES_PER_TOKEN
+        held += plan.index_bytes
     is_float16 = hardware.precision is Precision.FP16
     if has_kernels and shards == 1 and not is_float16:
         held += architecture.packed_bytes(shape, plan.window)

@@ -7,7 +7,8 @@ from typing import Any, Self
 
 from fastweight._model.architecture import Architecture
 from fastweight._model.architectures import architecture_of, read_shape
-from fastweight._model.shape import Shape
+from fastweight._model.shape import Shape, recall_spec_of
+from fastweight._recall.spec import RecallSpec
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,6 +100,14 @@ class Plan:
         return self.architecture.recall_mode(vars(self.shape))
 
     @property
+    def recall_spec(self) -> RecallSpec | None:
+        return recall_spec_of(self.shape)
+
+    @property
+    def index_bytes(self) -> int:
+        return self.indexed_tokens * spec.index_bytes if (spec := self.recall_spec) else 0
+
+    @property
     def guessing_loss(self) -> float:
         """That of a model to which every token is as likely as any other."""
         return math.log(self.shape.vocab_size)
@@ -109,7 +118,8 @@ class Plan:
         return f"{self.architecture.label(shape)}, width {shape.d_model}, depth {shape.layers}"
 
     def to_json(self) -> dict[str, Any]:
-        return {"arch": self.architecture.name, **dataclasses.asdict(self)}
+        fields = dataclasses.asdict(self) | {"shape": self.shape.to_json()}
+        return {"arch": self.architecture.name, **fields}
 
     @classmethod
     def from_json(cls, content: Mapping[str, Any]) -> Self:

@@ -10,6 +10,7 @@ from typing import Any, Self
 from fastweight._config import Settings
 from fastweight._errors import DamagedFileError, InputError
 from fastweight._files import RUN_FILE, staging_path, write_atomic
+from fastweight._model.shape import upgrade_shape
 from fastweight._plan.plan import Plan
 from fastweight._storage.run_folder import RunFolder
 from fastweight._storage.run_lock import locked
@@ -103,7 +104,7 @@ def upgrade(content: dict[str, Any]) -> tuple[Any, Any] | None:
     if data or plan:
         data = {"corpus": [], "reading": 1, "tokenizer": None, "tokenizer_sample": None} | data
     if plan:
-        plan = _PLAN_OF_VERSION_1 | plan
+        plan = _PLAN_OF_VERSION_1 | plan | {"shape": upgrade_shape(plan["arch"], plan["shape"])}
     return data or None, plan
 
 

@@ -17,7 +17,7 @@ from fastweight._plan.footprint import (
 from fastweight._plan.hardware import Hardware
 from fastweight._plan.plan import Plan, Stage
 from fastweight._progress import log
-from fastweight._recall.corpus_index import BYTES_PER_TOKEN, MOST_TOKENS
+from fastweight._recall.corpus_index import MOST_TOKENS
 from fastweight._tokens.token_cache import TokenCache
 
 # Larger passes fall out of a CPU's cache and get slower, however much memory there is.
@@ -101,7 +101,7 @@ def with_smaller_passes(plan: Plan, windows: int, processes: int) -> Plan | None
 def refuse_memory(plan: Plan, hardware: Hardware, needed: float) -> InputError:
     # The process's own size varies a little from one start to the next.
     least = f"{math.ceil(HEADROOM * needed / MIB) + 8}MiB"
-    index = plan.indexed_tokens * BYTES_PER_TOKEN * (hardware.device.type == "cpu")
+    index = plan.index_bytes * (hardware.device.type == "cpu")
     remark = ""
     if index > needed / 10:
         remark = (

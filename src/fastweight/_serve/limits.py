@@ -1,4 +1,4 @@
-"""What the server refuses. docs/serving.md lists the same numbers."""
+"""What the server refuses. docs/editors.md lists the same numbers."""
 
 BODY_BYTES = 4 << 20
 HEADER_SECONDS, BODY_SECONDS = 10, 30

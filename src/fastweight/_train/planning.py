@@ -15,7 +15,7 @@ from fastweight._plan.hardware import Hardware
 from fastweight._plan.plan import Plan
 from fastweight._plan.run_file import RunFile, has_spare
 from fastweight._progress import log
-from fastweight._recall.ngram_index import spelling_of
+from fastweight._recall.contexts import spelling_of
 from fastweight._recall.windows import WindowRecall
 from fastweight._storage.checkpoint_folder import Checkpoint
 from fastweight._storage.model_paths import open_origin
@@ -127,10 +127,18 @@ def _build_job(
     if plan.validation_tokens is not None:
         spans = sample_spans(spans, plan.validation_tokens)
     windows, recall = Windows(cache.train, plan.window, plan.seed), None
-    if index is not None:
-        spelling = spelling_of(cache.tokenizer.vocabulary)
-        network.learn_spelling(spelling)
-        recall = WindowRecall(windows, index, spelling, plan)
+    if index is not None and plan.recall_spec:
+        network.learn_spelling(spelling := spelling_of(cache.tokenizer.vocabulary))
+        recall = WindowRecall(
+            windows,
+            index,
+            plan.recall_spec,
+            spelling,
+            start_token=plan.shape.start_token,
+            seed=plan.seed,
+            sees_corpus=plan.recall == "corpus",
+            echo_tokens=plan.echo_tokens,
+        )
     corpus = index if plan.recall == "corpus" else None
     validation = Validation(cache.val, spans, cache.tokenizer.byte_lengths, corpus)
     best = BestFolder(request.run, plan, cache.tokenizer, group)

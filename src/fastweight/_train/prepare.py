@@ -69,9 +69,8 @@ def open_prepared(intent: Intent) -> Prepared:
 
 
 def _index(intent: Intent, cache: TokenCache) -> CorpusIndex | None:
-    if (intent.stored.plan or intent.recipe).recall == "off":
-        return None
-    return ensure_index(cache, intent.request.progress)
+    spec = (intent.stored.plan or intent.recipe).recall_spec
+    return spec and ensure_index(cache, spec.contexts, intent.request.progress)
 
 
 def _given_tokenizer(intent: Intent) -> Tokenizer | None:

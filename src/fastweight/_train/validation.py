@@ -12,8 +12,7 @@ import numpy.typing as npt
 
 from fastweight._distributed.process_group import ProcessGroup
 from fastweight._errors import InputError
-from fastweight._inference.scoring.row_batch import score_rows
-from fastweight._inference.scoring.scorer import fastest_pass
+from fastweight._inference.scoring.scorer import fastest_pass, score_rows
 from fastweight._model.network import Network
 from fastweight._order.windows import Ids, Stream
 from fastweight._recall.corpus_index import CorpusIndex

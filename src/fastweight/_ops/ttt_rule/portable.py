@@ -90,7 +90,6 @@ def dual_form(
     weights: Tensor | None,
     gradient_sum: Tensor | None,
     position: Tensor | None,
-    recomputes: bool = True,
 ) -> Results:
     """The outputs [B, T, H, D], and the next `weights`, `gradient_sum` and `position`.
 
@@ -126,8 +125,8 @@ def dual_form(
 
     interval, run, outputs = checkpoint_interval(span), _run, []
     # `torch.func` cannot differentiate through a checkpoint.
-    recomputes = recomputes and not torch._C._are_functorch_transforms_active()
-    if recomputes and torch.is_grad_enabled() and len(mini_batches) > interval:
+    recomputes = torch.is_grad_enabled() and not torch._C._are_functorch_transforms_active()
+    if recomputes and len(mini_batches) > interval:
         from torch.utils.checkpoint import checkpoint
 
         run = functools.partial(checkpoint, _run, use_reentrant=False, preserve_rng_state=False)
