@@ -19,7 +19,7 @@ def check(folder, files):
 @pytest.mark.parametrize(
     ("home", "code"),
     [
-        ("_model/a.py", "from fastweight._model.ttt import TTTNetwork"),
+        ("_model/a.py", "from fastweight._model.ttt_network import TTTNetwork"),
         ("_model/a.py", "from .._model.shape import TTTShape"),
         ("_model/a.py", "import fastweight._model.mixers.delta"),
         ("_model/a.py", "is_same = config['arch'] != other"),

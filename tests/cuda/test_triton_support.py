@@ -15,7 +15,7 @@ import torch
 import fastweight
 from fastweight._axiom import rule as axiom
 from fastweight._axiom.architecture import AxiomArchitecture
-from fastweight._model import recalling_network  # noqa: F401 (it brings in every operation)
+from fastweight._model import ttt_network  # noqa: F401 (it brings in every operation)
 from fastweight._ops import delta_mixer, triton_support
 from fastweight._ops.delta_rule import reference
 from support.triton_forms import DEVICE, HAS_GPU

@@ -17,7 +17,7 @@ from fastweight._distributed.gradient_exchange import GradientExchange
 from fastweight._ops import transfers
 from fastweight._optim.precision import Precision
 from fastweight._train import loop
-from fastweight._train.batch_feed import BatchFeed
+from fastweight._train.train_step import BatchFeed
 from fastweight._train.training_state import TrainingState
 
 pytest.importorskip("triton")

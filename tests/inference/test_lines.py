@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 
 import fastweight
 from fastweight._api.model import Model
-from fastweight._inference.scoring.lines import KEPT_BYTES, Line, runs, split_lines
-from fastweight._inference.scoring.ranking import Ranking
+from fastweight._inference.scoring.lines import KEPT_BYTES, Line, Ranking, runs, split_lines
 from fastweight._inference.scoring.spans import encode_documents, score_spans
 from fastweight._text.documents import Document
 from fastweight._tokens.tokenizer import Tokenizer

@@ -14,8 +14,7 @@ from fastweight._inference.suggesting.beam_search import BeamSearch, Budget
 from fastweight._inference.suggesting.choice import choose
 from fastweight._inference.suggesting.forecast import Forecast
 from fastweight._inference.suggesting.gap import Gap
-from fastweight._inference.suggesting.line_lookup import LineLookup
-from fastweight._inference.suggesting.typing_replay import Cursor, draw_cursors, judge
+from fastweight._inference.suggesting.typing_replay import Cursor, LineLookup, draw_cursors, judge
 from support import axiom
 from support.corpora import write_files
 from support.forms import using_kernels

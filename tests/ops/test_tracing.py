@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fastweight._axiom.rule import Inner, axiom_rule
-from fastweight._model.ttt import TTTNetwork, TTTShape
+from fastweight._model.ttt_network import TTTNetwork, TTTShape
 from fastweight._ops.head import head_loss
 from fastweight._ops.linear import linear
 from fastweight.nn import TTTLayer, gated_delta_rule

@@ -12,10 +12,10 @@ def flock(*arguments):
     raise OSError(getattr(errno, failure), failure)
 fcntl.flock, socket.gethostname = flock, lambda: machine
 from fastweight._errors import InputError
-from fastweight._storage import run_folder, run_lock
-run_lock.LEASE_SECONDS = 1.0
+from fastweight._storage import run_folder
+run_folder.LEASE_SECONDS = 1.0
 try:
-    with run_lock.locked(run_folder.RunFolder(pathlib.Path(folder))):
+    with run_folder.locked(run_folder.RunFolder(pathlib.Path(folder))):
         print("held", flush=True)
         sys.stdin.read()
 except InputError as error:

@@ -6,7 +6,7 @@ from unittest import mock
 from triton.backends.compiler import GPUTarget
 
 from fastweight._axiom import rule as axiom
-from fastweight._model import recalling_network  # noqa: F401 (it brings in every operation)
+from fastweight._model import ttt_network  # noqa: F401 (it brings in every operation)
 from fastweight._model.mixers import attention
 from fastweight._ops import delta_mixer, forms, triton_support
 

@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 
 from fastweight._model.fused_pass import StackLoss
-from fastweight._model.ttt import TTTNetwork
+from fastweight._model.ttt_network import TTTNetwork
 from fastweight._recall.gate import gated_loss
 
 
@@ -31,7 +31,7 @@ def in_each_pass(fault):
         return factor * loss
 
     with (
-        mock.patch("fastweight._model.recalling_network.gated_loss", through_autograd),
+        mock.patch("fastweight._model.ttt_network.gated_loss", through_autograd),
         mock.patch.object(StackLoss, "__call__", through_kernel),
     ):
         yield

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fastweight._model.network import Network
-from fastweight._model.ttt import TTTNetwork
+from fastweight._model.ttt_network import TTTNetwork
 
 # With these flags, the optimizer is handed the plain gradient of the mean loss.
 UNALTERED_GRADIENTS = ("--dropout", 0, "--clip-norm", 0)

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from fastweight._api.model import Model
-from fastweight._model.digest import weights_digest
+from fastweight._model.building import weights_digest
 from fastweight._model.shape import TTTShape
-from fastweight._model.ttt import TTTNetwork
+from fastweight._model.ttt_network import TTTNetwork
 from fastweight._optim.adamw import AdamW
 from fastweight._recall.contexts import spelling_of
 from fastweight._storage.model_folder import StoredModel, save_model

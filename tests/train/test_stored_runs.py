@@ -49,8 +49,8 @@ def test_a_run_from_before_mixers_had_names_is_one_of_delta_layers(tmp_path):
     assert fastweight_json("train", "--out", run, "--mixer", "delta")["step"] == 8
 
 
-@pytest.mark.parametrize("name", ["run-v8/recall"])
-def test_a_stored_corpus_index_is_used_as_it_is(name):
+def test_a_stored_corpus_index_is_used_as_it_is():
+    name = "run-v8/recall"
     model = api.load(FIXTURES / name, recall="corpus")
     expected = EXPECTED[name]["loss_with_corpus"]
     loss = model.evaluate(text="one two three " * 30).loss

@@ -90,7 +90,7 @@ def test_last_token_only_computes_one_row_of_logits_a_window(corpus, tmp_path, m
         return gated_loss(hidden, *rest)
 
     means = []
-    monkeypatch.setattr("fastweight._model.recalling_network.gated_loss", checked)
+    monkeypatch.setattr("fastweight._model.ttt_network.gated_loss", checked)
     train(corpus, tmp_path, "--steps", 30, "--last-token-only", "--precision", "fp32")
     assert losses(tmp_path) == pytest.approx(means, abs=MEAN_LOSS_ROUNDING)
 

@@ -8,8 +8,7 @@ from fastweight._api.training import train
 from fastweight._config import Settings
 from fastweight._errors import InputError
 from fastweight._model.architectures import architecture_of
-from fastweight._model.building import build_network
-from fastweight._model.digest import weights_digest
+from fastweight._model.building import build_network, weights_digest
 from fastweight._model.mixers.laws import check_laws
 from fastweight._model.mixers.registry import find_mixer
 from fastweight._model.mixers.user_kind import MixerInterfaceError

@@ -59,9 +59,8 @@ from fastweight._ops.device import choose_device
 from fastweight._optim.precision import reading_precision
 from fastweight._progress import SILENT, Progress, log
 from fastweight._recall.corpus_index import CorpusIndex
-from fastweight._storage.model_corpus import with_recall
 from fastweight._storage.model_folder import StoredModel
-from fastweight._storage.model_paths import StrPath, open_model
+from fastweight._storage.model_paths import StrPath, open_model, with_recall
 from fastweight._storage.run_folder import RunFolder, find_run
 from fastweight._tokens.token_cache import TokenCache
 from fastweight._tokens.tokenizer import Tokenizer

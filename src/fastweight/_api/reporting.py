@@ -13,8 +13,8 @@ from fastweight._report.history import RunFacts, read_history
 from fastweight._report.html_file import check_destination
 from fastweight._report.loss_by_position import loss_by_position
 from fastweight._report.page import render
-from fastweight._storage.model_corpus import with_recall
 from fastweight._storage.model_folder import StoredModel, load_model
+from fastweight._storage.model_paths import with_recall
 from fastweight._storage.run_folder import RunFolder
 from fastweight._tokens.token_cache import TokenCache
 

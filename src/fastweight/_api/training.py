@@ -8,7 +8,7 @@ from typing import Any
 
 from fastweight._config import Settings
 from fastweight._errors import InputError
-from fastweight._plan.contention import yielding_when_contended
+from fastweight._plan.threads import yielding_when_contended
 from fastweight._progress import SILENT
 from fastweight._storage.model_paths import StrPath
 from fastweight._train.launch import launch

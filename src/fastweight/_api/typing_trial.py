@@ -9,11 +9,11 @@ from fastweight._api.model import Model
 from fastweight._api.sources import Sources
 from fastweight._errors import InputError
 from fastweight._inference.scoring.spans import find_own_copy
-from fastweight._inference.suggesting.line_lookup import LineLookup
 from fastweight._inference.suggesting.suggester import Suggester, check_confidence
 from fastweight._inference.suggesting.typing_replay import (
     CHARACTERS_OF_A_FILE,
     CURSORS,
+    LineLookup,
     TypingFigures,
     draw_cursors,
     judge,

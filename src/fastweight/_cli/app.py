@@ -11,8 +11,7 @@ from cyclopts import App, CycloptsError, Parameter, UnusedCliTokensError
 from fastweight._cli.reading import UnknownFlagError
 from fastweight._cli.terminal import abandon, is_closed_terminal, show_error, show_notices
 from fastweight._errors import FastweightError, InputError
-from fastweight._plan.contention import yielding_when_contended
-from fastweight._plan.threads import threads_within_quota
+from fastweight._plan.threads import threads_within_quota, yielding_when_contended
 from fastweight._startup import mark_start
 
 # The function of each command, imported only when it runs, and its line in the help.

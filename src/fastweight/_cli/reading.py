@@ -93,8 +93,7 @@ class LoadingFlags:
         self, path: Path, progress: Progress | None = None, *, only_scores: bool = False
     ) -> "Model":
         from fastweight._api.model import Model
-        from fastweight._storage.model_corpus import with_recall
-        from fastweight._storage.model_paths import open_model
+        from fastweight._storage.model_paths import open_model, with_recall
         from fastweight._storage.run_folder import find_run
 
         stored = with_recall(open_model(path, self.tokenizer), path, self.recall)

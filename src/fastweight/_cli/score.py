@@ -26,8 +26,7 @@ from fastweight._progress import SILENT, log
 from fastweight._report.html_file import check_destination
 
 if TYPE_CHECKING:
-    from fastweight._inference.scoring.lines import FileScore, Line, ShadedLine
-    from fastweight._inference.scoring.ranking import Ranking
+    from fastweight._inference.scoring.lines import FileScore, Line, Ranking, ShadedLine
 
 GATE_STATUS = 3
 _SHOWN_BY_DEFAULT = 20
@@ -69,8 +68,7 @@ def score(
         check_destination(html, "--html")
 
     from fastweight._api.sources import Sources
-    from fastweight._inference.scoring.lines import ShadedLine
-    from fastweight._inference.scoring.ranking import Ranking
+    from fastweight._inference.scoring.lines import Ranking, ShadedLine
     from fastweight._report.heat_map import HeatMap
 
     sources = Sources(paths, None, reading.keywords(), output=html)

@@ -20,8 +20,7 @@ from fastweight._distributed.gradient_exchange import (
     share_buffers,
 )
 from fastweight._errors import InputError
-from fastweight._model.building import building_by_block
-from fastweight._model.digest import weights_digest
+from fastweight._model.building import building_by_block, weights_digest
 from fastweight._model.network import Network, Role
 from fastweight._model.shape import Shape
 from fastweight._optim.sharding import is_sharded

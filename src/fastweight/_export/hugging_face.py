@@ -52,10 +52,9 @@ def _code_files(wrapper: str) -> dict[str, bytes]:
 def _exported_as(module: str) -> tuple[str, str]:
     """A module's name in the export, and its source. An operation goes in its portable form."""
     _, *parts = module.split(".")
-    if resources.files("fastweight").joinpath(operation := "/".join(parts[:2])).is_dir() and (
-        parts[0] != "_model"
-    ):
-        return parts[1], f"{operation}/portable.py"
+    portable = f"{'/'.join(parts[:2])}/portable.py"
+    if resources.files("fastweight").joinpath(portable).is_file():
+        return parts[1], portable
     return parts[-1], f"{'/'.join(parts)}.py"
 
 

@@ -9,9 +9,8 @@ from pathlib import Path
 from fastweight._errors import InputError
 from fastweight._files import require_empty, staged_folder
 from fastweight._storage.hugging_face_folder import hugging_face_type
-from fastweight._storage.model_corpus import CORPUS, open_corpus_of
 from fastweight._storage.model_folder import CONFIG, TOKENIZER, WEIGHTS, StoredModel
-from fastweight._storage.model_paths import find_model_folder, open_model
+from fastweight._storage.model_paths import CORPUS, find_model_folder, open_corpus_of, open_model
 
 _FOR_OTHER_PROGRAMS = {
     "hf": "fastweight._export.hugging_face:export_hugging_face",

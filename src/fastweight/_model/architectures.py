@@ -8,8 +8,7 @@ from typing import Any
 from fastweight._config import Settings, flag
 from fastweight._errors import InputError
 from fastweight._model.architecture import Architecture, Options
-from fastweight._model.pretrained.pretrained_architecture import PretrainedArchitecture
-from fastweight._model.pretrained.recipe import BaseRecipe
+from fastweight._model.pretrained.architecture import BaseRecipe, PretrainedArchitecture
 from fastweight._model.recipe import Recipe
 from fastweight._model.shape import Shape
 

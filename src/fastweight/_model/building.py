@@ -1,13 +1,13 @@
-"""From a shape and a seed to a network."""
+"""From a shape and a seed to a network, and the digest that identifies its weights."""
 
 import contextlib
-from collections.abc import Iterator
+import hashlib
+from collections.abc import Iterator, Mapping
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fastweight._model.architectures import architecture_of
-from fastweight._model.digest import weights_digest
 from fastweight._model.network import Network, Role
 from fastweight._model.shape import Shape
 
@@ -38,3 +38,12 @@ def _seeded(seed: int) -> Iterator[None]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         yield
+
+
+def weights_digest(weights: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(weights):  # One at a time, for a mapping may read them on demand.
+        tensor = weights[name]
+        digest.update(f"{name}{list(tensor.shape)}".encode())
+        digest.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()

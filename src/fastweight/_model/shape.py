@@ -7,8 +7,6 @@ from typing import Any, Self
 from fastweight._recall.spec import FIRST_SPEC, RecallSpec
 
 USUAL_HEAD_SIZE = 32
-CONFIDENCE = 2
-"""How many numbers tell recall's gate how sure a base is."""
 
 
 def default_heads(d_model: int) -> int:
@@ -81,21 +79,6 @@ class TTTShape(RecallingShape):
 
     def mixer_of(self, layer: int) -> str:
         return self.pattern[layer % len(self.pattern)]
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class PretrainedShape(RecallingShape):
-    """The width and the depth are the base's."""
-
-    base: str
-    """A name on Hugging Face, or the absolute path of a folder."""
-    base_revision: str | None
-    base_sha256: str
-    """Of its configuration, tokenizer and weights."""
-    base_parameters: int
-    context: int
-    """The most tokens that the base sees at once."""
-    recall_spec: RecallSpec = dataclasses.field()  # It inherits no default.
 
 
 def recall_spec_of(shape: Shape) -> RecallSpec | None:

@@ -17,7 +17,7 @@ from fastweight._recall.spec import DEFAULT_SPEC, RecallSpec
 if TYPE_CHECKING:
     from torch import nn
 
-    from fastweight._model.ttt import TTTNetwork
+    from fastweight._model.ttt_network import TTTNetwork
 
 # For each token: the lookup and the gate, counted by the time that they take, and what they keep.
 _RECALL_FLOPS, _EVIDENCE_BYTES = 5e5, 2100
@@ -38,8 +38,7 @@ class TTTArchitecture(Architecture[TTTShape]):
     scoring_cost = 0.5  # Only training has a fused pass.
 
     def build(self, shape: TTTShape, dropout: float) -> "TTTNetwork":
-        from fastweight._model.recalling_network import RecallingNetwork
-        from fastweight._model.ttt import TTTNetwork
+        from fastweight._model.ttt_network import RecallingNetwork, TTTNetwork
 
         kind = TTTNetwork if shape.recall == "off" else RecallingNetwork
         return kind(shape, dropout, _longest_fused_window(shape))

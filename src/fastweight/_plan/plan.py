@@ -1,4 +1,8 @@
-"""Every decision about a run. It is stored, so that a later release's rules cannot move it."""
+"""Every decision about a run. It is stored, so that a later release's rules cannot move it.
+
+A *position* in its schedule counts steps. In a run that ends by the clock it is a fraction of the
+planned steps, and moves with the time used.
+"""
 
 import dataclasses
 import math
@@ -8,7 +12,12 @@ from typing import Any, Self
 from fastweight._model.architecture import Architecture
 from fastweight._model.architectures import architecture_of, read_shape
 from fastweight._model.shape import Shape, recall_spec_of
+from fastweight._optim import schedules
+from fastweight._optim.schedules import Schedule
 from fastweight._recall.spec import RecallSpec
+
+_COSINE_FLOOR = 0.1
+_STEP_DROPS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,3 +136,47 @@ class Plan:
         fields["shape"] = read_shape(fields.pop("arch"), content["shape"])
         fields["stages"] = tuple(Stage(**stage) for stage in content["stages"])
         return cls(**fields)
+
+
+def _schedule(plan: Plan, end: float) -> Schedule:
+    if plan.schedule == "constant":
+        return schedules.step_decay(1.0, 1.0, end, plan.warmup)
+    if plan.schedule == "cosine":
+        return schedules.cosine(1.0, _COSINE_FLOOR, end, plan.warmup)
+    if plan.schedule == "step":
+        return schedules.step_decay(1.0, 0.5, (end - plan.warmup) / _STEP_DROPS, plan.warmup)
+    decay = min(plan.decay_share * end, end - plan.warmup)
+    return schedules.warmup_hold_decay(1.0, end, plan.warmup, decay)
+
+
+def ramp_length(stage: Stage) -> float:
+    """How long an extension takes to bring the rate over to its new schedule."""
+    return max(10.0, (stage.end - stage.start) / 10)
+
+
+def _extended(before: Schedule, after: Schedule, stage: Stage) -> Schedule:
+    last = before(max(0.0, stage.start - 1))
+
+    def share(position: float) -> float:
+        if position < stage.start:
+            return before(position)
+        blend = min(1.0, (position - stage.start + 1) / ramp_length(stage))
+        return after(position) if blend == 1 else last + blend * (after(position) - last)
+
+    return share
+
+
+def rate_share(plan: Plan) -> Schedule:
+    """The learning rate at each position, as a share of its peak."""
+    share = _schedule(plan, plan.stages[0].end)
+    for stage in plan.stages[1:]:
+        share = _extended(share, _schedule(plan, stage.end), stage)
+    return share
+
+
+def may_stop_early(plan: Plan, position: float) -> bool:
+    """A plateau at the full rate says little about where the decay will lead."""
+    stage = plan.stages[-1]
+    if position < max(plan.warmup, stage.start + ramp_length(stage) if stage.start else 0):
+        return False
+    return plan.schedule == "constant" or _schedule(plan, stage.end)(position) <= 0.5

@@ -8,8 +8,7 @@ from typing import Any
 from fastweight._config import LENGTHS, Settings, flag
 from fastweight._errors import InputError
 from fastweight._plan.counters import Counters
-from fastweight._plan.lr_schedule import ramp_length, rate_share
-from fastweight._plan.plan import Plan, Stage
+from fastweight._plan.plan import Plan, Stage, ramp_length, rate_share
 from fastweight._progress import log
 
 # These follow the machine, or say when to look and when to stop. The rest make the run what it is.

@@ -6,8 +6,7 @@ import itertools
 from collections.abc import Iterator
 
 from fastweight._escaping import harmless
-from fastweight._inference.scoring.lines import Line, ShadedLine, is_ranked, runs
-from fastweight._inference.scoring.ranking import Ranking
+from fastweight._inference.scoring.lines import Line, Ranking, ShadedLine, is_ranked, runs
 from fastweight._report.html_file import head
 
 LEVELS = (3, 5, 7, 10)

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from fastweight._errors import InputError
 from fastweight._model.architectures import find_architecture, read_shape
-from fastweight._model.building import build_network
-from fastweight._model.digest import weights_digest
+from fastweight._model.building import build_network, weights_digest
 from fastweight._model.shape import recall_spec_of, upgrade_shape
 from fastweight._recall.contexts import spelling_of
 from fastweight._recall.corpus_index import IndexInMemory

@@ -17,8 +17,7 @@ from torch import Tensor
 from fastweight._errors import DamagedFileError, InputError
 from fastweight._files import staged_folder
 from fastweight._model.architectures import architecture_of, read_shape
-from fastweight._model.building import build_network
-from fastweight._model.digest import weights_digest
+from fastweight._model.building import build_network, weights_digest
 from fastweight._model.network import Network, Weights
 from fastweight._model.shape import upgrade_shape
 from fastweight._recall.corpus_index import CorpusIndex

@@ -1,14 +1,19 @@
-"""Works out what the user means by MODEL, and loads it."""
+"""Works out what the user means by MODEL, loads it, and finds the corpus that it recalls."""
 
 import contextlib
+import dataclasses
 import os
 import pkgutil
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from fastweight._errors import InputError
+from fastweight._errors import DamagedFileError, InputError
 from fastweight._model.network import Weights
+from fastweight._model.shape import recall_spec_of
+from fastweight._progress import log
+from fastweight._recall.corpus_index import INDEX_FOLDER, CorpusIndex
 from fastweight._storage.hugging_face_folder import hugging_face_type, load_export
 from fastweight._storage.model_folder import (
     CONFIG,
@@ -18,8 +23,8 @@ from fastweight._storage.model_folder import (
     load_model,
     read_model,
 )
-from fastweight._storage.run_folder import RunFolder
-from fastweight._tokens.token_cache import MANIFEST
+from fastweight._storage.run_folder import RunFolder, find_run
+from fastweight._tokens.token_cache import MANIFEST, Manifest
 from fastweight._tokens.tokenizer import Tokenizer
 
 StrPath = str | os.PathLike[str]
@@ -27,6 +32,8 @@ StrPath = str | os.PathLike[str]
 # Each opens the files of another program, and gives None for any others.
 _OTHER_FORMATS = ("fastweight._axiom.stored:open_checkpoint",)
 _KINDS = "Give a run folder, a model folder or an Axiom .bin file."
+CORPUS = "corpus"
+"""The index's folder in an exported model."""
 
 
 class Origin(NamedTuple):
@@ -93,3 +100,60 @@ def _explaining_read_errors(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. {_KINDS}") from error
+
+
+class _NoCorpusError(InputError):
+    """The corpus is absent, rather than damaged."""
+
+
+def with_recall(model: StoredModel, path: StrPath, recall: str | None) -> StoredModel:
+    """The model from `path`, recalling what `recall` names, or by default all that it can."""
+    trained = model.network.recall_mode
+    if recall not in (None, "corpus", "document"):
+        raise InputError(f"--recall cannot be {recall!r} here. Give corpus or document.")
+    if recall is not None and trained not in (recall, "corpus"):
+        raise InputError(
+            f"{path} was trained with --recall {trained}, so it cannot recall the {recall}. "
+            "Leave out --recall."
+        )
+    if trained != "corpus" or recall == "document":
+        return dataclasses.replace(model, corpus=None)
+    if model.corpus is not None:
+        return model
+    try:
+        return dataclasses.replace(model, corpus=open_corpus_of(model, path, "--recall document"))
+    except _NoCorpusError:
+        if recall == "corpus":
+            raise
+    log.info("%s does not hold its training corpus, so it recalls only the document.", path)
+    return model
+
+
+def open_corpus_of(model: StoredModel, path: StrPath, way_without: str) -> CorpusIndex:
+    """`way_without` is how the command could do without the corpus, for the messages."""
+    run, folder, spec = find_run(path), Path(path, CORPUS), recall_spec_of(model.network.shape)
+    assert spec is not None
+    if not (folder if run is None else run.data).exists():
+        cure = "Give its run folder"
+        if run is not None:
+            cure = f"`fastweight prepare CORPUS --out {shlex.quote(str(run.path))}` brings it back"
+        raise _NoCorpusError(
+            f"{path} does not hold its training corpus. {cure}; {way_without} does without it."
+        )
+    if run is not None:
+        try:
+            folder = run.data / Manifest.read(run.data).folder / INDEX_FOLDER
+        except DamagedFileError as error:
+            raise DamagedFileError(
+                f"The model's corpus cannot be used, and {way_without} does without it. {error}"
+            ) from error
+    try:
+        return CorpusIndex(folder, model.corpus_digest or "", spec.contexts)
+    except InputError as error:
+        cure = "Get another copy of the folder"
+        if run is not None:
+            cure = f"`fastweight prepare --out {shlex.quote(str(run.path))}` mends it"
+        raise DamagedFileError(
+            f"The model's corpus index cannot be used. {error} {cure}; {way_without} does "
+            "without it."
+        ) from error

@@ -7,11 +7,10 @@ from typing import Protocol
 from fastweight._distributed.gathering import WholeTensors, streaming
 from fastweight._distributed.process_group import ProcessGroup
 from fastweight._errors import InputError
-from fastweight._model.digest import weights_digest
+from fastweight._model.building import weights_digest
 from fastweight._model.network import Network
 from fastweight._plan.counters import Counters
-from fastweight._plan.lr_schedule import may_stop_early
-from fastweight._plan.plan import Plan
+from fastweight._plan.plan import Plan, may_stop_early
 from fastweight._progress import log
 from fastweight._storage.model_folder import read_model, save_model
 from fastweight._storage.run_folder import RunFolder

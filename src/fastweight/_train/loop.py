@@ -18,8 +18,7 @@ from fastweight._ops.transfers import runs_ahead
 from fastweight._optim.precision import Precision
 from fastweight._optim.sharding import is_sharded
 from fastweight._order.windows import Windows
-from fastweight._plan.lr_schedule import rate_share
-from fastweight._plan.plan import Plan
+from fastweight._plan.plan import Plan, rate_share
 from fastweight._progress import Progress, log
 from fastweight._recall.windows import WindowRecall
 from fastweight._save_schedule import SaveSchedule
@@ -27,7 +26,6 @@ from fastweight._storage.checkpoint_folder import Checkpoint
 from fastweight._storage.checkpoint_store import CheckpointStore
 from fastweight._storage.run_folder import RunFolder
 from fastweight._tokens.tokenizer import Tokenizer
-from fastweight._train.batch_feed import BatchFeed
 from fastweight._train.best_model import BestModel
 from fastweight._train.clock import Clock, advance_by_time
 from fastweight._train.compiling import compiled_blocks, uncompiled, wants_compiling
@@ -35,7 +33,7 @@ from fastweight._train.metrics import Callback, MetricsLog, check_finished_metri
 from fastweight._train.process_settings import deferred_signals, private_randomness, using_tf32
 from fastweight._train.status_line import Status
 from fastweight._train.stopping import MOST_SKIPS_IN_A_ROW, final_reason
-from fastweight._train.train_step import TrainStep, UnreadRecord
+from fastweight._train.train_step import BatchFeed, TrainStep, UnreadRecord
 from fastweight._train.training_state import TrainingState
 from fastweight._train.validation import Validation, ValidationSums, pass_limits
 

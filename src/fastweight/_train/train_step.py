@@ -1,12 +1,14 @@
 """One update: draw a batch, gather its gradient over all processes, and apply it if it is sound."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
 import math
 import zlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +17,8 @@ from fastweight._distributed.gradient_exchange import GradientExchange
 from fastweight._distributed.process_group import ProcessGroup
 from fastweight._errors import FastweightError, PassTooLargeError
 from fastweight._model.network import FusedPass
+from fastweight._ops.head import IGNORED
+from fastweight._ops.transfers import pinned, upload
 from fastweight._optim.named import scale_rates
 from fastweight._optim.precision import Precision
 from fastweight._optim.step import (
@@ -27,12 +31,62 @@ from fastweight._order.sampler import ResumableSampler
 from fastweight._order.windows import Windows, derive_seed
 from fastweight._plan.plan import Plan
 from fastweight._progress import log
-from fastweight._train.batch_feed import BatchFeed, MicroBatch, Sample
+from fastweight._recall.lookup import Evidence
+from fastweight._recall.windows import WindowRecall
 from fastweight._train.stopping import note_loss
 from fastweight._train.training_state import TrainingState
 
+Sample = tuple[int, int]
+"""An epoch, and the index of a window in it."""
 UnreadRecord = Callable[[], dict[str, Any]]
 """Waits until the device has finished a step, and gives its line of metrics. Call it once."""
+
+
+class MicroBatch(NamedTuple):
+    inputs: Tensor
+    targets: Tensor
+    evidence: Evidence | None
+
+
+class BatchFeed:
+    def __init__(self, windows: Windows, recall: WindowRecall | None, device: torch.device) -> None:
+        self._windows, self._recall, self._device = windows, recall, device
+        self._worker: ThreadPoolExecutor | None = None
+        self._coming: tuple[Sequence[Sample], Future[list[Tensor]]] | None = None
+
+    @contextlib.contextmanager
+    def prefetching(self) -> Iterator[None]:
+        # Pinning memory starts CUDA on the thread's device, which in a new thread is the first.
+        gpu = self._device.index if self._device.type == "cuda" else None
+        start = None if gpu is None else lambda: torch.cuda.set_device(gpu)
+        with ThreadPoolExecutor(1, "fastweight-prefetch", start) as self._worker:
+            yield
+        self._worker = self._coming = None
+
+    @property
+    def is_prefetching(self) -> bool:
+        return self._worker is not None
+
+    def take(self, samples: Sequence[Sample], then: Sequence[Sample]) -> MicroBatch:
+        """With no samples, it is one window without targets. `then` will probably be taken next."""
+        if self._worker is None:
+            tensors = self._load(samples)
+        else:
+            if self._coming is None or self._coming[0] != samples:
+                self._coming = samples, self._worker.submit(self._load, samples)
+            loading = self._coming[1]
+            self._coming = then, self._worker.submit(self._load, then)
+            tensors = loading.result()
+        inputs, targets, *found = (upload(each, self._device) for each in tensors)
+        return MicroBatch(inputs, targets, Evidence(*found) if found else None)
+
+    def _load(self, samples: Sequence[Sample]) -> list[Tensor]:
+        windows = samples or [(0, 0)]
+        inputs, targets = map(torch.from_numpy, self._windows.batch(windows))
+        if not samples:
+            targets.fill_(IGNORED)
+        evidence = () if self._recall is None else self._recall.evidence(windows)
+        return [pinned(each, self._device) for each in (inputs, targets, *evidence)]
 
 
 def is_out_of_memory(error: BaseException) -> bool:

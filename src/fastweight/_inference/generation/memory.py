@@ -14,7 +14,7 @@ from torch import Tensor
 from fastweight._errors import InputError
 from fastweight._files import expand_home, may_replace
 from fastweight._inference.scoring.scorer import Scorer
-from fastweight._model.digest import weights_digest
+from fastweight._model.building import weights_digest
 from fastweight._optim.optimizer_state import optimizer_tensors, restore_optimizer
 from fastweight._progress import Progress
 from fastweight._storage.model_folder import StoredModel

@@ -1,5 +1,6 @@
 """Which text to show, out of all that a search has found, and where to cut it."""
 
+import collections
 import dataclasses
 import math
 import re
@@ -8,6 +9,8 @@ import unicodedata
 from fastweight._inference.suggesting.forecast import Forecast
 from fastweight._inference.suggesting.gap import Gap
 
+# The odds of a copy are a product of powers, fitted by likelihood on choice.py's code bases.
+_ODDS, _BY_LINE_ABOVE, _BY_LINE_BELOW, _BY_LENGTH = 0.3, 0.5, 0.85, -0.75
 LEAST_CONFIDENCE = 0.3
 """By default. Only a long suggestion is worth showing at so little."""
 LEAST_FOR_MORE_LINES = 0.8
@@ -16,6 +19,38 @@ _LEAST_FOR_FINISHED = 0.9
 _RIGHT, _FINISHED, _WRONG = 1, 3, 5
 # A logistic fit of being right to the model's log-odds. docs/performance.md names its code bases.
 _SLOPE, _INTERCEPT = 0.9, -0.05
+
+
+def odds_of_copies(gap: Gap) -> dict[bytes, float]:
+    """For the rest of each line that begins as this one does. Equal neighbours speak for it."""
+    before, after = (
+        [line.rstrip() for line in text.split(b"\n") if line.strip()]
+        for text in (gap.lines_above, gap.lines_below)
+    )
+    above = before[-1].lstrip() if before else b""
+    below = after[0].lstrip() if gap.next_lines and after else b""
+    found = []
+    for lines in (before, after):
+        bare = [b"", *(line.lstrip() for line in lines), b""]
+        for line, previous, following in zip(lines, bare, bare[2:], strict=False):
+            shared = len(above) * (previous == above), len(below) * (following == below)
+            if (gap.typed.strip() or any(shared)) and (rest := _rest_of(line, gap)):
+                found.append((rest, *shared))
+    odds = collections.defaultdict[bytes, float](float)
+    for rest, shared_above, shared_below in found:
+        neighbours = (1 + shared_above) ** _BY_LINE_ABOVE * (1 + shared_below) ** _BY_LINE_BELOW
+        odds[rest] += _ODDS * neighbours * len(rest) ** _BY_LENGTH / len(found)
+    return odds
+
+
+def _rest_of(line: bytes, gap: Gap) -> bytes:
+    """Indentation may differ, unless it is all that has been typed."""
+    typed = gap.typed
+    if typed.strip():
+        line, typed = line.lstrip(), typed.lstrip()
+    rest = line[len(typed) :] if line.startswith(typed) else b""
+    reindents = gap.is_auto_indent and rest[:1].isspace()
+    return b"" if reindents or gap.repeats_a_line(rest) else rest
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,10 +16,14 @@ from fastweight._inference.generation.token_healing import Cut, TokenHealer, com
 from fastweight._inference.scoring.scorer import Scorer
 from fastweight._inference.scoring.token_rows import Ids
 from fastweight._inference.suggesting.beam_search import BeamSearch, Budget
-from fastweight._inference.suggesting.choice import LEAST_FOR_MORE_LINES, Suggestion, choose
+from fastweight._inference.suggesting.choice import (
+    LEAST_FOR_MORE_LINES,
+    Suggestion,
+    choose,
+    odds_of_copies,
+)
 from fastweight._inference.suggesting.forecast import Forecast
 from fastweight._inference.suggesting.gap import Gap
-from fastweight._inference.suggesting.nearby_lines import odds_of_copies
 from fastweight._recall.document_memory import Aside
 
 MOST_CHARACTERS = 1 << 18

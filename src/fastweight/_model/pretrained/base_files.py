@@ -1,5 +1,6 @@
 """Finding a base's files, and telling that they are those that a run began with."""
 
+import dataclasses
 import functools
 import json
 import os
@@ -8,14 +9,32 @@ from typing import Any, NamedTuple
 
 from fastweight._errors import InputError
 from fastweight._files import file_sha256
-from fastweight._model.shape import PretrainedShape
+from fastweight._model.shape import RecallingShape
 from fastweight._progress import log
+from fastweight._recall.spec import RecallSpec
 from fastweight._tokens.tokenizer import Tokenizer
 from fastweight._versioned_files import hash_json
 
 _CONFIG, _TOKENIZER = "config.json", "tokenizer.json"
 _WEIGHTS, _WEIGHT_SHARDS = "model.safetensors", "model*-of-*.safetensors"
 _INDEX = "model.safetensors.index.json"
+CONFIDENCE = 2
+"""How many numbers tell recall's gate how sure a base is."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PretrainedShape(RecallingShape):
+    """The width and the depth are the base's."""
+
+    base: str
+    """A name on Hugging Face, or the absolute path of a folder."""
+    base_revision: str | None
+    base_sha256: str
+    """Of its configuration, tokenizer and weights."""
+    base_parameters: int
+    context: int
+    """The most tokens that the base sees at once."""
+    recall_spec: RecallSpec = dataclasses.field()  # It inherits no default.
 
 
 class BaseFiles(NamedTuple):

@@ -11,8 +11,7 @@ import safetensors.torch
 import torch
 
 from fastweight._errors import InputError
-from fastweight._model.pretrained.base_files import BaseFiles
-from fastweight._model.shape import PretrainedShape
+from fastweight._model.pretrained.base_files import BaseFiles, PretrainedShape
 from fastweight._recall.spec import DEFAULT_SPEC
 
 # At 8,192 tokens, attention would double the cost of a small model. Recall reaches further.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fastweight._errors import InputError
-from fastweight._model.shape import PretrainedShape
+from fastweight._model.pretrained.base_files import PretrainedShape
 from fastweight._tokens.prefix_cache import PrefixCache
 
 KeysAndValues = tuple[Tensor, ...]

@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastweight._model.network import Decoder, Logits, Network, Role
+from fastweight._model.pretrained.base_files import CONFIDENCE, PretrainedShape
 from fastweight._model.pretrained.frozen_base import Context, FrozenBase
-from fastweight._model.recalling_network import RecalledFeatures
-from fastweight._model.shape import CONFIDENCE, PretrainedShape
+from fastweight._model.ttt_network import RecalledFeatures
 from fastweight._ops.head import logit_rows
 from fastweight._recall.contexts import Spelling
 from fastweight._recall.document_memory import DocumentMemory
