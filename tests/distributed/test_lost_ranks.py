@@ -17,7 +17,7 @@ from support.commands import fastweight_json
 from support.runs import TINY, metrics, wait_for_steps
 from support.torchrun import WORKER, finish, free_port, start_python, start_torchrun
 
-MANUAL = Path(__file__).parents[2] / "docs" / "distributed.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "scaling.md"
 ENDLESS = (*TINY, "--steps", 10**6)
 
 

@@ -3,7 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-MANUAL = Path(__file__).parents[2] / "docs" / "optim.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "library.md"
 
 AFTERWARDS = """
 import sys
@@ -19,7 +19,8 @@ print(sorted(sys.modules.keys() & {"torch._dynamo", "torch.distributed.tensor", 
 
 
 def test_the_manuals_loop_learns_and_imports_nothing_slow(tmp_path):
-    (example,) = re.findall(r"```python\n(.*?)```", MANUAL.read_text("utf-8"), re.DOTALL)
+    section = MANUAL.read_text("utf-8").split("## Optimisation")[1]
+    example = re.search(r"```python\n(.*?)```", section, re.DOTALL)[1]
     result = subprocess.run(
         [sys.executable, "-c", example + AFTERWARDS], cwd=tmp_path, capture_output=True, text=True
     )

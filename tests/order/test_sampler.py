@@ -110,7 +110,7 @@ def test_data_loader_workers_prefetch_but_each_sample_is_consumed_once():
 
 
 def test_the_loop_in_the_manual_commits_every_sample():
-    page = (Path(__file__).parents[2] / "docs" / "sampler.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "library.md").read_text(encoding="utf-8")
     loop = page.split("```python")[1].split("```")[0].replace("num_workers=4", "num_workers=0")
     names = {"dataset": [(n, -n) for n in range(40)], "rank": 0, "world_size": 1, "saved": None}
     names["train_on"] = lambda *batch: None

@@ -67,7 +67,7 @@ def test_torch_keeps_to_the_quota_unless_the_user_has_chosen(given, count):
 
 BESIDE_A_BUSY_PROCESS = """
 import os, subprocess, sys, time, torch
-from fastweight._plan import threads
+from fastweight._plan.threads import yielding_when_contended
 
 def comes_true(condition, meanwhile):
     deadline = time.monotonic() + 60
@@ -79,7 +79,7 @@ def threads():
     return len(os.listdir("/proc/self/task"))
 
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-with threads.yielding_when_contended():
+with yielding_when_contended():
     usual = threads()
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
         print(comes_true(lambda: threads() >= usual + 2, lambda: sum(range(1000))))

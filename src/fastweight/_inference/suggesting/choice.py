@@ -17,7 +17,7 @@ LEAST_FOR_MORE_LINES = 0.8
 _LEAST_FOR_FINISHED = 0.9
 # In characters of typing: what being right and finishing the line add, and what a miss costs.
 _RIGHT, _FINISHED, _WRONG = 1, 3, 5
-# A logistic fit of being right to the model's log-odds. docs/performance.md names its code bases.
+# A logistic fit of being right to the log-odds, on cyclopts, ripgrep, gin and llama.vscode.
 _SLOPE, _INTERCEPT = 0.9, -0.05
 
 
