@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 import fastweight as api
-from fastweight._text import survey
 from support.commands import fastweight, fastweight_json, previewed, refusal
 from support.corpora import prose, snapshot, write_files
 from support.formats import LFS_POINTER, jsonl
@@ -161,7 +160,7 @@ def test_it_writes_nothing_loads_no_torch_and_keeps_text_harmless(tmp_path):
 
 
 def test_a_corpus_too_large_for_its_time_is_sampled_and_says_so(tmp_path, monkeypatch):
-    monkeypatch.setattr(survey, "SECONDS", 0)
+    monkeypatch.setattr("fastweight._cli.preview.SURVEY_SECONDS", 0)
     files = {f"{n}.txt": prose(n) for n in range(50)}
     write_files(tmp_path, files | {"z.jsonl": jsonl([{"text": "A record"}] * 99)})
     result = fastweight_json("preview", tmp_path)

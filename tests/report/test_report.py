@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fastweight._report.charts import MOST_POINTS, condense
 from fastweight._report.history import History, RunFacts, read_history
 from fastweight._report.loss_by_position import loss_by_position
 from fastweight._report.page import render
-from fastweight._report.plot import MOST_POINTS, condense
 from fastweight._storage.model_folder import load_model
 from fastweight._storage.run_folder import RunFolder
 from fastweight._tokens.token_cache import TokenCache

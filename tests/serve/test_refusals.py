@@ -15,8 +15,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastweight._serve import limits
-from fastweight._serve.access import Access, ask_the_kernel, search_own_processes
-from fastweight._serve.responses import RequestError
+from fastweight._serve.limits import RequestError
+from fastweight._serve.listening import Access, ask_the_kernel, search_own_processes
 from support.commands import refusal
 from support.server import serving
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import fastweight
-from fastweight._serve.fill_in_templates import take_apart
+from fastweight._serve.infill import take_apart
 from support.commands import fastweight as command
 from support.commands import fastweight_json, refusal
 from support.corpora import write_files

@@ -22,7 +22,7 @@ from fastweight._config import Settings
 from fastweight._errors import InputError
 from fastweight._text.compression import decompressed
 from fastweight._text.documents import read_source
-from fastweight._text.formats.json_records import DECODER, read_json_values
+from fastweight._text.formats.json_files import DECODER, read_json_values
 from fastweight._text.gitignore import Globs
 from fastweight._text.read_options import ReadOptions
 from fastweight._text.skip_log import SkipLog, UnreadableError

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from fastweight._errors import InputError
 from fastweight._text import compression, records
 from fastweight._text.documents import ReadOptions, read_documents
-from fastweight._text.formats.json_records import read_json_values
+from fastweight._text.formats.json_files import read_json_values
 from support.corpora import prose, read, write_files, zstd
 from support.stored_text import BINARY, COMPRESSORS, JSONL, RECORDS, TEXT, TEXTS, table
 

@@ -8,7 +8,7 @@ import sys
 
 from cyclopts import App, CycloptsError, Parameter, UnusedCliTokensError
 
-from fastweight._cli.reading import UnknownFlagError
+from fastweight._cli.flags import UnknownFlagError
 from fastweight._cli.terminal import abandon, is_closed_terminal, show_error, show_notices
 from fastweight._errors import FastweightError, InputError
 from fastweight._plan.threads import threads_within_quota, yielding_when_contended
@@ -18,14 +18,14 @@ from fastweight._startup import mark_start
 COMMANDS = {
     "train": ("_cli.train:train", "Prepare, train and resume: the same command does all three."),
     "preview": ("_cli.preview:preview", "Show what would be read from a corpus, and how."),
-    "prepare": ("_cli.prepare:prepare", "Only train the tokenizer and fill the token cache."),
-    "eval": ("_cli.evaluate:evaluate", "Measure a model's loss on held-out text."),
+    "prepare": ("_cli.train:prepare", "Only train the tokenizer and fill the token cache."),
+    "eval": ("_cli.score:evaluate", "Measure a model's loss on held-out text."),
     "generate": ("_cli.generate:generate", "Continue a prompt."),
     "score": ("_cli.score:score", "Rank files and lines by how much they surprise a model."),
     "serve": ("_cli.serve:serve", "Complete text for editors and other programs, over HTTP."),
-    "info": ("_cli.info:info", "Show where a run stands."),
-    "report": ("_cli.report:report", "Write an HTML page about one run or several."),
-    "export": ("_cli.export:export", "Write a model for Hugging Face or the Axiom engine."),
+    "info": ("_cli.results:info", "Show where a run stands."),
+    "report": ("_cli.results:report", "Write an HTML page about one run or several."),
+    "export": ("_cli.results:export", "Write a model for Hugging Face or the Axiom engine."),
     "train-semantic": (
         "_axiom.semantic.command:train_semantic",
         "Stand in for Axiom's trainer, set by AXIOM_* variables.",
@@ -34,17 +34,10 @@ COMMANDS = {
 _BROKEN_PIPE_STATUS = 141  # As a shell reports SIGPIPE, which Windows has no name for.
 
 
-def _version() -> str:
-    from importlib.metadata import version
-
-    return version("fastweight")
-
-
 def _build_app(chosen: list[str]) -> App:
     app = App(
         name="fastweight",
         help="Turn a folder of text or code into a test-time-training language model.",
-        version=_version,
         default_parameter=Parameter(negative=()),
         result_action="return_value",
         suppress_keyboard_interrupt=False,

@@ -8,13 +8,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from fastweight._cli.reading import (
-    DEFAULT_CONTEXT,
-    DEFAULT_MODEL,
-    ContextFlags,
-    ModelFlags,
-    Repeatable,
-)
+from fastweight._cli import flags
 from fastweight._cli.terminal import JsonFlag, show_json, show_result
 from fastweight._errors import InputError
 from fastweight._progress import log
@@ -31,13 +25,13 @@ def generate(
     top_p: float = 1.0,
     repetition_penalty: float = 1.0,
     seed: int | None = None,
-    stop: Annotated[Repeatable, Parameter(allow_leading_hyphen=True)] = (),
-    context: Annotated[Repeatable, Parameter(consume_multiple=1)] = (),
+    stop: Annotated[flags.Repeatable, Parameter(allow_leading_hyphen=True)] = (),
+    context: flags.Context = (),
     memory: Path | None = None,
     save_memory: Path | None = None,
     json: JsonFlag = False,
-    using: ModelFlags = DEFAULT_MODEL,
-    reading: ContextFlags = DEFAULT_CONTEXT,
+    using: flags.ModelFlags = flags.DEFAULT_MODEL,
+    reading: flags.ContextFlags = flags.DEFAULT_CONTEXT,
 ) -> None:
     """Continue a prompt.
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 
@@ -10,13 +10,11 @@ from fastweight._cli.flags import Config, Corpus, with_settings
 from fastweight._cli.terminal import JsonFlag, show_json, show_result
 from fastweight._config import Settings
 from fastweight._errors import InputError
+from fastweight._text.corpus_parts import SURVEY_SECONDS, CorpusPart, Survey, find_corpus, survey
+from fastweight._text.documents import read_source
 from fastweight._text.read_options import FLAGS, ReadOptions
-from fastweight._text.wording import counted, in_units, printable
-
-if TYPE_CHECKING:
-    from fastweight._text.corpus_parts import CorpusPart
-    from fastweight._text.skip_log import Skipped
-    from fastweight._text.survey import Survey
+from fastweight._text.skip_log import Skipped, tell
+from fastweight._text.wording import counted, in_units, printable, such_as
 
 JsonlFlag = Annotated[bool, Parameter(help="Print every document as a JSON object: path and text.")]
 
@@ -30,9 +28,6 @@ def preview(
     **settings: Any,
 ) -> None:
     """Show what train would read from these paths, how, and what it would leave out."""
-    from fastweight._text import survey
-    from fastweight._text.corpus_parts import find_corpus
-
     if not corpus:
         raise InputError("Name the files or folders to preview, as in: fastweight preview notes/")
     if json and jsonl:
@@ -44,35 +39,30 @@ def preview(
     if jsonl:
         _show_documents(parts)
         return
-    result = _describe([(x, survey.survey(x, survey.SECONDS / len(parts))) for x in parts], skipped)
+    result = _describe([(x, survey(x, SURVEY_SECONDS / len(parts))) for x in parts], skipped)
     if json:
         show_json(result)
     else:
         show_result("\n".join(_lines(result)))
 
 
-def _show_documents(parts: "list[CorpusPart]") -> None:
-    from fastweight._text.documents import read_source
-
+def _show_documents(parts: list[CorpusPart]) -> None:
     for part in parts:
         for source in part.sources:
             for document in read_source(source, part.options, part.skip_log):
-                line: dict[str, object] = {
-                    "path": document.name,
-                    "text": "".join(document.pieces()),
-                }
+                line = {"path": document.name, "text": "".join(document.pieces())}
                 is_validation = document.is_validation or part.is_validation
-                show_json(line | {"validation": True} if is_validation else line)
+                show_json({**line, "validation": True} if is_validation else line)
         part.close(is_empty=not part.skip_log.kept.count)
-        part.skip_log.tell_left_out()
+        tell(part.skip_log.left_out_summary())
 
 
-def _describe(surveys: "list[tuple[CorpusPart, Survey]]", skipped: "list[Skipped]") -> Any:
+def _describe(surveys: list[tuple[CorpusPart, Survey]], skipped: list[Skipped]) -> Any:
     read: list[dict[str, Any]] = []
     unopened: list[dict[str, Any]] = []
     left_out: list[dict[str, Any]] = []
     blanked: list[dict[str, Any]] = []
-    for part, survey in surveys:
+    for part, found in surveys:
         skip_log = part.skip_log
         read += (
             {
@@ -89,7 +79,7 @@ def _describe(surveys: "list[tuple[CorpusPart, Survey]]", skipped: "list[Skipped
         )
         unopened += (
             {"format": format, "files": amount.count, "bytes": amount.size}
-            for format, amount in survey.unopened.items()
+            for format, amount in found.unopened.items()
         )
         left_out += (
             {"reason": rule, "count": count, "example": printable(skip_log.first_left_out[rule])}
@@ -97,7 +87,7 @@ def _describe(surveys: "list[tuple[CorpusPart, Survey]]", skipped: "list[Skipped
         )
         blanked += ({"path": printable(x), "count": n} for x, n in skip_log.blanked.items())
     return {
-        "complete": all(survey.is_complete for _, survey in surveys),
+        "complete": all(found.is_complete for _, found in surveys),
         "read": read,
         "unopened": unopened,
         "left_out": left_out,
@@ -112,13 +102,11 @@ def _lines(result: Any) -> Iterator[str]:
         kinds = [kind for kind in result["read"] if kind["validation"] == is_validation]
         yield from _section(title, [_kind_line(kind, result["complete"]) for kind in kinds])
     yield from _section("Not opened, for lack of time", list(map(_files, result["unopened"])))
-    yield from _section(
-        "Left out",
-        [
-            f"{each['count']:,} {each['reason']}{_example(each['count'], each['example'])}"
-            for each in result["left_out"]
-        ],
-    )
+    left_out = [
+        f"{x['count']:,} {x['reason']} {such_as(x['count'], x['example'])}"
+        for x in result["left_out"]
+    ]
+    yield from _section("Left out", left_out)
     blanked = [f"{x['path']}: {counted(x['count'], 'secret')}" for x in result["blanked"]]
     yield from _section("Blanked", _first_few(blanked))
     skipped = [f"{each['path']}: {each['reason']}" for each in result["skipped"]]
@@ -143,14 +131,9 @@ def _kind_line(kind: Any, is_complete: bool) -> str:
     encoding = f", {kind['encoding']}" if kind["encoding"] else ""
     documents = "at least " * (not is_complete) + counted(kind["documents"], "document")
     fields = f" from {kind['fields']}" if kind["fields"] else ""
-    return (
-        f"{_files(kind)}{encoding}, {documents}{fields}{_example(kind['files'], kind['example'])}"
-    )
+    example = such_as(kind["files"], kind["example"])
+    return f"{_files(kind)}{encoding}, {documents}{fields} {example}"
 
 
 def _files(kind: Any) -> str:
     return f"{kind['format']}: {counted(kind['files'], 'file')}, {in_units(kind['bytes'])}"
-
-
-def _example(count: int, path: str) -> str:
-    return f" ({'such as ' * (count > 1)}{path})"

@@ -1,4 +1,4 @@
-"""`fastweight score`"""
+"""`fastweight eval` and `score`, which measure how well a model predicts a text."""
 
 import dataclasses
 import math
@@ -10,22 +10,19 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
 
-from fastweight._cli.evaluate import figures
-from fastweight._cli.reading import (
-    DEFAULT_MODEL,
-    DEFAULT_READING,
-    InputPath,
-    ModelFlags,
-    ReadingFlags,
-)
-from fastweight._cli.terminal import JsonFlag, say, show_json, show_styled
+from fastweight._cli import flags
+from fastweight._cli.terminal import JsonFlag, say, show_json, show_result, show_styled
 from fastweight._errors import InputError
 from fastweight._escaping import harmless
 from fastweight._files import write_atomic
 from fastweight._progress import SILENT, log
 from fastweight._report.html_file import check_destination
+from fastweight._text.wording import counted
 
 if TYPE_CHECKING:
+    from fastweight._api.model import Model
+    from fastweight._api.sources import Sources
+    from fastweight._inference.scoring.evaluation import Evaluation
     from fastweight._inference.scoring.lines import FileScore, Line, Ranking, ShadedLine
 
 GATE_STATUS = 3
@@ -34,10 +31,76 @@ _SHOWN_BY_DEFAULT = 20
 _HEAT = ("", "38;5;16;48;5;229", "38;5;16;48;5;221", "38;5;16;48;5;208", "38;5;231;48;5;160")
 
 
+def evaluate(
+    model: Path,
+    /,
+    *paths: flags.InputPath,
+    typing: bool = False,
+    cursors: int | None = None,
+    min_confidence: flags.MinConfidence = None,
+    json: JsonFlag = False,
+    using: flags.ModelFlags = flags.DEFAULT_MODEL,
+    reading: flags.ReadingFlags = flags.DEFAULT_READING,
+) -> None:
+    """Measure a model's loss on held-out text, or how much typing it would save.
+
+    Args:
+        model: A run folder, a model folder or an Axiom .bin file.
+        paths: Files and folders, or - for standard input.
+        typing: Replay typing the files, and compare the suggestions with looking up similar lines.
+        cursors: With --typing, how many places to try. The default is 2,000.
+    """
+    from fastweight._api.sources import Sources
+
+    if typing and using.adaptation:
+        raise InputError("Suggestions do not adapt. Leave out --adapt with --typing.")
+    if not typing and (cursors, min_confidence) != (None, None):
+        raise InputError("--cursors and --min-confidence are for --typing. Add that.")
+    loaded = using.load(model, only_scores=not typing)
+    sources = Sources(paths, None, reading.keywords())
+    if typing:
+        result, text = _typing(loaded, sources, cursors, min_confidence)
+    else:
+        result, text = _loss(loaded._evaluate(sources, using.adaptation))
+    if json:
+        skipped = [dataclasses.asdict(each) for each in sources.skipped]
+        show_json(result | {"recall": loaded.recall, "skipped": skipped})
+    else:
+        show_result(text)
+
+
+def _loss(total: "Evaluation") -> tuple[dict[str, Any], str]:
+    return {"documents": total.documents, **_figures(total)}, (
+        f"{total.bits_per_byte:.4f} bits per byte, {total.nats_per_byte:.4f} nats per byte, "
+        f"{total.loss:.4f} nats per token\n{total.tokens:,} tokens, {total.bytes:,} bytes, "
+        f"{counted(total.documents, 'document')}"
+    )
+
+
+def _typing(
+    model: "Model", sources: "Sources", cursors: int | None, min_confidence: float | None
+) -> tuple[dict[str, Any], str]:
+    from fastweight._api.typing_trial import try_typing
+
+    trial = try_typing(model, sources, cursors, min_confidence)
+    result = dataclasses.asdict(trial)
+    rows = [" " * 11 + "".join(f"{name:>8}" for name in result["model"])]
+    for name in ("model", "line_lookup"):
+        shares = "".join(f"{share:8.1%}" for share in result[name].values())
+        rows.append(f"{name.replace('_', ' '):11}{shares}")
+    rows.append(f"{counted(trial.cursors, 'cursor')} in {counted(trial.documents, 'document')}")
+    return result, "\n".join(rows)
+
+
+def _figures(total: "Evaluation") -> dict[str, Any]:
+    names = ("tokens", "bytes", "loss", "nats_per_byte", "bits_per_byte")
+    return {name: getattr(total, name) for name in names}
+
+
 def score(
     model: Path,
     /,
-    *paths: InputPath,
+    *paths: flags.InputPath,
     top: int | None = None,
     in_order: Annotated[bool, Parameter(name="--all")] = False,
     fail_above: str | None = None,
@@ -45,8 +108,8 @@ def score(
     is_log: Annotated[bool, Parameter(name="--log")] = False,
     json: JsonFlag = False,
     jsonl: bool = False,
-    using: ModelFlags = DEFAULT_MODEL,
-    reading: ReadingFlags = DEFAULT_READING,
+    using: flags.ModelFlags = flags.DEFAULT_MODEL,
+    reading: flags.ReadingFlags = flags.DEFAULT_READING,
 ) -> int:
     """Rank files and lines by how much they surprise a model, in bits per byte.
 
@@ -163,10 +226,10 @@ def _show_json_line(line: "ShadedLine", ranking: "Ranking") -> None:
 def _as_json(ranking: "Ranking", lines: Sequence["Line"]) -> dict[str, Any]:
     return {
         "documents": ranking.total.documents,
-        **figures(ranking.total),
+        **_figures(ranking.total),
         "threshold": ranking.threshold,
         "lines_above": ranking.lines_above,
-        "files": [{"path": path, **figures(total)} for path, total in ranking.files()],
+        "files": [{"path": path, **_figures(total)} for path, total in ranking.files()],
         "lines": list(map(_line_as_json, lines)),
     }
 

@@ -3,18 +3,8 @@
 import os
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
 
-from cyclopts import Parameter
-
-from fastweight._cli.reading import (
-    DEFAULT_CONTEXT,
-    DEFAULT_LOADING,
-    ContextFlags,
-    LoadingFlags,
-    MinConfidence,
-    Repeatable,
-)
+from fastweight._cli import flags
 from fastweight._cli.terminal import say
 from fastweight._errors import InputError
 from fastweight._startup import quick_imports
@@ -27,12 +17,12 @@ def serve(
     port: int = 8012,
     host: str = "127.0.0.1",
     api_key: str | None = None,
-    allow_host: Repeatable = (),
-    context: Annotated[Repeatable, Parameter(consume_multiple=1)] = (),
+    allow_host: flags.Repeatable = (),
+    context: flags.Context = (),
     memory: Path | None = None,
-    min_confidence: MinConfidence = None,
-    using: LoadingFlags = DEFAULT_LOADING,
-    reading: ContextFlags = DEFAULT_CONTEXT,
+    min_confidence: flags.MinConfidence = None,
+    using: flags.LoadingFlags = flags.DEFAULT_LOADING,
+    reading: flags.ContextFlags = flags.DEFAULT_CONTEXT,
 ) -> None:
     """Complete text for editors and other programs, through OpenAI's and llama.cpp's routes.
 

@@ -1,4 +1,4 @@
-"""`fastweight train`."""
+"""`fastweight train`, and `prepare`, which is its first half."""
 
 import dataclasses
 import shlex
@@ -17,6 +17,7 @@ from fastweight._cli.terminal import (
 )
 from fastweight._config import Settings
 from fastweight._startup import command_started
+from fastweight._text.wording import counted
 from fastweight._train.run_summary import DivergedError, TrainResult
 
 _SAMPLE_TOKENS = 100
@@ -88,3 +89,35 @@ def _sample(result: TrainResult) -> str:
     model = load(result.run, device="cpu")
     # Starting on a new line gives typical text, where a document's start would give a header.
     return model.generate("\n", max_tokens=_SAMPLE_TOKENS, seed=0).strip("\n")
+
+
+@with_settings(["Data"], also=["arch", "recall"])
+def prepare(
+    *corpus: Corpus, out: Out, config: Config = None, json: JsonFlag = False, **settings: Any
+) -> None:
+    """Only train the tokenizer, fill the token cache and index it for recall."""
+    from fastweight._train.launch import prepare_only
+    from fastweight._train.resolve import Request
+
+    parsed = Settings.parse(settings, config)
+    cache = prepare_only(Request.of(corpus, out, parsed, terminal_progress(), command_started()))
+    if cache.skipped:  # A cache that is up to date is not read, so nothing else would say so.
+        say(f"Skipped {counted(len(cache.skipped), 'item')}; --json lists what and why.")
+    say(
+        f"Prepared {counted(cache.documents, 'document')}: {cache.bytes:,} bytes as "
+        f"{cache.tokens:,} tokens, from a vocabulary of {cache.tokenizer.vocab_size:,}.\n"
+        f"Next: fastweight train --out {shlex.quote(str(out))}"
+    )
+    if json:
+        show_json(
+            {
+                "documents": cache.documents,
+                "bytes": cache.bytes,
+                "tokens": cache.tokens,
+                "validation_tokens": len(cache.val),
+                "validation_overlap": cache.val_overlap,
+                "vocab_size": cache.tokenizer.vocab_size,
+                "skipped": [dataclasses.asdict(each) for each in cache.skipped],
+                "fingerprint": cache.fingerprint,
+            }
+        )

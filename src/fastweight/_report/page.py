@@ -12,10 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from fastweight._report.charts import choose_charts, colour
+from fastweight._report.charts import Chart, choose_charts, colour, draw, short_number
 from fastweight._report.history import RunFacts
 from fastweight._report.html_file import head
-from fastweight._report.plot import Chart, draw, short_number
 from fastweight._train.status_line import format_duration
 
 _MOST_LISTED = 20

@@ -17,7 +17,7 @@ from fastweight._inference.suggesting.choice import Suggestion
 from fastweight._inference.suggesting.suggester import Place, Suggester
 from fastweight._recall.document_memory import Aside
 from fastweight._serve import limits
-from fastweight._serve.responses import RequestError
+from fastweight._serve.limits import RequestError
 from fastweight._tokens.prefix_cache import PrefixCache
 
 # The blocks are those in which `generate` reads a prompt on a CPU, so both round alike.

@@ -14,7 +14,7 @@ from fastweight._inference.generation.continuation import Finish, Step
 from fastweight._inference.scoring.scorer import Scorer
 from fastweight._inference.suggesting.suggester import MOST_TOKENS
 from fastweight._serve.completer import Completer, check_length
-from fastweight._serve.fill_in_templates import Surroundings, take_apart
+from fastweight._serve.infill import Surroundings, take_apart
 from fastweight._serve.request_bodies import CompletionBody
 from fastweight._serve.scheduler import Work
 

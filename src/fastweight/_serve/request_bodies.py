@@ -8,7 +8,7 @@ from pydantic import Field
 
 from fastweight._inference.generation.sampling import Sampling
 from fastweight._serve import limits
-from fastweight._serve.responses import RequestError
+from fastweight._serve.limits import RequestError
 
 Ids = Annotated[list[Annotated[int, Field(ge=0)]], Field(fail_fast=True)]
 _Texts = Annotated[list[str], Field(fail_fast=True)]

@@ -1,6 +1,7 @@
 """The ASGI application: which route does what, and how each failure is answered."""
 
 import asyncio
+import json
 import time
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
@@ -15,22 +16,16 @@ from starlette.types import Receive, Scope, Send
 from fastweight._errors import FastweightError, InputError
 from fastweight._progress import log
 from fastweight._serve import limits
-from fastweight._serve.access import Access
 from fastweight._serve.completer import Completer
 from fastweight._serve.infill import infill_replies
+from fastweight._serve.limits import RequestError
+from fastweight._serve.listening import Access
 from fastweight._serve.openai_completions import Json, completion_chunks, envelope, join_chunks
 from fastweight._serve.request_bodies import (
     CompletionBody,
     DetokenizeBody,
     InfillBody,
     TokenizeBody,
-)
-from fastweight._serve.responses import (
-    RequestError,
-    encode,
-    error_object,
-    error_response,
-    json_response,
 )
 from fastweight._serve.scheduler import Scheduler, Work
 
@@ -66,7 +61,7 @@ class Application:
                 message = f"{limits.OPEN_REQUESTS} requests are open already. Try again shortly."
                 raise RequestError(message, 429)
         except RequestError as error:
-            return await error_response(error)(scope, receive, send)
+            return await _json_response(_error_object(error), error.status)(scope, receive, send)
         self._open_requests += 1
         try:
             await self._router(scope, receive, send)
@@ -82,19 +77,20 @@ class Application:
             known = ", ".join(f"{min(route.methods or ())} {route.path}" for route in self._routes)
             message = f"There is no {request.method} {request.scope['path']}. There are {known}."
             error = RequestError(message, error.status_code)
-        return error_response(_as_request_error(error))
+        refusal = _as_request_error(error)
+        return _json_response(_error_object(refusal), refusal.status)
 
     async def _complete(self, request: Request) -> Response:
         body = CompletionBody.parse(await _read_body(request))
         work, common = completion_chunks(self._completer, body), envelope(self._model_name)
         if not body.stream:
-            return json_response(common | join_chunks(await self._gather(request, work)))
+            return _json_response(common | join_chunks(await self._gather(request, work)))
         turns = self._turns(request, work)
         first = await anext(turns)  # So that a refusal still has its status.
 
         def as_events(chunks: list[Json]) -> str:
             wanted = (x for x in chunks if x["choices"] or body.stream_options.include_usage)
-            return "".join(f"data: {encode(common | chunk)}\n\n" for chunk in wanted)
+            return "".join(f"data: {_to_json(common | chunk)}\n\n" for chunk in wanted)
 
         async def events() -> AsyncIterator[str]:
             try:
@@ -104,7 +100,7 @@ class Application:
             except Exception as error:
                 if not isinstance(error, FastweightError | ClientDisconnect):
                     log.warning("A streamed request failed with %r.", error)
-                yield f"data: {encode(error_object(_as_request_error(error)))}\n\n"
+                yield f"data: {_to_json(_error_object(_as_request_error(error)))}\n\n"
             yield "data: [DONE]\n\n"
 
         return StreamingResponse(events(), media_type="text/event-stream")
@@ -114,7 +110,7 @@ class Application:
         replies = await self._gather(request, infill_replies(self._completer, body))
         # Given an empty suggestion, llama.vim would show its statistics and swallow the Tab key.
         is_for_vim_to_drop = bool(body.response_fields) and not replies[0]["content"]
-        return json_response(replies if body.n_cmpl > 1 else replies[0], spaced=is_for_vim_to_drop)
+        return _json_response(replies if body.n_cmpl > 1 else replies[0], spaced=is_for_vim_to_drop)
 
     async def _tokenize(self, request: Request) -> Response:
         text, completer = TokenizeBody.parse(await _read_body(request)).prompt, self._completer
@@ -125,30 +121,27 @@ class Application:
             ids = [completer.tokenizer.start_token] if is_end else completer.encode(text)
             yield {"tokens": ids, "count": len(ids)}
 
-        return json_response((await self._gather(request, work()))[0])
+        return _json_response((await self._gather(request, work()))[0])
 
     async def _detokenize(self, request: Request) -> Response:
         ids = DetokenizeBody.parse(await _read_body(request)).tokens
         self._completer.check_ids(ids, "tokens")
         text = self._completer.tokenizer.decode(ids)
-        return json_response({"prompt": text, "content": text})
+        return _json_response({"prompt": text, "content": text})
 
     async def _tokenizer_info(self, request: Request) -> Response:
         spelling = self._completer.tokenizer.start_spelling
-        return json_response({f"{role}_token": spelling for role in ("bos", "eos", "pad")})
+        return _json_response({f"{role}_token": spelling for role in ("bos", "eos", "pad")})
 
     async def _models(self, request: Request) -> Response:
         model = {"id": self._model_name, "object": "model", "owned_by": "fastweight"}
-        return json_response({"object": "list", "data": [model | {"created": self._started}]})
+        return _json_response({"object": "list", "data": [model | {"created": self._started}]})
 
     async def _health(self, request: Request) -> Response:
-        return json_response({"status": "ok"})
+        return _json_response({"status": "ok"})
 
     async def _gather(self, request: Request, work: Work[Json]) -> list[Json]:
-        results: list[Json] = []
-        if not await self._scheduler.run(work, results.extend, request.is_disconnected):
-            raise ClientDisconnect
-        return results
+        return [each async for results in self._turns(request, work) for each in results]
 
     async def _turns(self, request: Request, work: Work[Json]) -> AsyncIterator[list[Json]]:
         queue = asyncio.Queue[Any]()
@@ -186,7 +179,25 @@ def _as_request_error(error: Exception) -> RequestError:
         return error
     if isinstance(error, InputError | ClientDisconnect):
         return RequestError(str(error))
-    message = (
-        str(error) if isinstance(error, FastweightError) else "The server failed. See its log."
-    )
-    return RequestError(message, 500)
+    is_ours = isinstance(error, FastweightError)
+    return RequestError(str(error) if is_ours else "The server failed. See its log.", 500)
+
+
+def _to_json(content: Any, spaced: bool = False) -> str:
+    """llama.vim drops a reply that has a space after `"content":`."""
+    separators = (",", ": " if spaced else ":")
+    return json.dumps(content, separators=separators, allow_nan=False, ensure_ascii=False)
+
+
+def _json_response(content: Any, status: int = 200, *, spaced: bool = False) -> Response:
+    # A message may quote a lone surrogate from the request.
+    body = _to_json(content, spaced).encode(errors="replace")
+    return Response(body, status, media_type="application/json")
+
+
+def _error_object(error: RequestError) -> Json:
+    """In OpenAI's form."""
+    kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+    kind = "server_error" if error.status >= 500 else "invalid_request_error"
+    fields = {"type": kinds.get(error.status, kind), "param": error.field, "code": None}
+    return {"error": {"message": str(error), **fields}}

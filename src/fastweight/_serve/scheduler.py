@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from fastweight._serve import limits
-from fastweight._serve.responses import RequestError
+from fastweight._serve.limits import RequestError
 
 Result = TypeVar("Result")
 Work = Iterator[Result | None]

@@ -22,12 +22,10 @@ from fastweight._text.compression import (
     check_expansion,
     chunks_of,
 )
-from fastweight._text.dataset_splits import apply_splits
 from fastweight._text.gitignore import Rules, own_rules
-from fastweight._text.selection import Selection, rule_against_folder
+from fastweight._text.selection import Selection, apply_splits, rule_against_folder
 from fastweight._text.skip_log import UnreadableError
-from fastweight._text.source import Source
-from fastweight._text.source_file import IN_MEMORY_BYTES, SourceFile
+from fastweight._text.source import IN_MEMORY_BYTES, Source, SourceFile
 
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".tbz2", ".txz", ".tzst")
 MAX_PATH_CHARS = 1024

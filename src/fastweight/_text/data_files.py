@@ -10,13 +10,11 @@ from fastweight._text import fields
 from fastweight._text.credentials import blank
 from fastweight._text.fields import Fields, Samples
 from fastweight._text.formats.columnar import read_columnar
-from fastweight._text.formats.json_files import open_json
-from fastweight._text.formats.json_records import parse_json, read_json_lines
+from fastweight._text.formats.json_files import open_json, parse_json, read_json_lines
 from fastweight._text.formats.tables import read_table
 from fastweight._text.records import Record
 from fastweight._text.skip_log import UnreadableError
-from fastweight._text.source import COLUMNAR_FORMATS, DATA_FORMATS
-from fastweight._text.source_file import SourceFile, read_at_least
+from fastweight._text.source import COLUMNAR_FORMATS, DATA_FORMATS, SourceFile, read_at_least
 
 SAMPLE_RECORDS, SAMPLE_CHARS = 200, 16 << 20
 SETTINGS_FILE_BYTES = 64 << 10

@@ -15,8 +15,8 @@ from fastweight._text.data_files import DataFile, open_data_file
 from fastweight._text.formats import mail
 from fastweight._text.formats.document_formats import DOCUMENT_FORMATS, find_document_format
 from fastweight._text.read_options import ReadOptions
+from fastweight._text.records import read_separated, suggest_separator
 from fastweight._text.selection import GENERATED, has_generated_name, has_generated_start
-from fastweight._text.separators import read_separated, suggest_separator
 from fastweight._text.skip_log import (
     BinaryError,
     FileKind,
@@ -25,9 +25,16 @@ from fastweight._text.skip_log import (
     Skipped,
     Tally,
     UnreadableError,
+    tell,
 )
-from fastweight._text.source import DATA_FORMATS, PLAIN_TEXT, Source, format_suffix
-from fastweight._text.source_file import SourceFile, read_at_least
+from fastweight._text.source import (
+    DATA_FORMATS,
+    PLAIN_TEXT,
+    Source,
+    SourceFile,
+    format_suffix,
+    read_at_least,
+)
 from fastweight._text.walk import find_sources
 
 __all__ = ["Document", "ReadOptions", "Skipped", "read_documents", "read_source"]
@@ -69,7 +76,7 @@ def read_documents(
     for source in sources:
         yield from read_source(source, options, skip_log)
     skip_log.close()
-    skip_log.tell_left_out()
+    tell(skip_log.left_out_summary())
 
 
 def _refuse_if_it_expands_too_much(source: Source, skip_log: SkipLog) -> None:

@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from fastweight._text.conversations import Conversation, as_conversation
 from fastweight._text.credentials import blank
 
 FieldPath = tuple[str, ...]
@@ -32,6 +31,9 @@ _LABEL = re.compile(r"(.*_)?(title|headline|subject|name|author|date|category|ta
 _PROSE = re.compile(r"[^\W\d_]\S*\s+\S*[^\W\d_]|[^\x00-\u2e7f]{4}")
 _TITLE_CHARS = 100
 _MAX_DEPTH = 8
+_ROLE_KEYS = ("role", "from", "speaker", "sender")
+_CONTENT_KEYS = ("content", "value", "text", "parts", "message", "utterance")
+_THOUGHT_KEYS = ("reasoning_content", "thinking")
 
 
 @functools.lru_cache(4096)
@@ -236,3 +238,38 @@ def _respelt(key: str, keys: tuple[str, ...]) -> str:
 def list_fields(fields: Iterable[FieldPath]) -> str:
     names = [repr(blank(".".join(path))[:40]) for path in fields if path]
     return ", ".join(names[:20]) + ", ..." * (len(names) > 20)
+
+
+class Conversation(str):
+    """Each message as "role: content", with a blank line between two."""
+
+    __slots__ = ()
+
+
+def as_conversation(items: list[Any]) -> Conversation | None:
+    """Writes out a list of chat messages, as OpenAI, ShareGPT and their kin store them."""
+    if not all(isinstance(item, dict) and _role(item) for item in items):
+        return None
+    if not any(key in item for item in items for key in _CONTENT_KEYS):
+        return None
+    turns = (f"{_role(item)}: {content}" for item in items if (content := _content(item)))
+    return Conversation("\n\n".join(turns))
+
+
+def _role(message: dict[str, Any]) -> str | None:
+    return next((message[key] for key in _ROLE_KEYS if isinstance(message.get(key), str)), None)
+
+
+def _content(value: Any) -> str:
+    """Of a message, or of a part of one. A picture or a sound has none."""
+    if isinstance(value, list):
+        return "\n".join(filter(None, map(_content, value)))
+    if not isinstance(value, dict):
+        return "" if value is None else str(value)
+    keys = (*_THOUGHT_KEYS, *_CONTENT_KEYS, "refusal", "tool_calls", "function_call", "function")
+    parts = [_content(value.get(key)) for key in keys]
+    if (arguments := value.get("arguments", value.get("input"))) is not None and value.get("name"):
+        if not isinstance(arguments, str):
+            arguments = json.dumps(arguments, ensure_ascii=False, default=str)
+        parts.append(f"{value['name']}({arguments})")
+    return "\n".join(filter(None, dict.fromkeys(parts)))  # Some exports have it under two keys.

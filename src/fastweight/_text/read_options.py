@@ -1,16 +1,11 @@
 """How a corpus is to be read."""
 
 import codecs
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from fastweight._errors import InputError
 
 TRAIN, VALIDATION = "train", "validation"
-FLAGS = (
-    *("include", "exclude", "as_text", "text_field", "separator", "encoding"),
-    *("raw", "strict", "keep_secrets"),
-)
-"""The options that users set."""
 
 
 @dataclass(frozen=True)
@@ -53,3 +48,7 @@ class ReadOptions:
             raise InputError(
                 f"Unknown --encoding {self.encoding!r}. Try utf-8, utf-16, cp1252 or shift-jis."
             ) from error
+
+
+FLAGS = tuple(field.name for field in fields(ReadOptions) if field.name != "splits")
+"""The options that users set."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from fastweight._errors import InputError
 from fastweight._progress import log
-from fastweight._text.wording import counted, in_units, printable
+from fastweight._text.wording import counted, in_units, printable, such_as
 
 MAX_LOGGED = 10
 MAX_LISTED_RECORDS = 1000
@@ -176,22 +176,19 @@ class SkipLog:
             if count > MAX_LOGGED:
                 log.info("%s more %s are not shown.", f"{count - MAX_LOGGED:,}", topic)
 
-    def tell_left_out(self) -> None:
-        tell(self.left_out_summary())
-
     def left_out_summary(self) -> list[str]:
         lines = [f"Left out: {self.describe_left_out()}."] if self.left_out else []
         if self.blanked:
-            first, files = printable(next(iter(self.blanked))), len(self.blanked)
+            first, files = next(iter(self.blanked)), len(self.blanked)
             lines.append(
                 f"Blanked: {counted(self.blanked.total(), 'secret')} in {counted(files, 'file')} "
-                f"({'such as ' * (files > 1)}{first})."
+                f"{such_as(files, first)}."
             )
         return lines
 
     def describe_left_out(self) -> str:
         return ", ".join(
-            f"{count:,} {rule} ({'such as ' * (count > 1)}{printable(self.first_left_out[rule])})"
+            f"{count:,} {rule} {such_as(count, self.first_left_out[rule])}"
             for rule, count in sorted(self.left_out.items())
         )
 

@@ -6,10 +6,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from fastweight._errors import InputError
-from fastweight._text.dataset_splits import apply_splits, split_named_in
 from fastweight._text.gitignore import Rules, inherited_rules, rules_of
 from fastweight._text.read_options import TRAIN, ReadOptions
-from fastweight._text.selection import BY_EXCLUDE, Selection, rule_against_folder
+from fastweight._text.selection import (
+    BY_EXCLUDE,
+    Selection,
+    apply_splits,
+    rule_against_folder,
+    split_named_in,
+)
 from fastweight._text.skip_log import SkipLog, UnreadableError
 from fastweight._text.source import STDIN, Source
 from fastweight._text.wording import printable

@@ -12,6 +12,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def such_as(count: int, path: str) -> str:
+    """The first of `count` files, in brackets."""
+    return f"({'such as ' * (count > 1)}{printable(path)})"
+
+
 def in_units(size: int) -> str:
     for unit, name in ((10**9, "GB"), (10**6, "MB"), (10**3, "kB")):
         if size >= unit:

@@ -13,7 +13,7 @@ import numpy as np
 from fastweight._errors import InputError
 from fastweight._files import PRIVATE_FOLDER, file_sha256, write_atomic
 from fastweight._progress import Progress, log
-from fastweight._text.documents import Skipped
+from fastweight._text.skip_log import Skipped
 from fastweight._text.wording import counted
 from fastweight._tokens.shards import cut_into_segments, write_shards
 from fastweight._tokens.split import split, validation_overlap
@@ -57,29 +57,25 @@ class SpooledCorpus:
 
     @functools.cached_property
     def train_and_val(self) -> tuple[Spans, Spans]:
-        return _divide(self)
-
-
-def _divide(corpus: SpooledCorpus) -> tuple[Spans, Spans]:
-    if (size := total_bytes(corpus.texts.spans)) < MIN_CORPUS_BYTES:
-        raise InputError(
-            f"The corpus is too small: {size} bytes of text, and training needs at least "
-            f"{MIN_CORPUS_BYTES}. Give more text."
-        )
-    if corpus.val is None:
-        train, val = split(corpus.spool, corpus.texts, corpus.reading)
-    else:
-        shared = np.isin(corpus.texts.keys, corpus.val.keys)
-        train, val = corpus.texts.spans[~shared], corpus.val.spans
-        if shared.any():
-            documents = counted(int(shared.sum()), "document")
-            log.info("Not training on %s that the validation text has too.", documents)
-    if not len(train):
-        raise InputError(
-            "Nothing is left to train on: all the text is also validation text. "
-            "Give more text, another --val, or none."
-        )
-    return train, val
+        if (size := total_bytes(self.texts.spans)) < MIN_CORPUS_BYTES:
+            raise InputError(
+                f"The corpus is too small: {size} bytes of text, and training needs at least "
+                f"{MIN_CORPUS_BYTES}. Give more text."
+            )
+        if self.val is None:
+            train, val = split(self.spool, self.texts, self.reading)
+        else:
+            shared = np.isin(self.texts.keys, self.val.keys)
+            train, val = self.texts.spans[~shared], self.val.spans
+            if shared.any():
+                documents = counted(int(shared.sum()), "document")
+                log.info("Not training on %s that the validation text has too.", documents)
+        if not len(train):
+            raise InputError(
+                "Nothing is left to train on: all the text is also validation text. "
+                "Give more text, another --val, or none."
+            )
+        return train, val
 
 
 def build(
@@ -109,7 +105,8 @@ def build(
             tokenizer = trained_tokenizer(folder, key, sample, vocab_size, request.special_tokens)
 
     if tokenizer.round_trips:  # If it is to be refused, then before anything is written.
-        tokenizer.encode_segments(_segments(tokenizer, spool.sample(train, PROBE_BYTES)))
+        probe = spool.sample(train, PROBE_BYTES)
+        tokenizer.encode_segments([segment for text in probe for segment in tokenizer.split(text)])
 
     # The name stands for all that decides the shards, so any found under it can be trusted.
     documents = order.hexdigest(), len(corpus.texts.keys)
@@ -162,10 +159,6 @@ def build(
         summary=corpus.summary,
         val_overlap=round(validation_overlap(spool, train, val), 4),
     )
-
-
-def _segments(tokenizer: Tokenizer, texts: Iterable[str]) -> list[str]:
-    return [segment for text in texts for segment in tokenizer.split(text)]
 
 
 def _training_spans(

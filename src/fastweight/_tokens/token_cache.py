@@ -162,7 +162,9 @@ class TokenStream:
 class TokenCache:
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self.folder = files = folder / manifest.folder
-        self.tokenizer = _read_tokenizer(folder, manifest)
+        if (tokenizer := load_if_whole(files / TOKENIZER, manifest.tokenizer_digest)) is None:
+            raise _damaged(files / TOKENIZER, "is missing or was changed")
+        self.tokenizer = tokenizer
         self.train = TokenStream(files, manifest.train, id_dtype(self.tokenizer))
         self.val = TokenStream(files, manifest.val, id_dtype(self.tokenizer))
         self.is_val_held_out = manifest.val_fingerprint is None
@@ -209,13 +211,6 @@ class TokenCache:
                 f"Give the corpus to make it: {_way_to_rebuild(folder)}"
             )
         return cls(folder, Manifest.read(folder))
-
-
-def _read_tokenizer(folder: Path, manifest: Manifest) -> Tokenizer:
-    path = folder / manifest.folder / TOKENIZER
-    if (tokenizer := load_if_whole(path, manifest.tokenizer_digest)) is None:
-        raise _damaged(path, "is missing or was changed")
-    return tokenizer
 
 
 def _way_to_rebuild(folder: Path) -> str:

@@ -37,11 +37,6 @@ ROUND_TRIP_PROBES = (
 )
 
 
-def make_pre_tokenizer() -> Any:
-    """How a trained tokenizer splits text before merging: GPT-2's pattern, which Axiom needs."""
-    return pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=True)
-
-
 class Tokenizer:
     """A tokenizer that adds nothing to the text, and reads special tokens in it as plain text."""
 
@@ -230,7 +225,8 @@ def train_tokenizer(
             f"entry. Choose a --vocab-size from {smallest} to {largest}."
         )
     backend = tokenizers.Tokenizer(models.BPE())
-    backend.pre_tokenizer = make_pre_tokenizer()
+    # Text is split before merging by GPT-2's pattern, which Axiom needs.
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=True)
     backend.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size,

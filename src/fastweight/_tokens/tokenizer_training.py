@@ -21,7 +21,7 @@ SAMPLE_BYTES_RANGE = (2 << 20, 16 << 20)
 TRAINED_FILE = "trained-tokenizer.json"
 """Saves training it again after a kill. It goes once the cache is whole."""
 _FORMAT, _VERSION = "fastweight trained tokenizer", 1
-# Nearly the pattern of `make_pre_tokenizer`, at a fraction of its cost.
+# Nearly the pattern that `train_tokenizer` splits by, at a fraction of its cost.
 _WORD = re.compile(r" ?[^\W\d]+| ?\d+| ?[^\s\w]+|\s+")
 
 

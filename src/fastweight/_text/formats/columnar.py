@@ -7,11 +7,10 @@ from typing import IO, Any
 
 from fastweight._errors import InputError
 from fastweight._text.compression import check_expansion
-from fastweight._text.formats.json_records import parse_json
+from fastweight._text.formats.json_files import parse_json
 from fastweight._text.records import Record
 from fastweight._text.skip_log import UnreadableError
-from fastweight._text.source import COLUMNAR_FORMATS
-from fastweight._text.source_file import SourceFile
+from fastweight._text.source import COLUMNAR_FORMATS, SourceFile
 
 _BATCH_ROWS, _BATCH_BYTES = 256, 64 << 20
 _JSON = "extension<arrow.json>"

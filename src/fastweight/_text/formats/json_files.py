@@ -1,32 +1,32 @@
-"""Tells how a JSON file holds its records: as lines, in an array, or in an array in an object."""
+"""Streams the records of a JSON file: its lines, its array, or an array in its object."""
 
 import contextlib
 import itertools
+import json
 import re
 import shlex
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from fastweight._text import fields
-from fastweight._text.conversations import as_conversation
-from fastweight._text.dataset_splits import rule_for_split, split_called, training_pattern
-from fastweight._text.fields import FieldPath
-from fastweight._text.formats.json_records import (
-    JsonScanner,
-    decode_at,
-    read_json_lines,
-    read_json_values,
-)
+from fastweight._text import fields, records
+from fastweight._text.fields import FieldPath, as_conversation
 from fastweight._text.read_options import TRAIN
-from fastweight._text.records import Record
+from fastweight._text.records import Record, record_too_large, split_lines
+from fastweight._text.selection import rule_for_split, split_called, training_pattern
 from fastweight._text.skip_log import UnreadableError
-from fastweight._text.source_file import SourceFile, read_at_least
+from fastweight._text.source import SourceFile, read_at_least
 
 HEAD_CHARS = 1 << 20
 _MAX_WRAPPERS = 4
 _NOTE_CHARS = 256
 """A member as short as this says how the file was made, and is no loss."""
 _KEY = re.compile(r'\s*[{,]\s*("(?:[^"\\]|\\.)*+")\s*:\s*')
+MAX_NESTING = 200
+_TOO_DEEP = f"JSON nested more than {MAX_NESTING} deep"
+
+# Exports often leave tabs and other control characters in strings unescaped.
+DECODER = json.JSONDecoder(strict=False)
+_BETWEEN_VALUES = re.compile(r"[\s,:]*")
 
 
 class JsonRecords(NamedTuple):
@@ -230,3 +230,124 @@ def _read_wrapped(
         elif size > _NOTE_CHARS or (other and other[-1] in ("text", "body", "question")):
             cure = f"to choose, give --text-field {shlex.quote(name + inner)}"
             yield Record("", None, size, f"{name!r} is not read, only {'.'.join(path)!r}; {cure}")
+
+
+def decode_at(text: str, start: int) -> tuple[Any, int]:
+    """A value and its end. One that cannot be read is None, and ends with the text."""
+    try:
+        return DECODER.raw_decode(text, start)
+    except (ValueError, RecursionError):
+        return None, len(text)
+
+
+def read_json_lines(pieces: Iterator[str], name: str) -> Iterator[Record]:
+    for number, line in enumerate(split_lines(pieces, name), 1):
+        # Files that were joined end to end have a byte order mark at each seam.
+        if not (text := line.strip().removeprefix("\ufeff")):
+            continue
+        value, problem = parse_json(text)
+        yield Record(f"line {number}", value, len(line), problem)
+
+
+def parse_json(text: str) -> tuple[Any, str | None]:
+    """A value, and what is wrong with it."""
+    try:
+        value = DECODER.decode(text)
+        return value, _TOO_DEEP if _is_too_deep(value, text) else None
+    except RecursionError:
+        return None, _TOO_DEEP
+    except ValueError as error:
+        return None, f"invalid JSON ({getattr(error, 'msg', error)})"
+
+
+def read_json_values(pieces: Iterator[str], name: str) -> Iterator[Record]:
+    """The items of an array, or else values that follow one another, however they are laid out."""
+    scanner = JsonScanner(pieces, name)
+    while opening := scanner.peek():
+        yield from scanner.items() if opening == "[" else [scanner.value()]
+
+
+class JsonScanner:
+    """Steps through JSON of any size, holding one value at a time."""
+
+    def __init__(self, pieces: Iterator[str], name: str) -> None:
+        self._pieces, self._name = pieces, name
+        self._text, self._start, self._line = "", 0, 1
+
+    def peek(self) -> str:
+        """The first character of what comes next, or "" at the end."""
+        while True:
+            self._advance(_BETWEEN_VALUES.match(self._text, self._start).end())  # type: ignore[union-attr]
+            if self._start < len(self._text) or not self._read_more():
+                return self._text[self._start : self._start + 1]
+
+    def items(self) -> Iterator[Record]:
+        """The values in the array or object that comes next."""
+        for _ in self.keys():
+            yield self.value()
+
+    def keys(self) -> Iterator[str]:
+        """Enters the array or object that comes next. The caller reads a value after each key."""
+        is_object = self.peek() == "{"
+        self._advance(self._start + 1)
+        while (following := self.peek()) != ("}" if is_object else "]"):
+            if not following:
+                kind = "object" if is_object else "array"
+                raise UnreadableError(f"line {self._line}: the JSON {kind} is never closed")
+            yield str(self.value().value) if is_object else ""
+        self._advance(self._start + 1)
+
+    def value(self) -> Record:
+        self.peek()
+        place = f"line {self._line}"
+        value, stop = self._decode(place)
+        if (size := stop - self._start) > records.MAX_RECORD_CHARS:
+            raise record_too_large(self._name, place)
+        problem = _TOO_DEEP if _is_too_deep(value, self._text[self._start : stop]) else None
+        self._advance(stop)
+        return Record(place, value, size, problem)
+
+    def _decode(self, place: str) -> tuple[Any, int]:
+        while True:
+            try:
+                value, stop = DECODER.raw_decode(self._text, self._start)
+            except RecursionError as error:
+                raise UnreadableError(f"{place}: {_TOO_DEEP}") from error
+            except ValueError as error:
+                if _wants_more(error) and len(self._text) - self._start > records.MAX_RECORD_CHARS:
+                    raise record_too_large(self._name, place) from error
+                if not (_wants_more(error) and self._read_more()):
+                    reason = getattr(error, "msg", error)
+                    raise UnreadableError(f"{place}: invalid JSON ({reason})") from error
+            else:
+                may_go_on = isinstance(value, int | float) and len(self._text) - stop < 3  # 1e-|5
+                if not (may_go_on and self._read_more()):
+                    return value, stop
+
+    def _read_more(self) -> bool:
+        # Doubling keeps the time linear for a record that spans many pieces.
+        if more := read_at_least(self._pieces, max(1, len(self._text) - self._start)):
+            self._text, self._start = self._text[self._start :] + more, 0
+        return bool(more)
+
+    def _advance(self, stop: int) -> None:
+        self._line += self._text.count("\n", self._start, stop)
+        self._start = stop
+
+
+def _wants_more(error: ValueError) -> bool:
+    """Whether the text could be valid and merely cut short."""
+    return isinstance(error, json.JSONDecodeError) and (
+        error.msg.startswith("Unterminated") or len(error.doc) - error.pos < 16
+    )
+
+
+def _is_too_deep(value: Any, text: str) -> bool:
+    if len(text) < 4096 and text.count("[") + text.count("{") <= MAX_NESTING:
+        return False
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        if not (level := [item for item in level if isinstance(item, (dict, list))]):
+            return False
+        level = [x for item in level for x in (item.values() if isinstance(item, dict) else item)]
+    return True

@@ -15,7 +15,7 @@ from fastweight._text.formats.web_pages import html_to_text
 from fastweight._text.read_options import ReadOptions
 from fastweight._text.records import Record
 from fastweight._text.skip_log import MissingExtraError, UnreadableError
-from fastweight._text.source_file import SourceFile
+from fastweight._text.source import SourceFile
 
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 # Writers escape a body's "From " unreliably, so a message starts only where a date follows it,

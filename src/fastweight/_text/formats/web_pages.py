@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from fastweight._text import records
 from fastweight._text.records import Record
 from fastweight._text.skip_log import UnreadableError, needs_documents_extra
-from fastweight._text.source_file import SourceFile, read_at_least
+from fastweight._text.source import SourceFile, read_at_least
 
 _UNSEEN = frozenset({"title", "script", "style", "template", "noscript", "svg", "select", "rp"})
 _PARAGRAPHS = "p h1 h2 h3 h4 h5 h6 pre blockquote table ul ol dl hr figure section article"

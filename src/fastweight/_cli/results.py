@@ -1,15 +1,22 @@
-"""`fastweight info`."""
+"""`fastweight info`, `report` and `export`, which show or pass on what a run has made."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import Parameter
 
-from fastweight._cli.terminal import JsonFlag, show_json, show_result
+from fastweight._cli.flags import SidecarTokenizer
+from fastweight._cli.terminal import JsonFlag, show_json, show_result, terminal_progress
 from fastweight._storage.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from fastweight._plan.plan import Plan
+
+_CONTENTS = {
+    "corpus": " It holds the training text.",
+    "document": " It holds no training text, and recalls only the document that it reads.",
+    "off": "",
+}
 
 
 def info(
@@ -74,3 +81,51 @@ def _rows(facts: dict[str, Any], plan: "Plan") -> dict[str, str]:
         f"({facts['success_rate']:.1%}), {facts['overflowed']:,} overflowed "
         f"({facts['overflow_rate']:.1%})",
     }
+
+
+def report(
+    *runs: Annotated[Path, Parameter(required=True)],
+    out: Path | None = None,
+    json: JsonFlag = False,
+) -> None:
+    """Write one self-contained HTML page about a run, finished or not, or compare several.
+
+    Args:
+        runs: Run folders.
+        out: The page. By default report.html in the run, or comparison.html in the first one.
+    """
+    from fastweight._api.reporting import write_report
+
+    page = write_report(runs, out, terminal_progress())
+    if json:
+        show_json({"out": str(page), "runs": [str(run) for run in runs]})
+    else:
+        show_result(str(page))
+
+
+def export(
+    model: Path,
+    /,
+    *,
+    format: Literal["fastweight", "hf", "axiom"],
+    out: Path,
+    with_corpus: bool = False,
+    tokenizer: SidecarTokenizer = None,
+    json: JsonFlag = False,
+) -> None:
+    """Write a model to share, or for Hugging Face transformers or the Axiom engine.
+
+    Args:
+        model: A run folder, a model folder or an Axiom .bin file.
+        format: fastweight writes a model folder. hf takes a ttt model, and axiom takes an
+            axiom model.
+        out: A new or empty folder.
+        with_corpus: Include the training text, for recall. Whoever has the export can read it.
+    """
+    from fastweight._export.model_export import export_model
+
+    files, recall = export_model(model, format, out, tokenizer, with_corpus)
+    if json:
+        show_json({"format": format, "out": str(out), "files": files, "recall": recall})
+    else:
+        show_result(f"Wrote {', '.join(files)} to {out}.{_CONTENTS[recall]}")
