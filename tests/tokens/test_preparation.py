@@ -12,8 +12,8 @@ import pytest
 import tokenizers
 
 from fastweight._errors import InputError
+from fastweight._tokens import cache_builder, shards, split
 from fastweight._tokens import preparation as prepare_module
-from fastweight._tokens import shards, split, tokenizer_training
 from fastweight._tokens.token_cache import TokenCache
 from fastweight._tokens.tokenizer import Tokenizer, train_tokenizer
 from support.caches import prepare
@@ -291,10 +291,10 @@ def test_lives_shorter_than_a_shard_still_finish_the_same(corpus, data, tmp_path
         with contextlib.suppress(Killed):
             cache = prepare([corpus], data)
             break
-        monkeypatch.delattr(tokenizer_training, "train_tokenizer", raising=False)
+        monkeypatch.delattr(cache_builder, "train_tokenizer", raising=False)
     assert len(list(data.glob("*/train-0*.bin"))) < lives < 98
     assert cache.digest == expected
-    assert not (data / tokenizer_training.TRAINED_FILE).exists()
+    assert not (data / cache_builder.TRAINED_FILE).exists()
 
 
 def test_a_version_1_cache_opens_anywhere_and_a_later_one_is_refused(tmp_path):

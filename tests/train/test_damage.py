@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
-from fastweight._tokens import shard_files
+from fastweight._tokens import token_cache
 from fastweight._tokens.token_cache import DamagedCacheError, TokenCache
 from support.commands import fastweight, fastweight_json, refusal
 from support.damage_sweep import Case, Sweep
@@ -65,7 +65,7 @@ def test_only_the_blocks_that_are_read_are_checked_and_each_time(sweep, tmp_path
     path = next(run.glob("data/*/train-00000.bin"))
     expected = np.fromfile(path, "<u2")
     with monkeypatch.context() as patch:
-        patch.delattr(shard_files, "hashlib")
+        patch.delattr(token_cache, "hashlib")
         assert (stream.read(2000, 4200) == expected[2000:4200]).all()
     with path.open("rb+") as file:
         file.seek(2 * 4199)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from fastweight._text import credentials
-from fastweight._tokens import corpus_input
+from fastweight._tokens import preparation
 from fastweight._train import prepare as preparing
 from support.caches import prepare
 from support.commands import fastweight, fastweight_json, refusal
@@ -78,7 +78,7 @@ def test_a_run_that_began_on_secrets_goes_on_the_same(corpus, monkeypatch, flags
     with monkeypatch.context() as earlier:  # As the rules were before they knew of secrets.
         earlier.setattr(preparing, "READING_VERSION", 2)
         earlier.setattr(credentials, "_VALUES", [])
-        earlier.setattr(corpus_input, "READING_VERSION", 2)
+        earlier.setattr(preparation, "READING_VERSION", 2)
         fastweight_json(*command, "straight")
         fastweight_json(*command, "paused", "--stop-after", 4)
     outcome = fastweight(*command, "paused", *flags)

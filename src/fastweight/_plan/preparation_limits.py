@@ -14,7 +14,7 @@ import psutil
 from fastweight._config import Settings
 from fastweight._plan.threads import usable_cores
 from fastweight._progress import log
-from fastweight._tokens.tokenizer_training import SampleLimit
+from fastweight._tokens.cache_builder import SampleLimit
 
 _MIB = 1 << 20  # Nothing here comes from `footprint`, which would make `prepare` import torch.
 _MEMORY_PER_WORD_BYTE, _TRAINER_MEMORY = 160, 24 * _MIB

@@ -1,17 +1,21 @@
 """Turns decoded text into the files of a token cache: split, tokenizer, shards."""
 
+import contextlib
 import functools
 import hashlib
 import re
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+import tokenizers
 
+from fastweight._allocator import release_freed_memory
 from fastweight._errors import InputError
-from fastweight._files import PRIVATE_FOLDER, file_sha256, write_atomic
+from fastweight._files import PRIVATE_FOLDER, explain_write_errors, file_sha256, write_atomic
 from fastweight._progress import Progress, log
 from fastweight._text.skip_log import Skipped
 from fastweight._text.wording import counted
@@ -19,13 +23,26 @@ from fastweight._tokens.shards import cut_into_segments, write_shards
 from fastweight._tokens.split import split, validation_overlap
 from fastweight._tokens.spool import Spans, Spool, Texts, total_bytes
 from fastweight._tokens.token_cache import SHARD_VERSION, SOURCES, TOKENIZER, Manifest
-from fastweight._tokens.tokenizer import Tokenizer, find_tokenizer
-from fastweight._tokens.tokenizer_training import SampleLimit, tokenizer_sample, trained_tokenizer
-from fastweight._versioned_files import hash_json
+from fastweight._tokens.tokenizer import Tokenizer, find_tokenizer, train_tokenizer
+from fastweight._versioned_files import hash_json, read_versioned, write_versioned
 
 MIN_CORPUS_BYTES = 100
 PROBE_BYTES = 128 << 10
 BUILD_FOLDER = re.compile(r"tokens-[0-9a-f]{16}")
+
+SAMPLE_BYTES_PER_TOKEN = 1 << 10
+SAMPLE_BYTES_RANGE = (2 << 20, 16 << 20)
+TRAINED_FILE = "trained-tokenizer.json"
+"""Saves training it again after a kill. It goes once the cache is whole."""
+_TRAINED_FORMAT, _TRAINED_VERSION = "fastweight trained tokenizer", 1
+# Nearly the pattern that `train_tokenizer` splits by, at a fraction of its cost.
+_WORD = re.compile(r" ?[^\W\d]+| ?\d+| ?[^\s\w]+|\s+")
+
+
+class SampleLimit(NamedTuple):
+    text_bytes: int
+    word_bytes: int
+    """Of the distinct words. The trainer's memory, and most of its time, grow with these."""
 
 
 @dataclass(frozen=True)
@@ -101,8 +118,8 @@ def build(
         vocab_size, most = vocab_size or default_vocab_size, request.sample_limit
         key = hash_json([order.hexdigest(), len(corpus.texts.keys), corpus.reading, most])
         with progress.task("Training the tokenizer", None):
-            sample = tokenizer_sample(spool, train, vocab_size, most)
-            tokenizer = trained_tokenizer(folder, key, sample, vocab_size, request.special_tokens)
+            sample = _tokenizer_sample(spool, train, vocab_size, most)
+            tokenizer = _trained_tokenizer(folder, key, sample, vocab_size, request.special_tokens)
 
     if tokenizer.round_trips:  # If it is to be refused, then before anything is written.
         probe = spool.sample(train, PROBE_BYTES)
@@ -173,3 +190,50 @@ def _training_spans(
         if needed < 0.9 * size:
             return spool.spread(train, min(max(needed // 64, 4 << 10), 64 << 10)), needed
     return map(np.ndarray.tolist, train), size
+
+
+def _trained_tokenizer(
+    folder: Path,
+    text_key: str,
+    sample: Iterator[str],
+    vocab_size: int,
+    special_tokens: Sequence[str],
+) -> Tokenizer:
+    """`text_key` identifies the sample."""
+    path, key = folder / TRAINED_FILE, [text_key, vocab_size, *special_tokens]
+    saved = {}
+    with contextlib.suppress(InputError):
+        saved = read_versioned(path, _TRAINED_FORMAT, _TRAINED_VERSION)
+    if saved.get("key") != key:
+        # Through its text, because the trained object pins pages all over the trainer's memory.
+        saved = {"key": key, "json": train_tokenizer(sample, vocab_size, special_tokens).to_json()}
+        release_freed_memory()
+        with explain_write_errors(folder):
+            folder.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+        write_versioned(path, _TRAINED_FORMAT, _TRAINED_VERSION, saved)
+    return Tokenizer(tokenizers.Tokenizer.from_str(saved["json"]))
+
+
+def _tokenizer_sample(
+    spool: Spool, train: Spans, vocab_size: int, limit: SampleLimit | None
+) -> Iterator[str]:
+    least, most = SAMPLE_BYTES_RANGE
+    sample = spool.sample(train, min(max(vocab_size * SAMPLE_BYTES_PER_TOKEN, least), most))
+    return sample if limit is None else _within(limit, sample)
+
+
+def _within(limit: SampleLimit, sample: Iterator[str]) -> Iterator[str]:
+    seen: set[str] = set()
+    text_bytes = word_bytes = 0
+    for text in sample:
+        if text_bytes >= limit.text_bytes or word_bytes >= limit.word_bytes:
+            log.info(
+                f"Training the tokenizer on only {text_bytes:,} bytes of text, to keep to --time "
+                "or --memory-budget. `fastweight prepare` has no such limit."
+            )
+            return
+        new = set(_WORD.findall(text)) - seen
+        seen |= new
+        text_bytes += len(text.encode())
+        word_bytes += len("".join(new).encode())
+        yield text

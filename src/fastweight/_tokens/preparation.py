@@ -3,27 +3,42 @@
 import contextlib
 import dataclasses
 import functools
+import os
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from pathlib import Path
 
-from fastweight._errors import InputError
+from fastweight._errors import FastweightError, InputError
 from fastweight._files import explain_write_errors
 from fastweight._progress import SILENT, Progress, log
+from fastweight._text.corpus_parts import CorpusPart, find_corpus
+from fastweight._text.documents import read_source
 from fastweight._text.read_options import ReadOptions
-from fastweight._text.skip_log import tell
-from fastweight._tokens.cache_builder import BUILD_FOLDER, SpooledCorpus, TokenSettings, build
-from fastweight._tokens.corpus_input import CorpusInput, is_stamped, take_stamp, write_stamp
+from fastweight._text.skip_log import Skipped, tell
+from fastweight._text.source import Source
+from fastweight._tokens.cache_builder import (
+    BUILD_FOLDER,
+    TRAINED_FILE,
+    SpooledCorpus,
+    TokenSettings,
+    build,
+)
 from fastweight._tokens.reading_rules import READING_VERSION, is_outdated
-from fastweight._tokens.spool import Spool, total_bytes
+from fastweight._tokens.spool import Spool, Texts, TextsBuilder, total_bytes
 from fastweight._tokens.token_cache import (
     MANIFEST,
+    VERSION,
     Manifest,
     TokenCache,
     manifest_if_whole,
 )
-from fastweight._tokens.tokenizer_training import TRAINED_FILE
+from fastweight._versioned_files import hash_json, read_versioned, write_versioned
+
+_STAMP_FILE = "sources.json"
+_STAMP_FORMAT = "fastweight source stamp"
 
 
 class ChangedTextError(InputError):
@@ -50,7 +65,7 @@ class Preparation(contextlib.ExitStack):
         self._reading = reading
         self._input = CorpusInput(paths, val, options, avoid=folder)
         sources = [part.sources for part in self._input.parts]
-        self._stamp = take_stamp(sources, options, self._input.skipped)
+        self._stamp = _take_stamp(sources, options, self._input.skipped)
         self._old = manifest_if_whole(folder)
         if self._old is None and (folder / MANIFEST).exists():
             log.warning("%s is damaged, and the token cache has to be rebuilt.", folder / MANIFEST)
@@ -64,7 +79,7 @@ class Preparation(contextlib.ExitStack):
         """
         if (old := self._old) is None:
             return None
-        is_unchanged = is_stamped(self._folder, old, self._stamp)
+        is_unchanged = _is_stamped(self._folder, old, self._stamp)
         cache = _open_if_whole(self._folder, old, check or not is_unchanged)
         changes = _changed_settings(old, self._request)
         if cache and is_unchanged:
@@ -154,7 +169,7 @@ class Preparation(contextlib.ExitStack):
         self.close()
         if manifest != self._old:
             manifest.write(self._folder)
-        write_stamp(self._folder, manifest, self._stamp)
+        _write_stamp(self._folder, manifest, self._stamp)
         with contextlib.suppress(OSError):
             (self._folder / TRAINED_FILE).unlink()
         for other in self._folder.iterdir():
@@ -217,3 +232,85 @@ def _open_spool(folder: Path) -> Iterator[Spool]:
     place = next(path for path in (folder, *folder.absolute().parents) if path.is_dir())
     with explain_write_errors(folder), tempfile.TemporaryFile(dir=place) as file:
         yield Spool(file)
+
+
+class CorpusInput:
+    """The text of a cache: found first, and read only if it may have changed."""
+
+    def __init__(
+        self,
+        paths: Sequence[str | Path],
+        val: Sequence[str | Path],
+        options: ReadOptions,
+        avoid: Path,
+    ) -> None:
+        self.skipped: list[Skipped] = []
+        self.parts = find_corpus(paths, val, options, self.skipped, avoid)
+
+    def read(self, spool: Spool, progress: Progress) -> tuple[Texts, Texts | None]:
+        """The training text, and the validation text if it is not to be held out of that."""
+        train, val = TextsBuilder(spool), TextsBuilder(spool)
+        for part in self.parts:
+            self._read_part(part, val if part.is_validation else train, val, progress)
+        return train.finish(), val.finish() if len(val) else None
+
+    def summary(self) -> list[str]:
+        return [line for part in self.parts for line in part.summary()]
+
+    def updated(self, summary: list[str]) -> list[str]:
+        """An earlier summary of the same files, around which other files may have come or gone."""
+        told = "".join(summary)
+        counts = (each for part in self.parts for each in part.skip_log.left_out.items())
+        if all(f" {count:,} {rule}" in told for rule, count in counts):
+            return summary
+        return [line for line in summary if line.startswith("Read")] + self.summary()
+
+    def _read_part(
+        self, part: CorpusPart, own: TextsBuilder, val: TextsBuilder, progress: Progress
+    ) -> None:
+        kept, before = part.skip_log.kept, len(own)
+        with progress.task(f"Reading the {part.title}", len(part.sources)) as update:
+            for done, source in enumerate(part.sources):
+                for number, document in enumerate(read_source(source, part.options, part.skip_log)):
+                    if number % 1024 == 0:
+                        update(done, f"{kept.count:,} documents")
+                    (val if document.is_validation else own).add(document.pieces())
+            update(len(part.sources), f"{kept.count:,} documents")
+        part.close(is_empty=len(own) == before)
+
+
+def _take_stamp(
+    parts: list[list[Source]], options: ReadOptions, skipped: list[Skipped]
+) -> str | None:
+    """Hash the names, sizes and times of the files. Call it before reading them."""
+    changes = [source.times[1] for sources in parts for source in sources if source.times]
+    if len(changes) < sum(map(len, parts)):
+        return None  # Nothing vouches for a pipe.
+    # A second write within one tick of the file system's clock would leave the times as they are.
+    newest = max(changes, default=0)
+    tick = 0.02 if newest % 10**9 else 2.0
+    if 0 <= (age := time.time() - newest / 1e9) < tick:
+        time.sleep(tick - age)
+    how = [READING_VERSION, asdict(options), list(map(asdict, skipped))]
+    return hash_json([os.getcwd(), parts, *how])
+
+
+def _is_stamped(folder: Path, manifest: Manifest, stamp: str | None) -> bool:
+    """Whether files with this stamp are known to hold the manifest's text."""
+    try:
+        stored = read_versioned(folder / _STAMP_FILE, _STAMP_FORMAT, VERSION)
+    except FastweightError:
+        return False
+    return stamp is not None and stored.get("stamp") == _bind(stamp, manifest)
+
+
+def _write_stamp(folder: Path, manifest: Manifest, stamp: str | None) -> None:
+    if stamp is not None:
+        with contextlib.suppress(FastweightError):  # A read-only cache is still a good one.
+            write_versioned(
+                folder / _STAMP_FILE, _STAMP_FORMAT, VERSION, {"stamp": _bind(stamp, manifest)}
+            )
+
+
+def _bind(stamp: str, manifest: Manifest) -> str:
+    return hash_json([stamp, manifest.text_fingerprint, manifest.val_fingerprint])

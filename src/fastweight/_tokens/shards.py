@@ -17,9 +17,8 @@ from fastweight._files import file_sha256
 from fastweight._progress import log
 from fastweight._save_schedule import SaveSchedule
 from fastweight._tokens.segments import SEGMENT_CHARS
-from fastweight._tokens.shard_files import Shard, write_shard_file
 from fastweight._tokens.spool import Spool
-from fastweight._tokens.token_cache import id_dtype
+from fastweight._tokens.token_cache import Shard, id_dtype, write_shard_file
 from fastweight._tokens.tokenizer import Tokenizer
 from fastweight._versioned_files import read_versioned, write_versioned
 
