@@ -14,7 +14,14 @@ import pytest
 from fastweight import InputError, load
 from fastweight._cli.app import run as run_command
 from support import axiom
-from support.commands import COMMAND, fastweight, fastweight_json, fastweight_process, refusal
+from support.commands import (
+    COMMAND,
+    fastweight,
+    fastweight_json,
+    fastweight_process,
+    refusal,
+    warm_command,
+)
 from support.models import make_run, prose, trained_model
 from support.tolerances import TOKEN_ROUNDING
 
@@ -262,7 +269,7 @@ def test_markup_and_escapes_in_the_text_stay_text(run, notes, tmp_path, monkeypa
 
 
 def test_score_answers_each_line_of_a_pipe_while_it_is_open(run):
-    command = [*COMMAND, "score", str(run), "-", "--fail-above", "3"]
+    command = warm_command("score", run, "-", "--fail-above", "3")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "encoding": "utf-8"}
     with subprocess.Popen(command, **pipes) as process:
         answers = queue.Queue()

@@ -50,9 +50,7 @@ class Waits(TorchDispatchMode):
 
 
 def waits_in_a_step(corpus, run, runs_ahead, **settings):
-    with mock.patch.object(
-        loop.Trainer, "_finish_step", autospec=True, side_effect=EOFError
-    ) as end:
+    with mock.patch.object(loop.Trainer, "_validate", autospec=True, side_effect=EOFError) as end:
         shape = {"d_model": 32, "layers": 2, "window": 48, "batch_size": 4, "micro_batch": 2}
         with pytest.raises(EOFError):
             api.train(

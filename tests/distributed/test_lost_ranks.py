@@ -12,7 +12,7 @@ from unittest import mock
 import psutil
 import pytest
 
-from fastweight._distributed import process_group
+from fastweight._distributed import gloo_group
 from support.commands import fastweight_json
 from support.runs import TINY, metrics, wait_for_steps
 from support.torchrun import WORKER, finish, free_port, start_python, start_torchrun
@@ -58,8 +58,8 @@ def test_a_frozen_rank_ends_the_others(corpus, tmp_path, frozen, preparation, na
         "from fastweight._cli.app import run\n"
         "from fastweight._train import launch\n"
         "import torch._dynamo\n"  # DDP does, and the ranks must not wait for each other's import.
-        "prepare = launch.open_corpus\n"
-        f"launch.open_corpus = lambda *a, **k: time.sleep({preparation}) or prepare(*a, **k)\n"
+        "prepare = launch.prepare\n"
+        f"launch.prepare = lambda *a, **k: time.sleep({preparation}) or prepare(*a, **k)\n"
         "print(os.getpid(), flush=True), input()\n"
         "sys.exit(run(sys.argv[1:]))\n"
     )
@@ -117,8 +117,8 @@ def test_a_failure_under_nccl_does_not_wait_for_the_others(monkeypatch, abort_ha
         "_start_default_group": id,
         "_SECONDS_TO_LEAVE": 1,
     }.items():
-        monkeypatch.setattr(process_group, name, value)
-    with pytest.raises(process_group.LostRankError), process_group.join_process_group():
-        raise process_group.LostRankError
+        monkeypatch.setattr(gloo_group, name, value)
+    with pytest.raises(gloo_group.LostRankError), gloo_group.join_process_group():
+        raise gloo_group.LostRankError
     never.set()
     assert (abort.call_count, imitation.destroy_process_group.call_count) == (1, 0)

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import fastweight as api
 from fastweight._inference.scoring.log_lines import variable_bytes
 from support import models
-from support.commands import COMMAND, fastweight, fastweight_json, refusal
+from support.commands import fastweight, fastweight_json, refusal, warm_command
 from support.tolerances import TOKEN_ROUNDING
 
 INCIDENT = "Dec 29 04:00:01 node7 FATAL disk controller wedged"
@@ -134,7 +134,7 @@ def test_jsonl_has_the_lines_of_json(run, mode, tmp_path):
 
 
 def test_each_line_of_a_pipe_is_answered_before_the_next_is_written(run):
-    command = [*COMMAND, "score", str(run), "-", "--log", "--jsonl"]
+    command = warm_command("score", run, "-", "--log", "--jsonl")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "encoding": "utf-8"}
     with subprocess.Popen(command, **pipes) as process:
         answers = queue.Queue()

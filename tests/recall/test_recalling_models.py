@@ -7,7 +7,6 @@ import pickle
 import random
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +26,7 @@ from support.forms import using_kernels
 from support.models import plain_logits, random_model
 from support.runs import metrics
 from support.tolerances import MEAN_LOSS_ROUNDING, SUM_ROUNDING, TOKEN_ROUNDING
+from support.warm import warm_python
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SMALL = {"d_model": 32, "layers": 1, "window": 32, "batch_size": 16, "vocab_size": 257}
@@ -358,6 +358,6 @@ def test_the_command_says_that_a_saved_memory_holds_the_text(run, tmp_path):
 
 def test_the_example_runs(run):
     example = Path(__file__).parents[2] / "examples" / "read_once.py"
-    output = subprocess.check_output([sys.executable, example, run], text=True)
+    output = subprocess.check_output([warm_python(), example, run], text=True)
     assert output.count("harbour_gate_code = ") == 2
     assert "It completes: " in output

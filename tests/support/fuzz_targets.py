@@ -176,7 +176,7 @@ def parse_stored_json(variant, data):
         if variant == 0:
             named_tokenizers(folder / "a.bin", read_sidecar(folder / "a.bin"))
         elif variant == 1:
-            for files in FIXTURES.glob("run-v6/joined/data/tokens-*"):
+            for files in FIXTURES.glob("run-v8/recall/data/tokens-*"):
                 (folder / files.name).symlink_to(files)
             cache = TokenCache.open(folder)
             cache.warn_of_overlap()
@@ -269,8 +269,8 @@ TARGETS = {
         4,
         fixtures(
             "axiom/gate.meta.json",
-            "run-v6/joined/data/cache.json",
-            "run-v6/joined/checkpoints/*/checksums.sha256",
+            "run-v8/recall/data/cache.json",
+            "run-v8/recall/checkpoints/*/checksums.sha256",
             "sampler-v1/*",
         ),
     ),

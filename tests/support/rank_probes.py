@@ -11,7 +11,7 @@ import torch.distributed as dist
 from fastweight._distributed import gathering, sharded
 from fastweight._model.block_stack import Block
 from fastweight._optim.sharding import is_sharded
-from fastweight._train import launch, loop, training_state
+from fastweight._train import loop, planning, training_state
 from fastweight._train.train_step import TrainStep
 from support import mixers
 from support.faults import without_fused_pass
@@ -36,9 +36,9 @@ def new_shared_weights():
 
 
 def another_seed_on_each_rank():
-    build = launch.build_network
+    build = planning.build_network
     return mock.patch.object(
-        launch,
+        planning,
         "build_network",
         side_effect=lambda shape, seed, dropout: build(shape, seed + dist.get_rank(), dropout),
     )

@@ -14,7 +14,7 @@ import torch
 
 import support.mixers  # noqa: F401 (it registers them)
 from fastweight._cli.app import run
-from fastweight._distributed.process_group import join_process_group
+from fastweight._distributed.gloo_group import join_process_group
 from fastweight._model.block_stack import Block
 from support import rank_probes
 from support.faults import in_each_pass, without_fused_pass

@@ -13,7 +13,6 @@ from fastweight._files import RUN_FILE, staging_path, write_atomic
 from fastweight._model.shape import upgrade_shape
 from fastweight._plan.plan import Plan
 from fastweight._storage.run_folder import RunFolder, locked
-from fastweight._storage.run_lock import locked
 from fastweight._tokens.cache_builder import SampleLimit
 from fastweight._tokens.reading_rules import READING_VERSION
 from fastweight._versioned_files import RESTORE, hash_json, read_versioned, write_versioned

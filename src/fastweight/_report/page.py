@@ -190,8 +190,8 @@ def _flat_settings(run: RunFacts) -> dict[str, str]:
     settings: dict[str, Any] = {}
     if run.plan:
         settings = {"arch": None, **vars(run.plan.shape), **run.plan.to_json()}
-        for internal in ("shape", "stages", "data", "indexed_tokens", "echo_tokens"):
-            del settings[internal]
+        for name in ("shape", "recall_spec", "stages", "data", "indexed_tokens", "echo_tokens"):
+            settings.pop(name, None)
     return {
         _text(name): _text(f"{value:.6g}" if isinstance(value, float) else value)
         for name, value in (run.reading | settings).items()
