@@ -61,7 +61,7 @@ def waits_in_a_step(corpus, run, runs_ahead, **settings):
     step = dataclasses.replace(
         step,
         state=TrainingState(network, step.plan, Precision.FP32, len(step.windows), step.group),
-        feed=BatchFeed(step.windows, trainer._job.recall, META),
+        feed=BatchFeed(step.windows, trainer.job.recall, META),
         exchange=GradientExchange(),
         device=META,
         precision=mock.Mock(autocast=lambda device: contextlib.nullcontext()),
