@@ -28,3 +28,7 @@ def sizes(name: str, tensor: Tensor, dimensions: int) -> torch.Size:
 def empty_like(tensor: Tensor) -> Tensor:
     """Room for a kernel's result, which is contiguous whatever the layout of `tensor`."""
     return torch.empty_like(tensor, memory_format=torch.contiguous_format)
+
+
+def dense(*tensors: Tensor | None) -> list[Tensor | None]:
+    return [x if x is None else x.contiguous() for x in tensors]

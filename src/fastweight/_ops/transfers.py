@@ -24,9 +24,8 @@ class Readback:
     def __init__(self, *scalars: Tensor) -> None:
         device = scalars[0].device
         self._values = [each.to("cpu", non_blocking=runs_ahead(device)) for each in scalars]
-        self._copied = (
-            torch.cuda.current_stream(device).record_event() if scalars[0].is_cuda else None
-        )
+        is_queued = device.type == "cuda"
+        self._copied = torch.cuda.current_stream(device).record_event() if is_queued else None
 
     def values(self) -> list[float]:
         if self._copied is not None:

@@ -97,7 +97,6 @@ def checked_on_first_use(name: str, fast: Form, portable: Form, example: Example
 
     The card is that of the second input, since the first may be None.
     """
-
     _CHECKS[name] = functools.cache(
         lambda device: agrees(name, fast, portable, example, device, True)
     )
@@ -117,7 +116,8 @@ def _is_sound(name: str, device: torch.device) -> bool:
 def _results(form: Form, inputs: list[Any]) -> list[Tensor]:
     """The outputs and, if they are enabled, the gradients of a fixed random mix of them."""
     inputs = [_if_floating(x, lambda y: y.detach().requires_grad_()) for x in inputs]
-    results = _as_tuple(form(*inputs))
+    outputs = form(*inputs)
+    results = outputs if isinstance(outputs, tuple) else (outputs,)
     if torch.is_grad_enabled():
         generator = torch.Generator().manual_seed(1)
         grads = [torch.randn(y.shape, generator=generator, device="cpu").to(y) for y in results]
@@ -129,7 +129,3 @@ def _results(form: Form, inputs: list[Any]) -> list[Tensor]:
 
 def _if_floating(x: Any, change: Callable[[Tensor], Tensor]) -> Any:
     return change(x) if isinstance(x, Tensor) and x.is_floating_point() else x
-
-
-def _as_tuple(results: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    return results if isinstance(results, tuple) else (results,)

@@ -62,9 +62,8 @@ def _on_cuda(
     qkv: Tensor, rate: Tensor, keep: Tensor | None, state: Tensor, resets: Tensor, inner: Inner
 ) -> tuple[Tensor, Tensor]:
     is_sound = _is_sound(qkv.device, state.shape[-1], keep is not None, inner.cut_gradient)
-    return (_with_triton if is_sound else portable.axiom_rule)(
-        qkv, rate, keep, state, resets, inner
-    )
+    form = _with_triton if is_sound else portable.axiom_rule
+    return form(qkv, rate, keep, state, resets, inner)
 
 
 _FORMS = Forms(portable.axiom_rule, cpu.axiom_rule, _on_cuda, reference.axiom_rule)

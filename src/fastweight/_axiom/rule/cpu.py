@@ -11,7 +11,7 @@ from torch import Tensor
 from fastweight._axiom.rule.inner import Inner
 from fastweight._errors import InputError
 from fastweight._ops import kernels
-from fastweight._ops.argument_checks import check, sizes
+from fastweight._ops.argument_checks import check, dense, sizes
 from fastweight._ops.operators import define, define_differentiable
 from fastweight._ops.second_derivatives import refuse_second_derivatives
 
@@ -24,12 +24,8 @@ def axiom_rule(
 ) -> tuple[Tensor, Tensor]:
     params = torch.cat([inner.gain, inner.bias, inner.sharpness[None], inner.threshold[None]])
     # Made contiguous out here, the copies serve the backward pass too.
-    inputs = _contiguous(qkv, rate, keep, state, params, resets)
+    inputs = dense(qkv, rate, keep, state, params, resets)
     return _axiom_rule(*inputs, float(inner.eps), inner.stabilize, inner.cut_gradient)
-
-
-def _contiguous(*tensors: Tensor | None) -> list[Tensor | None]:
-    return [x if x is None else x.contiguous() for x in tensors]
 
 
 def _check(
@@ -67,7 +63,7 @@ def _fake_forward(*arguments: Any, saves: bool = True) -> tuple[Tensor, ...]:
 def _run_forward(*arguments: Any, saves: bool = True) -> tuple[Tensor, ...]:
     output, final, *saved = results = _fake_forward(*arguments, saves=saves)
     *inputs, eps, stabilize, _ = arguments
-    tensors = (*_contiguous(*inputs), *(saved or (None, None)), final, output)
+    tensors = (*dense(*inputs), *(saved or (None, None)), final, output)
     kernels.call("axiom_forward", *output.shape, eps, stabilize, *tensors)
     return results
 
@@ -94,7 +90,7 @@ def _run_backward(*arguments: Any) -> tuple[Tensor, ...]:
     params_rows = params.new_empty(len(qkv), len(params))
     outputs = (qkv, rate, *(x if x.numel() else None for x in (keep, state)), params_rows)
     settings = (*rate.shape, qkv.shape[2] // 3, eps, stabilize)
-    kernels.call("axiom_backward", *settings, *_contiguous(*inputs), *outputs)
+    kernels.call("axiom_backward", *settings, *dense(*inputs), *outputs)
     torch.sum(params_rows, 0, out=params)
     return grads
 

@@ -22,6 +22,7 @@ from torch import Tensor
 
 from fastweight._axiom.rule import portable
 from fastweight._axiom.rule.inner import ERROR_EPS, KEY_EPS, STATE_LIMIT, Inner
+from fastweight._ops.argument_checks import dense
 from fastweight._ops.second_derivatives import refuse_second_derivatives
 from fastweight._ops.triton_support import on_device_of
 from fastweight._progress import log
@@ -53,19 +54,12 @@ def axiom_rule(
     overlaps = of_writes[..., :-1, :] * (keys @ past(keys).mT)
     from_identity = of_identity[..., :-1, :] * keys + inner.bias
     keys_at_end = of_writes[..., -1, :, None] * keys
+    from_state = of_state[..., :-1, :] * keys
     identity = torch.eye(state.shape[-1], device=state.device)
     learner = torch.cat([inner.gain, inner.sharpness[None], inner.threshold[None]])
 
     starts, all_writes = [], []
-    by_chunk = (
-        of_state[..., :-1, :] * keys,
-        from_identity,
-        keys_at_end,
-        overlaps,
-        v - k,
-        rates,
-        decay,
-    )
+    by_chunk = from_state, from_identity, keys_at_end, overlaps, v - k, rates, decay
     for chunk, parts in enumerate(zip(*(x.unbind() for x in by_chunk), strict=True)):
         looked_up, added, at_end, *tokens, gates = parts
         starts.append(state := past(state))
@@ -123,10 +117,7 @@ class _Writes(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         pending, *tensors, ctx.inner = arguments
-        pending, inputs = (
-            pending.contiguous(),
-            [x if x is None else x.contiguous() for x in tensors],
-        )
+        pending, inputs = pending.contiguous(), dense(*tensors)
         writes, predictions = torch.empty_like(pending), torch.empty_like(pending)
         with on_device_of(pending):
             writes_forward[(len(pending),)](
@@ -216,10 +207,8 @@ def writes_backward(
         grad = tl.load(grad_writes + at, exists, 0.0)
         if not IS_CUT:
             grad += tl.sum(tl.load(overlaps + (first + rows) * CHUNK + t)[:, None] * later, 0)
-        prediction, target = (
-            tl.load(predictions + at, exists, 0.0),
-            tl.load(targets + at, exists, 0.0),
-        )
+        prediction = tl.load(predictions + at, exists, 0.0)
+        target = tl.load(targets + at, exists, 0.0)
         centred, variance, error, size = _error(prediction, target, gain, exists, SIZE, EPS)
         norm, scale = tl.rsqrt(variance + EPS), tl.rsqrt(variance + _ERROR_EPS)
         rate, surprise = tl.load(rates + token), tl.sigmoid(sharpness * (size - threshold))

@@ -166,12 +166,8 @@ class MiniBatchTTT(nn.Module):
             )
         if state is None:
             return
-        batch = x.shape[0]
-        weights = (
-            batch,
-            self.heads,
-            sum(w.numel() for w in self._inner_parameters()) // self.heads,
-        )
+        batch, inner_weights = x.shape[0], sum(w.numel() for w in self._inner_parameters())
+        weights = (batch, self.heads, inner_weights // self.heads)
         expected = [weights, weights, (batch,), (batch, self._history_length, self.d_model)]
         if (found := [tuple(each.shape) for each in state]) != expected:
             raise ValueError(

@@ -46,9 +46,8 @@ class UserKind(MixerKind):
             # Stored models rely on getting its frozen weights again, so they must not depend on
             # how many numbers the rest of the network draws.
             with torch.random.fork_rng(devices=[]), torch.device("cpu" if is_moved else device):
-                torch.default_generator.manual_seed(
-                    derive_seed("mixer", torch.initial_seed(), layer)
-                )
+                seed = derive_seed("mixer", torch.initial_seed(), layer)
+                torch.default_generator.manual_seed(seed)
                 mixer = self.factory(shape.d_model, **keywords)
         except (MemoryError, torch.OutOfMemoryError):
             raise

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastweight._errors import InputError
 from fastweight._ops import kernels
-from fastweight._ops.argument_checks import check, empty_like, sizes
+from fastweight._ops.argument_checks import check, dense, empty_like, sizes
 from fastweight._ops.kernels import ACTIVATION_TYPES, ROWS_IN_A_BLOCK
 from fastweight._ops.operators import define, define_differentiable
 from fastweight._ops.second_derivatives import refuse_second_derivatives
@@ -54,7 +54,7 @@ def _run_forward(
     stream: Tensor | None, branch: Tensor, weight: Tensor, dropout: float, seed: Tensor | None
 ) -> tuple[Tensor, ...]:
     results = _fake_forward(stream, branch, weight, dropout, seed)
-    inputs = [x if x is None else x.contiguous() for x in (stream, branch, weight)]
+    inputs = dense(stream, branch, weight)
     kernels.call("add_norm_forward", *_settings(branch, dropout, seed), *inputs, out=results)
     return results
 

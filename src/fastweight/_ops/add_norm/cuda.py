@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastweight._ops.add_norm import portable
+from fastweight._ops.argument_checks import dense
 from fastweight._ops.second_derivatives import refuse_second_derivatives
 from fastweight._ops.triton_math import inverse_rms
 from fastweight._ops.triton_support import on_device_of
@@ -87,8 +88,7 @@ def add_norm(
     stream: Tensor | None, branch: Tensor, weight: Tensor, dropout: float
 ) -> tuple[Tensor, Tensor]:
     seed = torch.randint(1 << 32, (), device=branch.device) if dropout else None
-    stream = None if stream is None else stream.contiguous()
-    return _AddNorm.apply(stream, branch.contiguous(), weight.contiguous(), dropout, seed)
+    return _AddNorm.apply(*dense(stream, branch, weight), dropout, seed)
 
 
 def _settings(size: int, dropout: float) -> dict[str, Any]:
@@ -121,10 +121,9 @@ class _AddNorm(torch.autograd.Function):
         grad_total = None if grad_total is None else grad_total.contiguous()
         grad_normed = grad_branch.zero_() if grad_normed is None else grad_normed.contiguous()
         count, tiles = total.numel() // len(weight), _TILES_PER_BACKWARD_PROGRAM
-        grad_weight = weight.new_empty(
-            triton.cdiv(count, tiles * ctx.settings["ROWS"]), len(weight)
-        )
-        add_norm_backward[(len(grad_weight),)](
+        programs = triton.cdiv(count, tiles * ctx.settings["ROWS"])
+        grad_weight = weight.new_empty(programs, len(weight))
+        add_norm_backward[(programs,)](
             *(total, weight, seed, grad_total, grad_normed, grad_stream, grad_branch, grad_weight),
             *(count, tiles),
             **ctx.settings,

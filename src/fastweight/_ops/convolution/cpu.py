@@ -1,7 +1,5 @@
 """The short causal convolution by the kernels of csrc/convolution. portable.py gives the shapes."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -10,7 +8,7 @@ from fastweight._ops.argument_checks import check, empty_like, sizes
 from fastweight._ops.convolution import portable
 from fastweight._ops.convolution.portable import TAPS
 from fastweight._ops.operators import define, define_differentiable
-from fastweight._ops.second_derivatives import differentiable_gradients
+from fastweight._ops.second_derivatives import saving_rule
 
 
 def _fake_forward(
@@ -52,28 +50,14 @@ def _run_backward(*tensors: Tensor) -> tuple[Tensor, ...]:
     return grads
 
 
-class _Convolve(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        *inputs, forward = arguments
-        ctx.save_for_backward(*inputs)
-        return tuple(forward(*inputs))
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            return *differentiable_gradients(portable.convolve, ctx.saved_tensors, grads), None
-        x, taps, bias, history = _backward(*ctx.saved_tensors, *grads)
-        return x, taps, bias, None, history, None
-
-
 _INPUTS = "Tensor x, Tensor taps, Tensor bias, Tensor resets, Tensor history"
-convolve = define_differentiable(
-    f"convolution({_INPUTS})", _run_forward, _fake_forward, _Convolve, outputs=2
-)
 _backward = define(
     f"convolution_backward({_INPUTS}, Tensor grad_out, Tensor grad_history) "
     "-> (Tensor, Tensor, Tensor, Tensor)",
     _run_backward,
     _fake_backward,
+)
+_RULE = saving_rule(_backward, reads=5, outputs=2, definition=portable.convolve)
+convolve = define_differentiable(
+    f"convolution({_INPUTS})", _run_forward, _fake_forward, _RULE, outputs=2
 )

@@ -3,48 +3,60 @@
 import functools
 import importlib.util
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastweight._ops.delta_mixer import cpu, portable
-from fastweight._ops.delta_mixer.portable import HEAD_SIZE, TAPS
-from fastweight._ops.delta_rule.cuda import fla_rule
+from fastweight._ops.delta_mixer.portable import HEAD_SIZE, TAPS, Results
 from fastweight._ops.forms import Forms
 from fastweight._ops.kernels import constant_when_compiled
 from fastweight._ops.triton_support import agrees
 
 __all__ = ["HEAD_SIZE", "TAPS", "mix"]
 
-_Results = tuple[Tensor, Tensor, Tensor]
+# fla subtracts running sums of the gate, so a reset cannot be -inf. This leaves 1e-13 of the state.
+_LOG_FORGET_FLOOR = -30.0
 
 
-def mix(
-    projected: Tensor,
-    taps: Tensor,
-    gate_bias: Tensor,
-    resets: Tensor,
-    history: Tensor,
-    state: Tensor,
-) -> tuple[Tensor, Tensor, Tensor]:
-    return _FORMS.pick(projected, taps)(projected, taps, gate_bias, resets, history, state)
+def mix(projected: Tensor, taps: Tensor, *rest: Tensor) -> Results:
+    """The arguments are those of `portable.mix`."""
+    return _FORMS.pick(projected, taps)(projected, taps, *rest)
 
 
-def _fused(*inputs: Any) -> _Results:
+def _fla_rule(
+    q: Tensor, k: Tensor, v: Tensor, rate: Tensor, log_forget: Tensor, state: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The delta rule by the kernels of flash-linear-attention (fla), if that is installed."""
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+    out, state = chunk_gated_delta_rule(
+        q=q.bfloat16(),
+        k=k.bfloat16(),
+        v=v.bfloat16(),
+        g=log_forget.clamp(min=_LOG_FORGET_FLOOR),
+        beta=rate,
+        scale=1.0,
+        initial_state=state,
+        output_final_state=True,
+    )
+    return out.to(v.dtype), state
+
+
+def _fused(*inputs: Tensor) -> Results:
     from fastweight._ops.delta_mixer import cuda
 
     return cuda.mix(*inputs)
 
 
-_ON_CUDA: dict[str, Callable[..., _Results]] = {
+_ON_CUDA: dict[str, Callable[..., Results]] = {
     "The delta mixer": _fused,
-    "fla": functools.partial(portable.mix, rule=fla_rule),
+    "fla": functools.partial(portable.mix, rule=_fla_rule),
     "portable": portable.mix,
 }
 
 
-def _on_cuda(*inputs: Tensor) -> _Results:
+def _on_cuda(*inputs: Tensor) -> Results:
     projected, heads = inputs[0], inputs[-1].shape[1]
     is_training = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
     return _ON_CUDA[_chosen(projected.device, projected.dtype, heads, is_training)](*inputs)
@@ -78,4 +90,4 @@ def _first_sound_form(
     return "portable"
 
 
-_FORMS = Forms[Callable[..., _Results]](portable.mix, cpu.mix, _on_cuda)
+_FORMS = Forms[Callable[..., Results]](portable.mix, cpu.mix, _on_cuda)

@@ -1,7 +1,5 @@
 """The delta mixer by the kernels of csrc/delta_mixer. portable.py gives the shapes."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -9,22 +7,15 @@ from fastweight._errors import InputError
 from fastweight._ops import kernels
 from fastweight._ops.argument_checks import check, empty_like, sizes
 from fastweight._ops.delta_mixer import portable
-from fastweight._ops.delta_mixer.portable import HEAD_SIZE, TAPS
+from fastweight._ops.delta_mixer.portable import HEAD_SIZE, TAPS, Results
 from fastweight._ops.delta_rule.cpu import checkpoints_shape
 from fastweight._ops.kernels import ACTIVATION_TYPES
 from fastweight._ops.operators import define, define_differentiable
-from fastweight._ops.second_derivatives import differentiable_gradients
+from fastweight._ops.second_derivatives import saving_rule
 
 
-def mix(
-    projected: Tensor,
-    taps: Tensor,
-    gate_bias: Tensor,
-    resets: Tensor,
-    history: Tensor,
-    state: Tensor,
-) -> tuple[Tensor, Tensor, Tensor]:
-    return _mix(projected, taps, gate_bias.float(), resets, history, state)
+def mix(projected: Tensor, taps: Tensor, gate_bias: Tensor, *rest: Tensor) -> Results:
+    return _mix(projected, taps, gate_bias.float(), *rest)
 
 
 def check_inputs(
@@ -93,36 +84,19 @@ def _run_backward(*tensors: Tensor) -> tuple[Tensor, ...]:
     return grads
 
 
-class _Mix(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        *inputs, forward = arguments
-        *outputs, checkpoints = forward(*inputs)
-        ctx.save_for_backward(*inputs, checkpoints)
-        return tuple(outputs)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        *inputs, checkpoints = ctx.saved_tensors
-        if torch.is_grad_enabled():
-            return *differentiable_gradients(portable.mix, inputs, grads), None
-        projected, taps, gate_bias, history, state = _backward(*inputs[:-1], checkpoints, *grads)
-        return projected, taps, gate_bias, None, history, state, None
-
-
 _INPUTS = "Tensor projected, Tensor taps, Tensor gate_bias, Tensor resets, Tensor history"
-_mix = define_differentiable(
-    f"delta_mixer({_INPUTS}, Tensor state)",
-    _run_forward,
-    _fake_forward,
-    _Mix,
-    outputs=3,
-    saved=1,
-    inference=lambda *inputs: _run_forward(*inputs, saves=False),
-)
 _backward = define(
     f"delta_mixer_backward({_INPUTS}, Tensor checkpoints, Tensor grad_out, Tensor grad_history, "
     "Tensor grad_state) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     _run_backward,
     _fake_backward,
+)
+_mix = define_differentiable(
+    f"delta_mixer({_INPUTS}, Tensor state)",
+    _run_forward,
+    _fake_forward,
+    saving_rule(_backward, reads=5, outputs=3, definition=portable.mix),
+    outputs=3,
+    saved=1,
+    inference=lambda *inputs: _run_forward(*inputs, saves=False),
 )

@@ -6,14 +6,9 @@ import torch
 import triton
 from torch import Tensor
 
-from fastweight._ops.delta_mixer import portable
-from fastweight._ops.delta_mixer.convolution_kernels import (
-    convolution_backward,
-    convolution_forward,
-)
+from fastweight._ops.delta_mixer import convolution_kernels, portable, rule_kernels
 from fastweight._ops.delta_mixer.cpu import check_inputs
-from fastweight._ops.delta_mixer.portable import HEAD_SIZE
-from fastweight._ops.delta_mixer.rule_kernels import rule_backward, rule_forward
+from fastweight._ops.delta_mixer.portable import HEAD_SIZE, Results
 from fastweight._ops.second_derivatives import differentiable_gradients
 from fastweight._ops.triton_support import on_device_of
 
@@ -24,15 +19,8 @@ RULE_BACKWARD = {"num_warps": 4, "num_stages": 2}
 CONVOLUTION = {"GROUPS": 4, "RUN": 64, "STAGES": 3, "num_warps": 1}
 
 
-def mix(
-    projected: Tensor,
-    taps: Tensor,
-    gate_bias: Tensor,
-    resets: Tensor,
-    history: Tensor,
-    state: Tensor,
-) -> tuple[Tensor, Tensor, Tensor]:
-    inputs = [x.contiguous() for x in (projected, taps, gate_bias.float(), resets, history, state)]
+def mix(projected: Tensor, taps: Tensor, gate_bias: Tensor, *rest: Tensor) -> Results:
+    inputs = [x.contiguous() for x in (projected, taps, gate_bias.float(), *rest)]
     check_inputs(*inputs, types=(projected.dtype,))
     if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
         return _Mix.apply(*inputs)
@@ -45,7 +33,7 @@ def _convolution_grid(batch: int, length: int, heads: int) -> tuple[int, int]:
     return runs, triton.cdiv(3 * heads, CONVOLUTION["GROUPS"])
 
 
-def _forward(*inputs: Tensor, saves: bool) -> tuple[tuple[Tensor, Tensor, Tensor], list[Any]]:
+def _forward(*inputs: Tensor, saves: bool) -> tuple[Results, list[Any]]:
     """The results, and what the backward pass needs besides the inputs."""
     projected, taps, gate_bias, resets, history, state = inputs
     (batch, length, _), heads = projected.shape, state.shape[1]
@@ -57,10 +45,10 @@ def _forward(*inputs: Tensor, saves: bool) -> tuple[tuple[Tensor, Tensor, Tensor
     by_chunk = [projected.new_empty(chunks, *shape) if saves else None for shape in shapes]
     runs, across = _convolution_grid(batch, length, heads)
     with on_device_of(projected):
-        convolution_forward[(runs * across,)](
+        convolution_kernels.convolution_forward[(runs * across,)](
             projected, taps, resets, history, qkv, last_history, length, heads, **CONVOLUTION
         )
-        rule_forward[(batch * heads,)](
+        rule_kernels.rule_forward[(batch * heads,)](
             *(projected, qkv, gate_bias, resets, state, out, last_state, *by_chunk),
             *(length, heads, CHUNK),
             **RULE_FORWARD,
@@ -89,12 +77,12 @@ class _Mix(torch.autograd.Function):
         # Each program has its own row: atomic adds would make the sums differ from run to run.
         runs, across = _convolution_grid(batch, length, heads)
         grad_taps, grad_bias = taps.new_empty(runs, *taps.shape), taps.new_empty(batch, 2 * heads)
-        rule_backward[(batch * heads,)](
+        rule_kernels.rule_backward[(batch * heads,)](
             *(projected, qkv, gate_bias, resets, *by_chunk, grad_out, grad_last_state),
             *(grad_projected, grad_qkv, grad_state, grad_bias, length, heads, CHUNK),
             **RULE_BACKWARD,
         )
-        convolution_backward[(runs * across,)](
+        convolution_kernels.convolution_backward[(runs * across,)](
             *(projected, taps, resets, history, grad_qkv, grad_last_history),
             *(grad_projected, grad_history, grad_taps, length, heads),
             **CONVOLUTION,

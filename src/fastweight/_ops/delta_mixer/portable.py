@@ -16,6 +16,8 @@ HEAD_SIZE = 32
 NORM_EPSILON = 1e-5
 UNIT_EPSILON = 1e-6
 
+Results = tuple[Tensor, Tensor, Tensor]
+
 
 def _unit(x: Tensor) -> Tensor:
     return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + UNIT_EPSILON)
@@ -29,7 +31,7 @@ def mix(
     history: Tensor,
     state: Tensor,
     rule: Rule = delta_rule,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> Results:
     """All of the mixer between its two projections. Returns output [B, T, W], history and state.
 
     `projected` [B, T, 4W + 2H] holds q, k, v, the output gate, and each head's rate and forget

@@ -45,12 +45,8 @@ def _decays(
     decay = tl.exp(tl.where(reaches, running[:, None] - running, -float("inf")))
     from_start = tl.where(resets_so_far == 0, tl.exp(running), 0.0)
     to_end = tl.where(resets_so_far == all_resets, tl.exp(total - running), 0.0)
-    return (
-        decay,
-        from_start[:, None],
-        to_end[:, None],
-        tl.where(all_resets == 0, tl.exp(total), 0.0),
-    )
+    kept = tl.where(all_resets == 0, tl.exp(total), 0.0)
+    return decay, from_start[:, None], to_end[:, None], kept
 
 
 @triton.jit
@@ -75,11 +71,8 @@ def _tile(
     base: tl.tensor, index: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Pointers to one of the matrices that lie side by side at `base`."""
-    return (
-        base
-        + index * ROWS * COLUMNS
-        + (tl.arange(0, ROWS)[:, None] * COLUMNS + tl.arange(0, COLUMNS))
-    )
+    start = base + index * ROWS * COLUMNS
+    return start + (tl.arange(0, ROWS)[:, None] * COLUMNS + tl.arange(0, COLUMNS))
 
 
 @triton.jit(do_not_specialize=["length"])

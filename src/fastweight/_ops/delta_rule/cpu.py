@@ -1,7 +1,5 @@
 """The gated delta rule by the kernels of csrc/delta_rule."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,7 +9,7 @@ from fastweight._ops import kernels
 from fastweight._ops.argument_checks import check, empty_like, sizes
 from fastweight._ops.delta_rule import portable
 from fastweight._ops.operators import define, define_differentiable
-from fastweight._ops.second_derivatives import differentiable_gradients
+from fastweight._ops.second_derivatives import saving_rule
 
 HEAD_SIZES = (32, 64, 128)
 _CHUNK = 16  # kChunk in csrc/common/recurrence.h
@@ -83,35 +81,19 @@ def _run_backward(*tensors: Tensor) -> tuple[Tensor, ...]:
     return *grads, grad_state
 
 
-class _DeltaRule(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
-        *inputs, forward = arguments
-        out, state, *saved = forward(*inputs)
-        ctx.save_for_backward(*inputs, *saved)
-        return out, state
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        *inputs, forget, checkpoints = ctx.saved_tensors
-        if torch.is_grad_enabled():
-            return *differentiable_gradients(portable.delta_rule, inputs, grads), None
-        return *_backward(*inputs[:4], forget, checkpoints, *grads), None
-
-
-_delta_rule = define_differentiable(
-    "delta_rule(Tensor q, Tensor k, Tensor v, Tensor rate, Tensor log_forget, Tensor state)",
-    _run_forward,
-    _fake_forward,
-    _DeltaRule,
-    outputs=2,
-    saved=2,
-    inference=lambda *inputs: _run_forward(*inputs, saves=False),
-)
 _backward = define(
     "delta_rule_backward(Tensor q, Tensor k, Tensor v, Tensor rate, Tensor forget, "
     "Tensor checkpoints, Tensor grad_out, Tensor grad_state) "
     "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     _run_backward,
     _fake_backward,
+)
+_delta_rule = define_differentiable(
+    "delta_rule(Tensor q, Tensor k, Tensor v, Tensor rate, Tensor log_forget, Tensor state)",
+    _run_forward,
+    _fake_forward,
+    saving_rule(_backward, reads=4, outputs=2, definition=portable.delta_rule),
+    outputs=2,
+    saved=2,
+    inference=lambda *inputs: _run_forward(*inputs, saves=False),
 )

@@ -1,7 +1,6 @@
 """The MLP as one operator, which lets the kernels of csrc/mlp work in place in both directions."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +11,7 @@ from fastweight._ops.kernels import ACTIVATION_TYPES
 from fastweight._ops.linear.cpu import as_matrix, multiply, multiply_rows
 from fastweight._ops.linear.portable import compute_dtype
 from fastweight._ops.operators import define, define_differentiable
-from fastweight._ops.second_derivatives import refuse_second_derivatives
+from fastweight._ops.second_derivatives import saving_rule
 
 
 def mlp(x: Tensor, up: Tensor, down: Tensor) -> Tensor:
@@ -66,26 +65,13 @@ def _run_backward(
     return grad_x, multiply(grad_hidden.T, rows).contiguous(), multiply(grad.T, hidden).contiguous()
 
 
-class _Mlp(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        *inputs, forward = arguments
-        out, hidden = forward(*inputs)
-        ctx.save_for_backward(*inputs, hidden)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivatives()
-        return *_backward(*ctx.saved_tensors, grad), None
-
-
-_mlp = define_differentiable(
-    "mlp(Tensor x, Tensor up, Tensor down)", _run_forward, _fake_forward, _Mlp, outputs=1, saved=1
-)
 _backward = define(
     "mlp_backward(Tensor x, Tensor up, Tensor down, Tensor hidden, Tensor grad) "
     "-> (Tensor, Tensor, Tensor)",
     _run_backward,
     _fake_backward,
+)
+_RULE = saving_rule(_backward, reads=3, outputs=1)
+_mlp = define_differentiable(
+    "mlp(Tensor x, Tensor up, Tensor down)", _run_forward, _fake_forward, _RULE, outputs=1, saved=1
 )

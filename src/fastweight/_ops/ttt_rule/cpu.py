@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastweight._errors import InputError
 from fastweight._ops import kernels
-from fastweight._ops.argument_checks import check, empty_like, sizes
+from fastweight._ops.argument_checks import check, dense, empty_like, sizes
 from fastweight._ops.operators import define, define_differentiable
 from fastweight._ops.second_derivatives import differentiable_gradients
 from fastweight._ops.ttt_rule.portable import checkpoint_interval, dual_form, layer_shapes
@@ -61,17 +61,11 @@ def _checkpoints_shape(settings: tuple[int, ...], initial: Tensor) -> tuple[int,
     return batch, heads, (length - 1) // interval, initial.shape[1]
 
 
-def _dense(tensors: tuple[Tensor | None, ...]) -> list[Tensor | None]:
-    return [x if x is None else x.contiguous() for x in tensors]
-
-
 def _allocate(settings: tuple[int, ...], *inputs: Any) -> tuple[Tensor, ...]:
     """The output and the three parts of the state, then the checkpoints."""
     q, initial = inputs[0], inputs[7]
-    weights, position = (
-        q.new_empty(q.shape[0], *initial.shape),
-        q.new_empty(q.shape[0], dtype=torch.int64),
-    )
+    weights = q.new_empty(q.shape[0], *initial.shape)
+    position = q.new_empty(q.shape[0], dtype=torch.int64)
     checkpoints = q.new_empty(_checkpoints_shape(settings, initial))
     return empty_like(q), weights, empty_like(weights), position, checkpoints
 
@@ -80,19 +74,13 @@ def _fake_forward(*inputs: Any) -> tuple[Tensor, ...]:
     return _allocate(_check_inputs(*inputs), *inputs)
 
 
-def _run_forward(*inputs: Any) -> tuple[Tensor, ...]:
+def _run_forward(*inputs: Any, saves: bool = True) -> tuple[Tensor, ...]:
     settings = _check_inputs(*inputs)
+    if not saves:  # An interval as long as the input leaves no checkpoint.
+        settings = *settings[:-1], settings[1]
     results = _allocate(settings, *inputs)
-    kernels.call("ttt_rule_forward", *settings, *_dense(inputs), out=results)
-    return results
-
-
-def _run_inference(*inputs: Any) -> tuple[Tensor, ...]:
-    *settings, _ = _check_inputs(*inputs)
-    settings.append(settings[1])  # An interval as long as the input leaves no checkpoint.
-    results = _allocate(tuple(settings), *inputs)
-    kernels.call("ttt_rule_forward", *settings, *_dense(inputs), out=results)
-    return results[:-1]
+    kernels.call("ttt_rule_forward", *settings, *dense(*inputs), out=results)
+    return results if saves else results[:-1]
 
 
 def _fake_backward(*tensors: Any) -> tuple[Tensor, ...]:
@@ -114,7 +102,7 @@ def _run_backward(*tensors: Any) -> tuple[Tensor, ...]:
     # One row per sequence and head, so that the sums do not depend on which thread finished first.
     rows = [x.new_empty(batch, heads, x.shape[-1]) for x in grads[4:8]]
     outputs = (*grads[:4], *rows, *grads[8:])
-    kernels.call("ttt_rule_backward", *settings, *_dense(tensors), out=outputs)
+    kernels.call("ttt_rule_backward", *settings, *dense(*tensors), out=outputs)
     torch.sum(rows[0], (0, 1), out=grads[4])
     for each, total in zip(rows[1:], grads[5:8], strict=True):
         torch.sum(each, 0, out=total)
@@ -154,7 +142,7 @@ ttt_rule = define_differentiable(
     _Rule,
     outputs=4,
     saved=1,
-    inference=_run_inference,
+    inference=lambda *inputs: _run_forward(*inputs, saves=False),
 )
 _backward = define(
     f"ttt_rule_backward({_INPUTS}, Tensor checkpoints, Tensor grad_out, Tensor? grad_weights, "

@@ -142,10 +142,7 @@ def dual_form(
 
 def _lay_out(resets: Tensor, position: Tensor, span: int) -> Results:
     """Each token's mini-batch and place in it, [B, T], and the two flags, [mini-batches, B]."""
-    time, rows = (
-        torch.arange(resets.shape[1], device="cpu"),
-        torch.arange(len(resets), device="cpu"),
-    )
+    rows, time = (torch.arange(count, device="cpu") for count in resets.shape)
     start = torch.where(resets, time, -(position[:, None] % span)).cummax(1).values
     place = (time - start) % span
     index = ((place == 0) & (time > 0)).cumsum(1)
@@ -197,9 +194,8 @@ def _inner_gradients(
     centred = z - z.mean(-1, keepdim=True)
     inverse_std = ((centred * centred).mean(-1, keepdim=True) + NORM_EPSILON).rsqrt()
     normed = centred * inverse_std
-    grad = (
-        learned.norm_bias.addcmul(normed, learned.norm_weight) - batch.target
-    ) * learned.norm_weight
+    predicted = learned.norm_bias.addcmul(normed, learned.norm_weight)
+    grad = (predicted - batch.target) * learned.norm_weight
     along = (grad * normed).mean(-1, keepdim=True)
     error = (grad - grad.mean(-1, keepdim=True) - normed * along) * (inverse_std * batch.rate)
     if len(layers) == 1:

@@ -1,5 +1,7 @@
 """The rule of TTT-Linear and TTT-MLP as its definition: a token at a time, by autograd."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,20 +9,10 @@ from torch import Tensor
 from fastweight._ops.ttt_rule.portable import NORM_EPSILON, Results, rotate, split_layers
 
 
-def ttt_rule(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    rate: Tensor,
-    scales: Tensor,
-    norm_weight: Tensor,
-    norm_bias: Tensor,
-    initial: Tensor,
-    resets: Tensor,
-    weights: Tensor | None,
-    gradient_sum: Tensor | None,
-    position: Tensor | None,
-) -> Results:
+def ttt_rule(*arguments: Any) -> Results:
+    """The arguments are those of `portable.dual_form`."""
+    q, k, v, rate, scales, norm_weight, norm_bias, initial, resets, *state = arguments
+    weights, gradient_sum, position = state
     (batch, length, _, size), span = q.shape, scales.shape[0]
 
     def inner_model(weights: Tensor, z: Tensor) -> Tensor:
