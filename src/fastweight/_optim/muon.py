@@ -7,16 +7,17 @@ from torch import Tensor
 
 from fastweight._errors import InputError
 from fastweight._ops.newton_schulz.portable import orthogonalise
-from fastweight._optim.adamw import (
-    ADAMW_SLOTS,
-    adamw_defaults,
-    adamw_update,
-    check_adamw,
-    decay_groups,
-)
 from fastweight._optim.checks import check_number
 from fastweight._optim.clipping import gradients_of
-from fastweight._optim.named import Group, NamedOptimizer, NamedParameters, plain_name, trainable
+from fastweight._optim.named import (
+    Group,
+    NamedOptimizer,
+    NamedParameters,
+    adamw_defaults,
+    decay_groups,
+    plain_name,
+    trainable,
+)
 from fastweight._optim.sharding import gather_like, local, part_like
 
 # Bounds the working memory of a step, which under FSDP2 holds whole matrices.
@@ -53,19 +54,15 @@ class Muon(NamedOptimizer):
             )
         if not names:
             raise InputError("matrices is empty. Name the hidden layers' weights, or use AdamW.")
-        muon = {
-            "params": [pair for pair in pairs if pair[0] in names],
-            "muon": True,
-            "lr": lr,
-            "weight_decay": weight_decay,
-        }
+        chosen = [pair for pair in pairs if pair[0] in names]
+        muon = {"params": chosen, "muon": True, "lr": lr, "weight_decay": weight_decay}
         rest = decay_groups([pair for pair in pairs if pair[0] not in names], decay_all)
         defaults = adamw_defaults(adamw_lr, adamw_betas, adamw_eps, adamw_weight_decay)
         super().__init__([muon, *rest], {**defaults, "muon": False, "momentum": momentum})
 
     def _check_group(self, group: Group) -> None:
         if not group["muon"]:
-            check_adamw(group)
+            super()._check_group(group)
             return
         check_number("Muon's learning rate", group["lr"], at_least=0)
         check_number("Muon's momentum", group["momentum"], at_least=0, below=1)
@@ -78,15 +75,14 @@ class Muon(NamedOptimizer):
                 )
 
     def _slots(self, group: Group) -> tuple[str, ...]:
-        return ("momentum",) if group["muon"] else ADAMW_SLOTS
+        return ("momentum",) if group["muon"] else super()._slots(group)
 
     def _update(self, parameters: list[Tensor], group: Group) -> None:
         if group["muon"]:
             for bucket in self._buckets(parameters):
                 self._update_matrices(bucket, group)
         else:
-            states = [self._state_of(each, group) for each in parameters]
-            adamw_update(parameters, states, group, self._is_skipped)
+            super()._update(parameters, group)
 
     def _update_matrices(self, parameters: list[Tensor], group: Group) -> None:
         gradients = [local(gradient) for gradient in gradients_of(parameters)]

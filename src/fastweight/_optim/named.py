@@ -1,4 +1,4 @@
-"""What AdamW and Muon share: parameters known by name, and a quick start."""
+"""What AdamW and Muon share: parameters known by name, a quick start, and AdamW's update."""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator
@@ -7,12 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.adamw import adamw
 
 from fastweight._errors import InputError
+from fastweight._optim.checks import check_number
+from fastweight._optim.clipping import gradients_of
+from fastweight._optim.sharding import local
 
 Group = dict[str, Any]
 NamedParameters = nn.Module | Iterable[tuple[str, Tensor]]
 
+_SLOTS = ("exp_avg", "exp_avg_sq", "step")
 # What torch.compile, DDP and activation checkpointing insert into the path of a parameter.
 WRAPPERS = frozenset({"_orig_mod", "module", "_checkpoint_wrapped_module"})
 
@@ -41,7 +46,7 @@ def trainable(parameters: NamedParameters) -> list[tuple[str, Tensor]]:
 
 
 class NamedOptimizer(Optimizer):
-    """An optimizer whose state for a parameter is known before its first step."""
+    """Its state for a parameter is known before the first step. Groups are AdamW's by default."""
 
     # torch hides these from its compiler with a decorator that imports the compiler, which takes
     # longer than many of our runs can spare. These are the same methods without the decorator.
@@ -88,14 +93,66 @@ class NamedOptimizer(Optimizer):
         return loss
 
     def _check_group(self, group: Group) -> None:
-        raise NotImplementedError
+        _check_adamw(group)
 
     def _slots(self, group: Group) -> tuple[str, ...]:
         """The names of the tensors that are kept for each parameter of `group`."""
-        raise NotImplementedError
+        return _SLOTS
 
     def _update(self, parameters: list[Tensor], group: Group) -> None:
-        raise NotImplementedError
+        states = [self._state_of(each, group) for each in parameters]
+        weights = [local(parameter) for parameter in parameters]
+        gradients = list(map(_laid_out_as, weights, gradients_of(parameters)))
+        means, squares, steps = ([local(state[slot]) for state in states] for slot in _SLOTS)
+        adamw(
+            weights,
+            gradients,
+            means,
+            squares,
+            [],
+            steps,
+            fused=True,
+            found_inf=None if self._is_skipped is None else self._is_skipped.float(),
+            lr=group["lr"],
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+            amsgrad=False,
+            maximize=False,
+        )
+
+
+def adamw_defaults(lr: float, betas: tuple[float, float], eps: float, weight_decay: float) -> Group:
+    # "fused" tells torch's load_state_dict to put the step counts on the parameters' device.
+    defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "fused": True}
+    _check_adamw(defaults)
+    return defaults
+
+
+def decay_groups(pairs: list[tuple[str, Tensor]], decay_all: bool) -> list[Group]:
+    decayed = [pair for pair in pairs if decay_all or pair[1].ndim >= 2]
+    spared = [pair for pair in pairs if not decay_all and pair[1].ndim < 2]
+    groups: list[Group] = [{"params": decayed}, {"params": spared, "weight_decay": 0.0}]
+    return [group for group in groups if group["params"]]
+
+
+def _check_adamw(group: Group) -> None:
+    check_number("AdamW's learning rate", group["lr"], at_least=0)
+    check_number("AdamW's eps", group["eps"], above=0)
+    check_number("AdamW's weight decay", group["weight_decay"], at_least=0)
+    if not isinstance(group["betas"], tuple | list) or len(group["betas"]) != 2:
+        raise InputError(f"AdamW's betas must be two numbers, not {group['betas']!r}.")
+    for beta in group["betas"]:
+        check_number("Each of AdamW's betas", beta, at_least=0, below=1)
+
+
+def _laid_out_as(weight: Tensor, gradient: Tensor) -> Tensor:
+    """The kernel pairs entries by their position in memory."""
+    if (gradient := local(gradient)).is_sparse:
+        raise InputError("AdamW takes dense gradients. Make the embedding with sparse=False.")
+    is_alike = gradient.stride() == weight.stride()
+    return gradient if is_alike else torch.empty_like(weight).copy_(gradient)
 
 
 def empty_slot(slot: str, parameter: Tensor) -> Tensor:
