@@ -13,10 +13,11 @@ _HOMES = {
     "fastweight._data": "fastweight.data",
     "fastweight._data.positions": "fastweight._order.epoch_positions",
     "fastweight._data.sampler": "fastweight.data",
-    "fastweight._data.sampler_state": "fastweight._order.sampler_state",
+    "fastweight._data.sampler_state": "fastweight._order.sampler",
     "fastweight._inference.evaluate": "fastweight",
     "fastweight._inference.lines": "fastweight",
     "fastweight._model.ttt": "fastweight.nn",
+    "fastweight._order.sampler_state": "fastweight._order.sampler",
     "fastweight._train.summary": "fastweight",
 }
 FORMER_STATE_NAMES = (

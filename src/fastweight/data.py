@@ -1,8 +1,7 @@
 """A resumable, elastic sampler for any PyTorch loop."""
 
 from fastweight._moved import publish
-from fastweight._order.sampler import ResumableSampler
-from fastweight._order.sampler_state import consolidate, reshard
+from fastweight._order.sampler import ResumableSampler, consolidate, reshard
 
 __all__ = ["ResumableSampler", "consolidate", "reshard"]
 publish(__name__, map(globals().get, __all__))

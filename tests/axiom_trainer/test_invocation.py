@@ -13,11 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
-from fastweight._axiom.architecture import AxiomShape
 from fastweight._axiom.network import AxiomNetwork
 from fastweight._axiom.semantic.corpus import DisjointWindows, Tokens
 from fastweight._axiom.semantic.environment import VARIABLES, read_environment
-from fastweight._axiom.semantic.recipe import choose_rung, ladder_bytes
+from fastweight._axiom.semantic.invocation import choose_rung, ladder_bytes
+from fastweight._axiom.shape import AxiomShape
 from fastweight._errors import InputError
 from support.axiom import GOLDEN
 from support.corpora import prose, write_files

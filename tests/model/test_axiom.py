@@ -5,9 +5,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fastweight._axiom.architecture import AxiomShape
 from fastweight._axiom.files import read_axiom
 from fastweight._axiom.network import AxiomNetwork
+from fastweight._axiom.shape import AxiomShape
 from fastweight._errors import InputError
 from fastweight._model.network import Role
 from support.axiom import FAST_FORMS, GOLDEN, each_mode, mean_loss, random_network, use_form

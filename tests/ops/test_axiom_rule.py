@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastweight._axiom.rule import axiom_rule
-from fastweight._axiom.rule.inner import STATE_LIMIT, Inner
+from fastweight._axiom.rule.reference import STATE_LIMIT, Inner
 from fastweight._errors import InputError
 from support.axiom import FAST_FORMS, each_mode, use_form
 

@@ -3,7 +3,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from tokenizers.processors import TemplateProcessing
 
 from fastweight._axiom.files import write_axiom
-from fastweight._axiom.tokenizer import write_engine_tokenizer
+from fastweight._axiom.tokenizer import engine_tokenizer
 from fastweight._errors import InputError
 from support.axiom import GOLDEN, mean_loss, random_network
 from support.axiom_engine import engine_loss, needs_engine
@@ -36,7 +36,7 @@ def test_the_engine_sees_the_ids_that_training_saw(tmp_path, scheme):
     tokenizer.enable_padding(length=99)
     tokenizer.model.dropout = 0.9
     path, network = tmp_path / "t.json", random_network(vocab_size=tokenizer.get_vocab_size())
-    write_engine_tokenizer(tokenizer.to_str(), path)
+    path.write_bytes(engine_tokenizer(tokenizer.to_str()))
     write_axiom(tmp_path / "m.bin", network, path, 1.0)
     assert Tokenizer.from_file(str(path)).encode(TEXT).ids == ids
     loss = engine_loss(tmp_path / "m.bin", path, TEXT)
@@ -64,9 +64,8 @@ def test_the_engine_cannot_read_a_tokenizer_saved_the_usual_way(tmp_path):
         ("pre_tokenizer", pre_tokenizers.Metaspace(split=False), "does not split"),
     ],
 )
-def test_what_the_engine_cannot_follow_is_refused(tmp_path, stage, part, message):
+def test_what_the_engine_cannot_follow_is_refused(stage, part, message):
     tokenizer = byte_level()
     setattr(tokenizer, stage, part)
     with pytest.raises(InputError, match=message):
-        write_engine_tokenizer(tokenizer.to_str(), tmp_path / "t.json")
-    assert not any(tmp_path.iterdir())
+        engine_tokenizer(tokenizer.to_str())

@@ -8,8 +8,8 @@ from unittest import mock
 import pytest
 import torch
 
-from fastweight._axiom.architecture import AxiomShape
 from fastweight._axiom.network import AxiomNetwork
+from fastweight._axiom.shape import AxiomShape
 from fastweight._ops import kernels
 
 GOLDEN = Path(__file__).parents[1] / "fixtures" / "axiom"

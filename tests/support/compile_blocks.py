@@ -10,7 +10,7 @@ import torch.utils._triton
 from triton.runtime import JITFunction, driver
 from triton.runtime.interpreter import InterpretedFunction
 
-from fastweight._axiom.architecture import AxiomShape
+from fastweight._axiom.shape import AxiomShape
 from fastweight._model.building import build_network
 from fastweight._model.shape import TTTShape
 from support.absent_card import AbsentCard, using_triton_forms

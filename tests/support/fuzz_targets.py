@@ -164,8 +164,8 @@ def parse_logs(variant, data):
 
 def parse_stored_json(variant, data):
     """The files that have, or once had, no checksum to turn a mutation away."""
-    from fastweight._axiom.sidecar import named_tokenizers, read_sidecar
-    from fastweight._order.sampler_state import SamplerState
+    from fastweight._axiom.files import named_tokenizers, read_sidecar
+    from fastweight._order.sampler import SamplerState
     from fastweight._storage.checkpoint_folder import DamageError, open_checked
     from fastweight._tokens.token_cache import TokenCache
 

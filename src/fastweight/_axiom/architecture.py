@@ -1,13 +1,11 @@
-"""The settings, sizes and costs of the Axiom engine's model."""
+"""The sizes and costs of the Axiom engine's model."""
 
-import dataclasses
-import math
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
+from fastweight._axiom.shape import RATE_POSITIONS, AxiomShape
 from fastweight._errors import InputError
 from fastweight._model.architecture import Architecture
 from fastweight._model.costs import FRAGMENTATION, Execution, Work
-from fastweight._model.shape import Shape
 from fastweight._progress import log
 
 if TYPE_CHECKING:
@@ -16,30 +14,6 @@ if TYPE_CHECKING:
     from fastweight._model.network import Network
 
 SPECIAL_TOKENS = ("<unk>", "<pad>", "<eos>")
-RATE_POSITIONS = 512
-"""The positions with a learned rate of their own. Later ones share the last."""
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class AxiomShape(Shape):
-    """`start_token` may be -1, meaning that there is none, as in the engine."""
-
-    inner_lr: float = 1e-3
-    norm_eps: float = 1e-6
-    stabilize: bool = False
-    learned_gate: bool = False
-    gradient: Literal["token", "window"] = "window"
-    """Cut the gradient at every token, as Axiom's trainer does, or only at the window's start."""
-
-    def __post_init__(self) -> None:
-        if self.gradient not in ("token", "window"):
-            raise InputError(f"gradient must be 'token' or 'window', not {self.gradient!r}.")
-        for name in ("vocab_size", "d_model", "layers"):
-            if getattr(self, name) < 1:
-                raise InputError(f"{name} must be at least 1, not {getattr(self, name)}.")
-        for name in ("inner_lr", "norm_eps"):
-            if not 0 <= getattr(self, name) < math.inf:
-                raise InputError(f"{name} must be finite and 0 or more, not {getattr(self, name)}.")
 
 
 class AxiomArchitecture(Architecture[AxiomShape]):

@@ -3,27 +3,23 @@
 The engine loads many damaged checkpoints as some other model without a word. Those are refused.
 """
 
+import contextlib
 import dataclasses
+import filecmp
+import json
+import os
 import re
+import sys
 from collections.abc import Collection, Mapping
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastweight._axiom.architecture import AxiomShape
 from fastweight._axiom.network import AxiomNetwork
-from fastweight._axiom.sidecar import (
-    Sidecar,
-    find_tokenizer,
-    read_sidecar,
-    sidecar_path,
-)
-from fastweight._axiom.tokenizer import (
-    check_vocabulary,
-    engine_tokenizer,
-    parse_tokenizer,
-)
+from fastweight._axiom.shape import AxiomShape
+from fastweight._axiom.tokenizer import check_vocabulary, engine_tokenizer, parse_tokenizer
 from fastweight._errors import InputError
 from fastweight._files import explain_write_errors, staged_folder, write_atomic
 from fastweight._model.network import Network
@@ -36,6 +32,111 @@ from fastweight._versioned_files import encode_json
 ADDED_IN_0_5 = re.compile(r"\.(fast_bias|lr_scale|learnable_token_idx|w_lr|surprise)\.")
 STEP_KEY = "__step_t__"
 MOMENTS = {"m": "exp_avg", "v": "exp_avg_sq"}
+NEWEST_SCHEMA = 1
+_DESCRIPTIONS = {
+    int: "a whole number above 0",
+    float: "a finite number",
+    str: "a string",
+    bool: "true or false",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Sidecar:
+    """The `.meta.json` file, from which the engine learns a model's size and mode."""
+
+    d_model: int
+    n_layers: int
+    vocab_size: int
+    lr_inner: float
+    norm_eps: float
+    val_ce: float
+    tokenizer: str
+    stabilize: bool = False
+    last_token_only: bool = False
+    learned_gate: bool = False
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if not _is_valid(value, field.type):
+                wanted = next(text for kind, text in _DESCRIPTIONS.items() if kind is field.type)
+                raise InputError(f"{field.name} must be {wanted}, not {value!r:.40}.")
+            if field.name in ("lr_inner", "norm_eps") and value < 0:
+                raise InputError(f"{field.name} must be 0 or more, not {value}.")
+
+
+def _is_valid(value: Any, kind: Any) -> bool:
+    if kind is float:
+        is_number = isinstance(value, int | float) and not isinstance(value, bool)
+        return is_number and abs(value) <= sys.float_info.max
+    return type(value) is kind and (kind is not int or value > 0)
+
+
+def sidecar_path(weights: Path) -> Path:
+    return weights.with_suffix(".meta.json")
+
+
+def read_sidecar(weights: Path) -> Sidecar:
+    """The engine ignores a sidecar that it cannot use, and guesses. Here that is an error."""
+    path = sidecar_path(weights)
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(
+            f"Cannot read {path}: {error.strerror}. It gives the size and mode of {weights.name}, "
+            "so keep the two files together."
+        ) from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON ({error}). Restore it from a copy.") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} is not a JSON object. Restore it from a copy.")
+    schema = content.get("schema_version", 0)
+    if type(schema) is not int or not 0 <= schema <= NEWEST_SCHEMA:
+        raise InputError(
+            f"{path} has schema_version {schema!r:.40}, but this release reads 0 to "
+            f"{NEWEST_SCHEMA}. Upgrade fastweight."
+        )
+    fields = dataclasses.fields(Sidecar)
+    required = [field.name for field in fields if field.default is dataclasses.MISSING]
+    if missing := [name for name in required if name not in content]:
+        raise InputError(
+            f"{path} lacks {', '.join(missing)}. Correct it, or restore it from a copy."
+        )
+    try:
+        return Sidecar(**{f.name: content[f.name] for f in fields if f.name in content})
+    except InputError as error:
+        raise InputError(f"In {path}, {error} Correct it, or restore it from a copy.") from error
+
+
+def named_tokenizers(weights: Path, sidecar: Sidecar) -> list[Path]:
+    """The files that the sidecar may mean: its path as given, then that name beside the weights."""
+    *folders, name = PureWindowsPath(sidecar.tokenizer).parts or [""]  # Splits at either slash.
+    given, beside = Path(sidecar.tokenizer), weights.parent / name
+    found = [path for path in dict.fromkeys([given, beside]) if os.path.isfile(path)]
+    # The path is relative to wherever training ran. If it describes the weights' own folder, as
+    # the default one does, then what it finds from the working folder is another project's.
+    home = Path(os.path.abspath(weights)).parent.parts
+    if beside in found and list(home[len(home) - len(folders) :]) == folders:
+        return [beside]
+    return found
+
+
+def _find_tokenizer(weights: Path, sidecar: Sidecar) -> Path:
+    found = named_tokenizers(weights, sidecar)
+    if not found:
+        raise InputError(
+            f"{sidecar_path(weights)} names the tokenizer {sidecar.tokenizer!r}, which is neither "
+            f"there nor beside {weights.name}. Give it with --tokenizer."
+        )
+    with contextlib.suppress(OSError):  # Reading the chosen one will say what is wrong.
+        if len(found) > 1 and not filecmp.cmp(found[0], found[1], shallow=False):
+            log.warning(
+                "Using the tokenizer %s, which the sidecar names, and not the different one at "
+                "%s. If that is the model's, give it with --tokenizer.",
+                *found,
+            )
+    return found[0]
 
 
 def read_axiom(path: Path, tokenizer: Path | None = None) -> tuple[AxiomNetwork, Path, Sidecar]:
@@ -55,15 +156,10 @@ def read_axiom(path: Path, tokenizer: Path | None = None) -> tuple[AxiomNetwork,
     )
     with torch.random.fork_rng(devices=[]):
         network = AxiomNetwork(shape)
-    wanted = network.state_dict()
-    added = {name for name in wanted if ADDED_IN_0_5.search(name)}
-    is_old = added.isdisjoint(tensors)
-    if is_old:
-        tensors |= {name: torch.zeros_like(wanted[name]) for name in added}
-    _check_tensors(path, tensors, wanted)
+    added = _complete(path, tensors, network.state_dict())
     network.load_state_dict(tensors)
 
-    tokenizer = tokenizer or find_tokenizer(path, sidecar)
+    tokenizer = tokenizer or _find_tokenizer(path, sidecar)
     try:
         content = tokenizer.read_bytes()
     except OSError as error:
@@ -71,12 +167,12 @@ def read_axiom(path: Path, tokenizer: Path | None = None) -> tuple[AxiomNetwork,
             f"Cannot read the tokenizer {tokenizer}: {error.strerror}. Check the path."
         ) from error
     check_vocabulary(parse_tokenizer(content, tokenizer), shape.vocab_size, tokenizer)
-    if is_old:
+    if added:
         log.warning(
             "%s is from before Axiom 0.5.0. The %d tensors that it lacks were given neutral "
             "values (zero). It runs under the 0.5.0 update rule, so its loss may have changed.",
             path,
-            len(added),
+            added,
         )
     return network, tokenizer, sidecar
 
@@ -100,10 +196,15 @@ def _check_size(path: Path, tensors: Mapping[str, Tensor], sidecar: Sidecar) -> 
             )
 
 
-def _check_tensors(path: Path, found: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> None:
+def _complete(path: Path, found: dict[str, Tensor], wanted: Mapping[str, Tensor]) -> int:
+    """Add the zeros that a file from before 0.5.0 lacks, and count them. Refuse other faults."""
+
     def damaged(fault: str) -> InputError:
         return InputError(f"{path} {fault}. Check that it is this model's, or restore a copy.")
 
+    newer = {name for name in wanted if ADDED_IN_0_5.search(name)}
+    added = newer if newer.isdisjoint(found) else set()
+    found |= {name: torch.zeros_like(wanted[name]) for name in added}
     if missing := wanted.keys() - found.keys():
         raise damaged(f"lacks {_some(missing)}")
     if extra := found.keys() - wanted.keys():
@@ -115,6 +216,7 @@ def _check_tensors(path: Path, found: Mapping[str, Tensor], wanted: Mapping[str,
             raise damaged(f"has {name} as {tensor.dtype}, not float32")
         if not tensor.isfinite().all():
             raise damaged(f"has NaN or infinity in {name}")
+    return len(added)
 
 
 def _some(names: Collection[str]) -> str:
@@ -188,11 +290,7 @@ def _read_moments(path: Path, network: AxiomNetwork) -> dict[str, Tensor]:
         raise InputError(f"{path} has no step count {STEP_KEY} that is one U32. Restore a copy.")
     parameters = dict(network.named_parameters())
     wanted = {f"{name}.{key}": each for name, each in parameters.items() for key in MOMENTS}
-    added = {name for name in wanted if ADDED_IN_0_5.search(name)}
-    if is_old := added.isdisjoint(tensors):
-        tensors |= {name: torch.zeros_like(wanted[name]) for name in added}
-    _check_tensors(path, tensors, wanted)
-    if is_old:
+    if _complete(path, tensors, wanted):
         log.info("%s is from before Axiom 0.5.0. The moments that it lacks start at zero.", path)
     state = {f"{name}.step": torch.tensor(float(step.item())) for name in parameters}
     for key, slot in MOMENTS.items():

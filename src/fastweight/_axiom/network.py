@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastweight._axiom.architecture import RATE_POSITIONS, AxiomShape
 from fastweight._axiom.rule import Backend, Inner, axiom_rule
+from fastweight._axiom.shape import RATE_POSITIONS, AxiomShape
 from fastweight._model.network import Conventions, LinearHeadNetwork, Role
 from fastweight._model.state import State
 from fastweight._ops.linear import embed, linear, without_autocast
@@ -43,7 +43,7 @@ def _kaiming(rows: int, d: int) -> Tensor:
 class AxiomBlock(nn.Module):
     def __init__(self, shape: AxiomShape) -> None:
         super().__init__()
-        d = shape.d_model
+        self.shape, d = shape, shape.d_model
         self.w_q = Group(weight=_kaiming(d, d))
         self.w_k = Group(weight=_kaiming(d, d))
         self.w_v = Group(weight=_kaiming(d, d))
@@ -57,27 +57,21 @@ class AxiomBlock(nn.Module):
             self.w_alpha = Group(weight=_kaiming(1, d), bias=(2 * torch.rand(1) - 1) / math.sqrt(d))
 
     def forward(
-        self,
-        x: Tensor,
-        state: Tensor,
-        positions: Tensor,
-        resets: Tensor,
-        shape: AxiomShape,
-        backend: Backend | None,
+        self, x: Tensor, state: Tensor, positions: Tensor, resets: Tensor, backend: Backend | None
     ) -> tuple[Tensor, Tensor]:
         qkv = linear(x, torch.cat([self.w_q["weight"], self.w_k["weight"], self.w_v["weight"]]))
         # Half precision cannot tell a gate of 0.998 from one of 1.
         with without_autocast(x):
-            rate = shape.inner_lr * self._rate_factor(x, positions)
-            keep = self._keep(x) if shape.learned_gate else None
+            rate = self.shape.inner_lr * self._rate_factor(x, positions)
+            keep = self._keep(x) if self.shape.learned_gate else None
         inner = Inner(
             gain=self.layer_norm["weight"],
             bias=self.fast_bias["fast_bias"],
             sharpness=self.surprise["alpha"],
             threshold=self.surprise["beta"],
-            eps=shape.norm_eps,
-            stabilize=shape.stabilize,
-            cut_gradient=shape.gradient == "token",
+            eps=self.shape.norm_eps,
+            stabilize=self.shape.stabilize,
+            cut_gradient=self.shape.gradient == "token",
         )
         output, state = axiom_rule(qkv, rate, keep, state, resets, inner, backend)
         return output.to(x.dtype), state
@@ -129,9 +123,7 @@ class AxiomNetwork(LinearHeadNetwork):
         x = embed(tokens, self.embeddings.weight)
         for layer, block in enumerate(self.blocks):
             name = f"fast_weights.{layer}"
-            x, new_state[name] = block(
-                x, state[name], positions[:, :-1], resets, self.shape, self.backend
-            )
+            x, new_state[name] = block(x, state[name], positions[:, :-1], resets, self.backend)
         hidden = F.rms_norm(x, x.shape[-1:], self.ln_f["weight"], self.shape.norm_eps)
         return self.dropout(hidden), new_state
 

@@ -3,8 +3,7 @@
 import math
 from pathlib import Path
 
-from fastweight._axiom.files import export_axiom, read_axiom
-from fastweight._axiom.sidecar import sidecar_path
+from fastweight._axiom.files import export_axiom, read_axiom, sidecar_path
 from fastweight._errors import InputError
 from fastweight._model.building import weights_digest
 from fastweight._storage.model_folder import StoredModel

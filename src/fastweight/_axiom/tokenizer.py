@@ -5,13 +5,11 @@ Given a file that it cannot read, the engine logs one line and serves an untrain
 
 import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import tokenizers
 
 from fastweight._errors import InputError
-from fastweight._files import write_atomic
 
 # For each stage, the key under which a Sequence lists its parts, and the types that 0.15.2 knows.
 KNOWN_STAGES = {
@@ -49,10 +47,6 @@ def check_vocabulary(tokenizer: Any, vocab_size: int, source: object = "The toke
             f"{source} has {len(ids)} tokens with ids up to {max(ids, default=0)}, but the model "
             f"has a vocabulary of {vocab_size}. Use the tokenizer that it was trained with."
         )
-
-
-def write_engine_tokenizer(tokenizer_json: str, path: Path) -> None:
-    write_atomic(path, engine_tokenizer(tokenizer_json))
 
 
 def engine_tokenizer(tokenizer_json: str) -> bytes:

@@ -3,17 +3,18 @@
 import contextlib
 import datetime
 import os
+import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed import DistError, PrefixStore, Store  # type: ignore[attr-defined]
 
-from fastweight._distributed.meeting import fresh_store, silent_ranks, spell_ranks, with_deadline
 from fastweight._distributed.process_group import ProcessGroup, Result
 from fastweight._errors import FastweightError
 
@@ -22,6 +23,8 @@ _LONGEST_TIMEOUT = 365 * 86400.0  # gloo's clock overflows on much more.
 _PULSE_SECONDS, _SECONDS_TO_LEAVE = 0.5, 10.0
 # gloo says the second of a collective that was under way when another timed out.
 _TIMEOUT_PHRASES = ("timed out", "application timeout")
+_POLL_SECONDS = 0.01
+_ROLL_CALL_SECONDS = 2.0
 
 
 def all_gather(*arguments: Any, **options: Any) -> Any:
@@ -186,3 +189,66 @@ def _start_default_group(timeout: datetime.timedelta) -> Any:
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     return store
+
+
+def fresh_store(store: Store, rank: int, size: int, timeout: float) -> Store:
+    """A part of `store` that only these processes have. Raises TimeoutError or DistError.
+
+    torchrun's store still has the addresses of dead workers. Its count of restarts cannot tell the
+    attempts apart, since each agent counts only the failures that it saw itself.
+    """
+    shared, token = PrefixStore("fastweight", store), secrets.token_hex(16)
+    if rank:
+        shared.set(f"greeting/{rank}", token)
+        own = PrefixStore(shared.get(f"answer/{token}").decode(), shared)
+        own.set(f"joined/{rank}", "")
+        return own
+    # A greeting may be that of a dead process, so answer each until its rank has joined.
+    own, deadline = PrefixStore(token, shared), time.monotonic() + timeout
+    awaited = list(range(1, size))
+    while awaited := _absent(own, "joined", awaited):
+        if time.monotonic() > deadline:
+            raise TimeoutError(spell_ranks(awaited))
+        for other in awaited:
+            if shared.check([f"greeting/{other}"]):
+                shared.set(f"answer/{shared.get(f'greeting/{other}').decode()}", token)
+        time.sleep(_POLL_SECONDS)
+    return own
+
+
+def silent_ranks(store: Store, rank: int, size: int) -> list[int]:
+    """After a failed wait, those that do not report that they were waiting too."""
+
+    def roll_call() -> list[int]:
+        silent, deadline = list(range(size)), time.monotonic() + _ROLL_CALL_SECONDS
+        store.set(f"waited/{rank}", "")
+        while (silent := _absent(store, "waited", silent)) and time.monotonic() < deadline:
+            time.sleep(10 * _POLL_SECONDS)
+        return silent
+
+    with contextlib.suppress(DistError, TimeoutError):  # The store may have failed with them.
+        return with_deadline(2 * _ROLL_CALL_SECONDS, roll_call)
+    return []
+
+
+def with_deadline(seconds: float, work: Callable[[], Result]) -> Result:
+    """A call to a store whose host is frozen never returns, whatever the store's own timeout."""
+    outcome = Future[Result]()
+
+    def attempt() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=attempt, daemon=True).start()
+    return outcome.result(seconds)
+
+
+def spell_ranks(ranks: list[int]) -> str:
+    more = f" and {len(ranks) - 8} more" * (len(ranks) > 8)
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:8]))}{more}"
+
+
+def _absent(store: Store, topic: str, ranks: list[int]) -> list[int]:
+    return [rank for rank in ranks if not store.check([f"{topic}/{rank}"])]

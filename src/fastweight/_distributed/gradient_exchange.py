@@ -1,7 +1,7 @@
 """What a step asks of the way in which processes share a network. For one process it is trivial."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -34,15 +34,13 @@ class GradientExchange:
         """
         return loss
 
-    @contextlib.contextmanager
-    def calling(self) -> Iterator[None]:
+    def calling(self) -> contextlib.AbstractContextManager[None]:
         """Goes inside autocast, and around a forward pass."""
-        yield
+        return contextlib.nullcontext()
 
-    @contextlib.contextmanager
-    def scoring(self) -> Iterator[None]:
+    def scoring(self) -> contextlib.AbstractContextManager[None]:
         """The same, around any number of passes without gradients."""
-        yield
+        return contextlib.nullcontext()
 
 
 def after_backward(block: nn.Module, callback: Callable[[], None]) -> None:

@@ -1,8 +1,4 @@
-"""`--parallel ddp`: each process has the whole network, and the gradients are summed in buckets.
-
-torch's DistributedDataParallel cannot go on after a backward pass that failed, and it lays out its
-buckets anew after the first pass, which would round a resumed run's sums differently.
-"""
+"""`--parallel ddp`: each process has the whole network, and the gradients are summed in buckets."""
 
 import functools
 import itertools
@@ -51,7 +47,13 @@ class _Bucket:
 
 
 class ReplicatedExchange(GradientExchange):
-    """In the last pass, a bucket sets off as soon as the backward pass has left its blocks."""
+    """`--parallel ddp`: each process has the whole network, and gradients are summed in buckets.
+
+    In the last pass, a bucket sets off as soon as the backward pass has left its blocks.
+
+    torch's DistributedDataParallel cannot go on after a backward pass that failed, and it lays out
+    its buckets anew after the first pass, which would round a resumed run's sums differently.
+    """
 
     def __init__(self, network: Network) -> None:
         self._network = network

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastweight._axiom.rule import cpu, portable, reference
-from fastweight._axiom.rule.inner import Inner
+from fastweight._axiom.rule.reference import Inner
 from fastweight._errors import InputError
 from fastweight._ops.forms import Forms
 from fastweight._ops.kernels import constant_when_compiled

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastweight._axiom.rule.inner import Inner
+from fastweight._axiom.rule.reference import Inner
 from fastweight._errors import InputError
 from fastweight._ops import kernels
 from fastweight._ops.argument_checks import check, dense, sizes

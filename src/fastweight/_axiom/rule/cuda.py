@@ -21,7 +21,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastweight._axiom.rule import portable
-from fastweight._axiom.rule.inner import ERROR_EPS, KEY_EPS, STATE_LIMIT, Inner
+from fastweight._axiom.rule.reference import ERROR_EPS, KEY_EPS, STATE_LIMIT, Inner
 from fastweight._ops.argument_checks import dense
 from fastweight._ops.second_derivatives import refuse_second_derivatives
 from fastweight._ops.triton_support import on_device_of

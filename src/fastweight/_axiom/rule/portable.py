@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastweight._axiom.rule import reference
-from fastweight._axiom.rule.inner import ERROR_EPS, KEY_EPS, STATE_LIMIT, Inner
+from fastweight._axiom.rule.reference import ERROR_EPS, KEY_EPS, STATE_LIMIT, Inner
 
 CHUNK = 32
 

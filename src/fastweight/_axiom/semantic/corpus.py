@@ -13,13 +13,9 @@ import numpy.typing as npt
 
 from fastweight._axiom.architecture import SPECIAL_TOKENS
 from fastweight._axiom.semantic.environment import Environment
-from fastweight._axiom.tokenizer import (
-    check_vocabulary,
-    parse_tokenizer,
-    write_engine_tokenizer,
-)
+from fastweight._axiom.tokenizer import check_vocabulary, engine_tokenizer, parse_tokenizer
 from fastweight._errors import InputError
-from fastweight._files import explain_write_errors
+from fastweight._files import explain_write_errors, write_atomic
 from fastweight._inference.scoring.spans import reading_special_tokens
 from fastweight._order.windows import Ids, Windows
 from fastweight._progress import log
@@ -99,7 +95,7 @@ def load_corpus(environment: Environment, tokenizer_path: Path) -> AxiomCorpus:
     if is_new:
         with explain_write_errors(tokenizer_path):
             tokenizer_path.parent.mkdir(parents=True, exist_ok=True)
-        write_engine_tokenizer(tokenizer.to_json(), tokenizer_path)
+        write_atomic(tokenizer_path, engine_tokenizer(tokenizer.to_json()))
     log.info(
         f"Text:   {split:,} tokens to train on and {len(ids) - split:,} to validate on, "
         f"from a vocabulary of {tokenizer.vocab_size:,}"

@@ -5,37 +5,10 @@ import math
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from fastweight._errors import InputError
 from fastweight._progress import log
-
-
-@dataclasses.dataclass(frozen=True)
-class Environment:
-    """None leaves the choice to an existing checkpoint, and failing that to the recipe."""
-
-    corpus: Path = Path("checkpoints/corpus")
-    tokenizer: Path | None = None
-    checkpoint: Path = Path("checkpoints/axiom_production_bpe.bin")
-    d_model: int | None = None
-    layers: int | None = None
-    budget_mib: int | None = None
-    lr: float = 3e-3
-    inner_lr: float | None = None
-    epochs: int = 8
-    step_cap: int = 4000
-    patience: int = 3
-    window: int = 128
-    max_tokens: int = 2_000_000
-    clip_norm: float = 1.0
-    warmup: int = 100
-    log_every: int = 0
-    last_token_only: bool | None = None
-    stabilize: bool | None = None
-    learned_gate: bool | None = None
-    keep_secrets: bool = False
-    """From the command's one flag."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,27 +35,40 @@ _FILE = _Kind(
     lambda text: os.path.basename(text) and Path(text),
     lambda path: bool(path) and not os.path.isdir(path),
 )
+_USUAL_CHECKPOINT = Path("checkpoints/axiom_production_bpe.bin")
+
+
+@dataclasses.dataclass(frozen=True)
+class Environment:
+    """None leaves the choice to an existing checkpoint, and failing that to the recipe."""
+
+    corpus: Annotated[Path, "AXIOM_CORPUS_OUT", _FOLDER] = Path("checkpoints/corpus")
+    tokenizer: Annotated[Path | None, "AXIOM_BPE", _FILE] = None
+    checkpoint: Annotated[Path, "AXIOM_BPE_CKPT", _FILE] = _USUAL_CHECKPOINT
+    d_model: Annotated[int | None, "AXIOM_DMODEL", _whole(1)] = None
+    layers: Annotated[int | None, "AXIOM_NLAYERS", _whole(1)] = None
+    budget_mib: Annotated[int | None, "AXIOM_VRAM_BUDGET_MB", _whole(0)] = None
+    lr: Annotated[float, "AXIOM_LR", _NUMBER] = 3e-3
+    inner_lr: Annotated[float | None, "AXIOM_INNER_LR", _NUMBER] = None
+    epochs: Annotated[int, "AXIOM_EPOCHS", _whole(1)] = 8
+    step_cap: Annotated[int, "AXIOM_STEP_CAP", _whole(1)] = 4000
+    patience: Annotated[int, "AXIOM_PATIENCE", _whole(0)] = 3
+    window: Annotated[int, "AXIOM_TRAIN_WIN", _whole(2)] = 128
+    max_tokens: Annotated[int, "AXIOM_MAX_TOKENS", _whole(1)] = 2_000_000
+    clip_norm: Annotated[float, "AXIOM_GRAD_CLIP", _NUMBER] = 1.0
+    warmup: Annotated[int, "AXIOM_WARMUP_STEPS", _whole(0)] = 100
+    log_every: Annotated[int, "AXIOM_LOG_EVERY", _whole(0)] = 0
+    last_token_only: Annotated[bool | None, "AXIOM_TRAIN_LAST_TOKEN_ONLY", _SWITCH] = None
+    stabilize: Annotated[bool | None, "AXIOM_TTT_STABILIZE", _SWITCH] = None
+    learned_gate: Annotated[bool | None, "AXIOM_LEARNED_GATE", _SWITCH] = None
+    keep_secrets: bool = False
+    """From the command's one flag."""
+
 
 VARIABLES = {
-    "AXIOM_CORPUS_OUT": ("corpus", _FOLDER),
-    "AXIOM_BPE": ("tokenizer", _FILE),
-    "AXIOM_BPE_CKPT": ("checkpoint", _FILE),
-    "AXIOM_DMODEL": ("d_model", _whole(1)),
-    "AXIOM_NLAYERS": ("layers", _whole(1)),
-    "AXIOM_VRAM_BUDGET_MB": ("budget_mib", _whole(0)),
-    "AXIOM_LR": ("lr", _NUMBER),
-    "AXIOM_INNER_LR": ("inner_lr", _NUMBER),
-    "AXIOM_EPOCHS": ("epochs", _whole(1)),
-    "AXIOM_STEP_CAP": ("step_cap", _whole(1)),
-    "AXIOM_PATIENCE": ("patience", _whole(0)),
-    "AXIOM_TRAIN_WIN": ("window", _whole(2)),
-    "AXIOM_MAX_TOKENS": ("max_tokens", _whole(1)),
-    "AXIOM_GRAD_CLIP": ("clip_norm", _NUMBER),
-    "AXIOM_WARMUP_STEPS": ("warmup", _whole(0)),
-    "AXIOM_LOG_EVERY": ("log_every", _whole(0)),
-    "AXIOM_TRAIN_LAST_TOKEN_ONLY": ("last_token_only", _SWITCH),
-    "AXIOM_TTT_STABILIZE": ("stabilize", _SWITCH),
-    "AXIOM_LEARNED_GATE": ("learned_gate", _SWITCH),
+    hint.__metadata__[0]: (field, hint.__metadata__[1])
+    for field, hint in Environment.__annotations__.items()
+    if hasattr(hint, "__metadata__")
 }
 
 

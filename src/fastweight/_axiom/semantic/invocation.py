@@ -1,4 +1,7 @@
-"""One invocation of `train-semantic`: resume the last if it was interrupted, or begin another."""
+"""One invocation of `train-semantic`: resume the last if it was interrupted, or begin another.
+
+It chooses the model that Axiom's trainer would, and trains it in the same way.
+"""
 
 import dataclasses
 import functools
@@ -6,24 +9,25 @@ import os
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from fastweight._allocator import keep_freed_memory
-from fastweight._axiom.architecture import AxiomArchitecture, AxiomShape
+from fastweight._axiom.architecture import AxiomArchitecture
 from fastweight._axiom.files import (
+    named_tokenizers,
     optimizer_path,
     read_axiom,
     read_optimizer,
+    read_sidecar,
     write_axiom,
     write_optimizer,
 )
 from fastweight._axiom.network import AxiomNetwork
-from fastweight._axiom.semantic import recipe
 from fastweight._axiom.semantic.corpus import AxiomCorpus, load_corpus, load_tokenizer
-from fastweight._axiom.semantic.environment import Environment
-from fastweight._axiom.semantic.recipe import MIN_IMPROVEMENT
+from fastweight._axiom.semantic.environment import VARIABLES, Environment
 from fastweight._axiom.semantic.workspace import Workspace, open_workspace
-from fastweight._axiom.sidecar import named_tokenizers, read_sidecar
+from fastweight._axiom.shape import AxiomShape
 from fastweight._config import Settings
 from fastweight._distributed.process_group import ProcessGroup
 from fastweight._errors import FastweightError, InputError
@@ -32,7 +36,7 @@ from fastweight._optim.optimizer_state import optimizer_tensors, restore_optimiz
 from fastweight._optim.precision import Precision
 from fastweight._plan.counters import Counters
 from fastweight._plan.hardware import Hardware
-from fastweight._plan.plan import Plan
+from fastweight._plan.plan import Plan, Stage
 from fastweight._progress import Progress, log
 from fastweight._storage.checkpoint_folder import Checkpoint
 from fastweight._train.loop import Job, Trainer
@@ -44,6 +48,11 @@ from fastweight._train.validation import ValidationLoss
 
 DEFAULT_TOKENIZER = Path("checkpoints/axiom_bpe.json")
 _ENDINGS = {"steps": "AXIOM_STEP_CAP", "epochs": "AXIOM_EPOCHS", "patience": "AXIOM_PATIENCE"}
+LADDER = ((256, 4), (384, 6), (512, 8), (640, 8))
+MIN_IMPROVEMENT = 1e-3
+_WEIGHT_DECAY = 0.01
+_DEFAULT_BUDGET, _SHARE_OF_FREE_GPU_MEMORY = 2 << 30, 0.7
+_FIXED_BY_THE_WEIGHTS = ("d_model", "layers", "learned_gate")
 
 
 @dataclasses.dataclass
@@ -125,11 +134,11 @@ def _set_up(environment: Environment, workspace: Workspace) -> tuple[Trainer, Be
         tokenizer_path = environment.tokenizer or DEFAULT_TOKENIZER
         workspace.check_for_clashes(tokenizer_path)
         corpus = load_corpus(environment, tokenizer_path)
-        shape = _new_shape(environment, workspace, corpus)
+        shape = _new_shape(environment, workspace, corpus.tokenizer.vocab_size)
     else:
         tokenizer_path = _own_tokenizer(environment, workspace)
         stored, _, sidecar = read_axiom(workspace.weights, tokenizer_path)
-        shape = recipe.continued_shape(environment, stored.shape)
+        shape = _continued_shape(environment, stored.shape)
         if environment.last_token_only is None:
             environment = dataclasses.replace(environment, last_token_only=sidecar.last_token_only)
         corpus = load_corpus(environment, tokenizer_path)
@@ -137,7 +146,7 @@ def _set_up(environment: Environment, workspace: Workspace) -> tuple[Trainer, Be
     with private_randomness(torch.device("cpu")):
         torch.default_generator.manual_seed(0)
         network = AxiomNetwork(shape)
-    plan = recipe.make_plan(environment, network, corpus)
+    plan = _make_plan(environment, network, corpus)
     log.info(
         f"Model:  width {shape.d_model}, {shape.layers} layers, {plan.parameters:,} parameters, "
         f"on {device}; {len(corpus.windows):,} steps in an epoch"
@@ -160,17 +169,6 @@ def _set_up(environment: Environment, workspace: Workspace) -> tuple[Trainer, Be
 def _log_step(every: int, record: dict[str, Any]) -> None:
     if every and record["step"] % every == 0 and not record["skipped"]:
         log.info("step {step}  loss {loss:.4f} nats/token  lr {lr:.3g}".format(**record))
-
-
-def _new_shape(environment: Environment, workspace: Workspace, corpus: AxiomCorpus) -> AxiomShape:
-    device = choose_device()  # Axiom's rule goes by the GPU, wherever the model then trains.
-    vocab_size, budget = corpus.tokenizer.vocab_size, recipe.memory_budget(environment, device)
-    begun = workspace.record.unfinished
-    if begun and environment.budget_mib is None and device.type == "cuda":
-        # Free memory comes and goes, and must not move an interrupted invocation to another rung.
-        rung = begun["d_model"], begun["layers"]
-        budget = recipe.ladder_bytes(*rung, vocab_size, environment.window)
-    return recipe.new_shape(environment, vocab_size, budget)
 
 
 def _own_tokenizer(environment: Environment, workspace: Workspace) -> Path:
@@ -257,3 +255,95 @@ def _begin(
     state.counters.position = updates
     state.sampler.commit(len(state.sampler.take(next_window)))
     state.stopping.best = loss
+
+
+def ladder_bytes(d: int, layers: int, vocab_size: int, window: int) -> int:
+    parameters = 2 * vocab_size * d + 3 * layers * d * d + layers * d + d
+    return 16 * parameters + 12 * window * vocab_size
+
+
+def choose_rung(vocab_size: int, window: int, budget: float) -> tuple[int, int]:
+    fitting = [rung for rung in LADDER if ladder_bytes(*rung, vocab_size, window) <= budget]
+    return max(fitting, default=LADDER[0])
+
+
+def _memory_budget(environment: Environment, workspace: Workspace, vocab_size: int) -> float:
+    device = choose_device()  # Axiom's rule goes by the GPU, wherever the model then trains.
+    if environment.budget_mib is not None:
+        return environment.budget_mib << 20
+    if device.type != "cuda":
+        return _DEFAULT_BUDGET
+    # Free memory comes and goes, and must not move an interrupted invocation to another rung.
+    if begun := workspace.record.unfinished:
+        return ladder_bytes(begun["d_model"], begun["layers"], vocab_size, environment.window)
+    return _SHARE_OF_FREE_GPU_MEMORY * torch.cuda.mem_get_info(device)[0]
+
+
+def _new_shape(environment: Environment, workspace: Workspace, vocab_size: int) -> AxiomShape:
+    budget = _memory_budget(environment, workspace, vocab_size)
+    d_model, layers = choose_rung(vocab_size, environment.window, budget)
+    shape = AxiomShape(vocab_size=vocab_size, d_model=d_model, layers=layers, start_token=-1)
+    shape = _with_variables(shape, environment)
+    needed = ladder_bytes(shape.d_model, shape.layers, vocab_size, window=0)
+    if needed > psutil.virtual_memory().total:
+        raise InputError(
+            f"A model of width {shape.d_model} with {shape.layers} layers needs {needed >> 30:,} "
+            "GiB to train, more than this machine has. Lower AXIOM_DMODEL or AXIOM_NLAYERS."
+        )
+    return shape
+
+
+def _continued_shape(environment: Environment, stored: AxiomShape) -> AxiomShape:
+    shape = _with_variables(stored, environment)
+    for name, (field, _) in VARIABLES.items():
+        before, now = getattr(stored, field, None), getattr(shape, field, None)
+        if before == now:
+            continue
+        difference = f"{name} asks for {now}, but {environment.checkpoint} has {before}."
+        if field in _FIXED_BY_THE_WEIGHTS:
+            raise InputError(
+                f"{difference} Unset it to go on, or give a new AXIOM_BPE_CKPT to start anew."
+            )
+        log.info("%s Training goes on with %s.", difference, now)
+    return shape
+
+
+def _with_variables(shape: AxiomShape, environment: Environment) -> AxiomShape:
+    fields = (*_FIXED_BY_THE_WEIGHTS, "inner_lr", "stabilize")
+    given = {name: value for name in fields if (value := getattr(environment, name)) is not None}
+    return dataclasses.replace(shape, gradient="token", **given)
+
+
+def _make_plan(environment: Environment, network: AxiomNetwork, corpus: AxiomCorpus) -> Plan:
+    """For one invocation, whose steps count from 0."""
+    epoch = len(corpus.windows)
+    is_capped = environment.step_cap < environment.epochs * epoch
+    steps = environment.step_cap if is_capped else environment.epochs * epoch
+    return Plan(
+        shape=network.shape,
+        parameters=sum(each.numel() for each in network.parameters()),
+        data=corpus.digest,
+        stages=(Stage(0, steps),),
+        steps=steps,
+        epochs=None if is_capped else environment.epochs,
+        window=corpus.windows.size,
+        batch_size=1,
+        micro_batch=1,
+        shuffle=False,
+        last_token_only=bool(environment.last_token_only),
+        optimizer="adamw",
+        lr=environment.lr,
+        adamw_lr=environment.lr,
+        betas=(0.9, 0.999),
+        weight_decay=_WEIGHT_DECAY,
+        adamw_weight_decay=_WEIGHT_DECAY,
+        decay_all=True,
+        schedule="constant",
+        warmup=environment.warmup,
+        clip_norm=environment.clip_norm,
+        precision="fp32",
+        eval_every=epoch,
+        keep_checkpoints=2,
+        patience=environment.patience,
+        min_improvement=MIN_IMPROVEMENT,
+    )

@@ -13,8 +13,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from fastweight._axiom.files import optimizer_path
-from fastweight._axiom.sidecar import sidecar_path
+from fastweight._axiom.files import optimizer_path, sidecar_path
 from fastweight._errors import FastweightError, InputError
 from fastweight._files import explain_write_errors, file_sha256, rename, sync_folder
 from fastweight._plan.run_file import claim
