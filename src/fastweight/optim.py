@@ -1,12 +1,11 @@
 """Optimizers, schedules, clipping and mixed precision for any PyTorch training loop."""
 
 from fastweight._moved import publish
-from fastweight._optim.adamw import AdamW
+from fastweight._optim.adamw import AdamW, scale_rates
 from fastweight._optim.clipping import clip_by_norm, clip_by_value, gradient_norm
 from fastweight._optim.early_stopping import EarlyStopping
 from fastweight._optim.loss_scaler import LossScaler
 from fastweight._optim.muon import Muon
-from fastweight._optim.named import scale_rates
 from fastweight._optim.optimizer_state import (
     load_optimizer,
     optimizer_tensors,

@@ -14,8 +14,8 @@ from fastweight._model.network import Network, Role
 from fastweight._ops.forms import runs_natively
 from fastweight._ops.muon_step import GroupSettings, MuonStep, Trained
 from fastweight._ops.newton_schulz import orthogonalise
+from fastweight._optim.adamw import Group
 from fastweight._optim.muon import Muon, in_buckets
-from fastweight._optim.named import Group
 from fastweight._optim.sharding import is_sharded
 from fastweight._plan.plan import Plan
 

@@ -7,9 +7,7 @@ from torch import Tensor
 
 from fastweight._errors import InputError
 from fastweight._ops.newton_schulz.portable import orthogonalise
-from fastweight._optim.checks import check_number
-from fastweight._optim.clipping import gradients_of
-from fastweight._optim.named import (
+from fastweight._optim.adamw import (
     Group,
     NamedOptimizer,
     NamedParameters,
@@ -18,6 +16,8 @@ from fastweight._optim.named import (
     plain_name,
     trainable,
 )
+from fastweight._optim.checks import check_number
+from fastweight._optim.clipping import gradients_of
 from fastweight._optim.sharding import gather_like, local, part_like
 
 # Bounds the working memory of a step, which under FSDP2 holds whole matrices.

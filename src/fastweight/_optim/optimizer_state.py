@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 
 from fastweight._errors import InputError
 from fastweight._files import write_atomic
+from fastweight._optim.adamw import NamedOptimizer, empty_slot
 from fastweight._optim.checks import check_state
-from fastweight._optim.named import NamedOptimizer, empty_slot
 from fastweight._optim.sharding import copy_whole_into, is_sharded, local, whole
 
 # One metadata entry holds it all: safetensors would write several in a random order.

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fastweight._ops.transfers import Readback
+from fastweight._optim.adamw import NamedOptimizer
 from fastweight._optim.checks import check_number
 from fastweight._optim.clipping import gradients_of, limit_norm, limit_values, norm_of
 from fastweight._optim.loss_scaler import LossScaler, widened
-from fastweight._optim.named import NamedOptimizer
 from fastweight._optim.sharding import local
 
 Batch = TypeVar("Batch")

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fastweight._distributed.gradient_exchange import GradientExchange
+from fastweight._distributed.gradient_exchange import GradientExchange, ReplicatedExchange
 from fastweight._distributed.process_group import ProcessGroup
-from fastweight._distributed.replicated import ReplicatedExchange
 from fastweight._model.network import Network
 from fastweight._ops.transfers import runs_ahead
 from fastweight._optim.precision import Precision

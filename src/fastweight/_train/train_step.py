@@ -19,7 +19,7 @@ from fastweight._errors import FastweightError, PassTooLargeError
 from fastweight._model.network import FusedPass
 from fastweight._ops.head import IGNORED
 from fastweight._ops.transfers import pinned, upload
-from fastweight._optim.named import scale_rates
+from fastweight._optim.adamw import scale_rates
 from fastweight._optim.precision import Precision
 from fastweight._optim.step import (
     StepOutcome,
