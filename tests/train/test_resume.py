@@ -10,6 +10,7 @@ import pytest
 
 import support.runs
 from fastweight._order.windows import Windows
+from fastweight._plan.hardware import Hardware
 from fastweight._tokens.token_cache import TokenCache
 from support.commands import (
     COMMAND,
@@ -235,7 +236,8 @@ def test_a_longer_run_goes_on_without_a_jump_in_the_rate(corpus, tmp_path, sched
 
 
 def test_a_timed_run_goes_on_with_the_time_it_had_left(corpus, tmp_path, monkeypatch):
-    # A clock that counts its own readings makes the run the same on any machine.
+    # A fixed speed, and a clock that counts its readings, make the run the same on any machine.
+    monkeypatch.setattr(Hardware, "work_within", lambda self, seconds: 1e10)
     ticks = iter(range(10**9))
     monkeypatch.setattr(time, "monotonic", lambda: next(ticks) / 50)
     fastweight_json("train", corpus, "--out", tmp_path, *TINY, "--time", "20s", "--stop-after", 60)
