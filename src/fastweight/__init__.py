@@ -13,11 +13,12 @@ from fastweight._moved import MovedModules, publish
 
 if TYPE_CHECKING:
     from fastweight._api.model import Model, load
-    from fastweight._api.training import TrainResult, train
+    from fastweight._api.training import train
     from fastweight._inference.generation.memory import Memory
     from fastweight._inference.scoring.evaluation import Evaluation
     from fastweight._inference.scoring.lines import Line
     from fastweight._inference.suggesting.choice import Suggestion
+    from fastweight._train.run_summary import TrainResult
 
 __all__ = [
     "Evaluation",
@@ -37,26 +38,20 @@ sys.meta_path.append(MovedModules())
 
 # Imported on first use, because torch takes seconds to load and `--help` needs none of it.
 _HOMES = {
-    "Evaluation": "model",
-    "Line": "model",
-    "Memory": "model",
-    "Model": "model",
-    "Suggestion": "model",
-    "load": "model",
-    "TrainResult": "training",
-    "train": "training",
+    "model": ("Evaluation", "Line", "Memory", "Model", "Suggestion", "load"),
+    "training": ("TrainResult", "train"),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if (module := next((each for each in _HOMES if name in _HOMES[each]), None)) is None:
         raise AttributeError(f"module 'fastweight' has no attribute {name!r}")
     from fastweight._plan.threads import threads_within_quota
 
     with threads_within_quota():
-        home = importlib.import_module(f"fastweight._api.{_HOMES[name]}")
+        home = importlib.import_module(f"fastweight._api.{module}")
     # All of them, since a method returns objects of classes that the program never names.
-    publish(__name__, [getattr(home, each) for each in _HOMES if _HOMES[each] == _HOMES[name]])
+    publish(__name__, [getattr(home, each) for each in _HOMES[module]])
     return getattr(home, name)
 
 

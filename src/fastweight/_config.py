@@ -16,16 +16,7 @@ from fastweight._files import expand_home
 LENGTHS = ("steps", "epochs", "time")
 MIXER_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"
 HUB_NAME = r"(\w[\w.-]*/)?\w[\w.-]*"
-_FIXED_BY_A_BASE = (
-    "arch",
-    "d_model",
-    "layers",
-    "mixer",
-    "heads",
-    "tokenizer",
-    "vocab_size",
-    "dropout",
-)
+_SET_BY_BASE = ("arch", "d_model", "layers", "mixer", "heads", "tokenizer", "vocab_size", "dropout")
 # Rates and limits reach torch as float32, after some multiplying.
 _LARGEST = 1e30
 
@@ -237,7 +228,7 @@ class Settings:
             overruled = LENGTHS if values.keys() & set(LENGTHS) else ()
             values = {k: v for k, v in from_file.items() if k not in overruled} | values
         pairs = [("tokenizer", "vocab_size"), ("init_from", "vocab_size")]
-        for group in (LENGTHS, *pairs, *(("base", name) for name in _FIXED_BY_A_BASE)):
+        for group in (LENGTHS, *pairs, *(("base", name) for name in _SET_BY_BASE)):
             if len(clash := [flag(name) for name in group if name in values]) > 1:
                 raise InputError(f"{' and '.join(clash)} cannot be combined. Give one of them.")
         return cls(**values)

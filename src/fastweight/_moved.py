@@ -18,6 +18,7 @@ _HOMES = {
     "fastweight._inference.lines": "fastweight",
     "fastweight._model.ttt": "fastweight.nn",
     "fastweight._order.sampler_state": "fastweight._order.sampler",
+    "fastweight._storage.checkpoint_folder": "fastweight.checkpoint",
     "fastweight._train.summary": "fastweight",
 }
 FORMER_STATE_NAMES = (

@@ -1,8 +1,7 @@
 """Checkpoints that survive a kill, for any PyTorch loop."""
 
 from fastweight._moved import publish
-from fastweight._storage.checkpoint_folder import Checkpoint
-from fastweight._storage.checkpoint_store import CheckpointStore
+from fastweight._storage.checkpoint_store import Checkpoint, CheckpointStore
 
 __all__ = ["Checkpoint", "CheckpointStore"]
 publish(__name__, map(globals().get, __all__))

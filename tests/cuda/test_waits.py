@@ -60,8 +60,10 @@ def waits_in_a_step(corpus, run, runs_ahead, **settings):
     step, network = trainer._take_step, trainer.state.network.to(META)
     step = dataclasses.replace(
         step,
-        state=TrainingState(network, step.plan, Precision.FP32, len(step.windows), step.group),
-        feed=BatchFeed(step.windows, trainer.job.recall, META),
+        state=TrainingState(
+            network, step.plan, Precision.FP32, len(trainer.job.windows), step.group
+        ),
+        feed=BatchFeed(trainer.job.windows, trainer.job.recall, META),
         exchange=GradientExchange(),
         device=META,
         precision=mock.Mock(autocast=lambda device: contextlib.nullcontext()),

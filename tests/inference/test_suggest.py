@@ -9,12 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fastweight
+from fastweight._api.typing_trial import Cursor, LineLookup, draw_cursors, judge
 from fastweight._inference.generation.memory import continue_reading
-from fastweight._inference.suggesting.beam_search import BeamSearch, Budget
+from fastweight._inference.suggesting.beam_search import BeamSearch, Budget, Forecast
 from fastweight._inference.suggesting.choice import choose
-from fastweight._inference.suggesting.forecast import Forecast
 from fastweight._inference.suggesting.gap import Gap
-from fastweight._inference.suggesting.typing_replay import Cursor, LineLookup, draw_cursors, judge
 from support import axiom
 from support.corpora import write_files
 from support.forms import using_kernels

@@ -13,9 +13,11 @@ from fastweight._recall import gate as recall_gate
 from fastweight._recall.compiled import compiled_specs
 from fastweight._recall.contexts import Ngram, Word
 from fastweight._recall.document_memory import DocumentMemory
-from fastweight._recall.gate import named_weights, new_gate_weights, portable
-from fastweight._recall.lookup import look_up, no_evidence, reference
+from fastweight._recall.gate import portable
+from fastweight._recall.gate.portable import named_weights, new_gate_weights
+from fastweight._recall.lookup import look_up, no_evidence
 from fastweight._recall.spec import FIRST_SPEC
+from support import lookup_reference as reference
 from support.accuracy import TOLERANCE, check, each_type
 from support.forms import (
     INSTRUCTION_SETS,

@@ -12,16 +12,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastweight._errors import InputError
-from fastweight._model.architectures import architecture_of, shape_on_base
+from fastweight._model.architectures import architecture_of
 from fastweight._model.building import build_network
+from fastweight._model.pretrained.architecture import PretrainedArchitecture
 from fastweight._model.pretrained.base_files import find_base, find_unchanged_base
 from fastweight._model.pretrained.base_loading import load_causal_model
-from fastweight._recall.gate import new_gate_weights, portable
-from fastweight._recall.gate.frozen_head import (
-    frozen_log_probs,
-    frozen_loss,
-    frozen_token_losses,
-)
+from fastweight._recall.gate import portable
+from fastweight._recall.gate.frozen_head import FrozenGate
+from fastweight._recall.gate.portable import new_gate_weights
 from fastweight._recall.spec import DEFAULT_SPEC
 from support.bases import CONTEXT, make_base
 from support.forms import INSTRUCTION_SETS, using_kernels
@@ -37,7 +35,7 @@ KINDS = {
 
 
 def network_on(folder):
-    return build_network(shape_on_base(str(folder))).eval()
+    return build_network(PretrainedArchitecture().describe(str(folder))).eval()
 
 
 @pytest.fixture(scope="module")
@@ -137,8 +135,9 @@ def test_the_gate_on_given_logits_matches_autograd(kernels):
     losses = torch.nn.functional.nll_loss(log_probs, targets, reduction="none")
     inputs = (logits, context, weights, spec, evidence)
     with using_kernels(kernels):
-        total = frozen_loss(*inputs, targets)
-        found = [frozen_log_probs(*inputs), frozen_token_losses(*inputs, targets), total]
+        frozen = FrozenGate(*inputs)
+        total = frozen.summed_loss(targets)
+        found = [frozen.log_probs(), frozen.token_losses(targets), total]
     found += torch.autograd.grad(total, (context, weights))
     wanted = [log_probs, losses, losses.sum()]
     wanted += torch.autograd.grad(losses.sum(), (context, weights))
@@ -185,9 +184,11 @@ def test_only_the_shards_of_the_index_are_loaded(tmp_path, stale_size, is_rename
 def test_two_sets_of_shards_serve_only_a_run_that_began_on_both(tmp_path, caplog):
     folder = sharded(sharded(tmp_path / "base", 1, "3KB"), 2, "20KB")
     merged = find_base(str(folder))._replace(weights=sorted(folder.glob("*.safetensors")))
-    earlier = dataclasses.replace(shape_on_base(str(folder)), base_sha256=merged.sha256())
+    earlier = dataclasses.replace(
+        PretrainedArchitecture().describe(str(folder)), base_sha256=merged.sha256()
+    )
     assert find_unchanged_base(earlier) == merged
     assert "stale shards" in caplog.text
     (folder / "model.safetensors.index.json").unlink()
     with pytest.raises(InputError, match="Several files"):
-        shape_on_base(str(folder))
+        PretrainedArchitecture().describe(str(folder))

@@ -166,7 +166,7 @@ def parse_stored_json(variant, data):
     """The files that have, or once had, no checksum to turn a mutation away."""
     from fastweight._axiom.files import named_tokenizers, read_sidecar
     from fastweight._order.sampler import SamplerState
-    from fastweight._storage.checkpoint_folder import DamageError, open_checked
+    from fastweight._storage.checkpoint_store import DamageError, open_checked
     from fastweight._tokens.token_cache import TokenCache
 
     with tempfile.TemporaryDirectory() as name:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from fastweight import _axiom, _ops, _recall
 from fastweight._recall.compiled import number_of
-from fastweight._recall.gate import new_gate_weights
+from fastweight._recall.gate.portable import new_gate_weights
 from fastweight._recall.spec import DEFAULT_SPEC as SPEC
 from support.recall import some_evidence
 from support.ttt_rule import rule_inputs

@@ -5,9 +5,10 @@ import torch
 
 from fastweight._recall.contexts import spelling_of
 from fastweight._recall.document_memory import DocumentMemory
-from fastweight._recall.lookup import Evidence, reference
+from fastweight._recall.lookup import Evidence
 from fastweight._recall.ngram_index import build_index
 from fastweight._recall.spec import DEFAULT_SPEC
+from support import lookup_reference as reference
 
 # The same words can be spelled in several ways, with or without a space before them.
 VOCABULARY = [b"", b"a", b" a", b"aa", b"(", b"b", b"ab", b".b", b"a "]

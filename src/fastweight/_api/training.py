@@ -17,8 +17,6 @@ from fastweight._train.process_settings import STOP_SIGNALS, leaving_the_process
 from fastweight._train.resolve import Request
 from fastweight._train.run_summary import TrainResult
 
-__all__ = ["TrainResult", "train"]
-
 
 def train(
     corpus: StrPath | Sequence[StrPath] = (),

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 from fastweight._model.costs import Execution, Work
 from fastweight._model.shape import Shape
-from fastweight._recall.spec import RecallSpec
+from fastweight._recall.spec import DEFAULT_SPEC, RecallSpec
 from fastweight._tokens.tokenizer import DEFAULT_SPECIAL_TOKENS, Tokenizer
 
 if TYPE_CHECKING:
@@ -126,11 +126,12 @@ class Architecture(abc.ABC, Generic[OwnShape]):
 
     def recall_mode(self, options: Options) -> str:
         """That of a new network with these options: corpus, document or off."""
-        return "off"
+        return (options.get("recall") or "corpus") if "recall" in self.settings else "off"
 
     def recall_spec(self, options: Options) -> RecallSpec | None:
         """That of a new network with these options, if it has recall."""
-        return None
+        is_off = self.recall_mode(options) == "off"
+        return None if is_off else options.get("recall_spec") or DEFAULT_SPEC
 
     def label(self, shape: OwnShape) -> str:
         """What to call the network, in front of its size."""

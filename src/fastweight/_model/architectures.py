@@ -37,14 +37,9 @@ def recipe_type(architecture: Architecture[Any]) -> type[Recipe]:
     return _FAMILIES[architecture.name][1]
 
 
-def shape_on_base(name: str) -> Shape:
-    """That of a new network on the model that `--base` names, which is downloaded if need be."""
-    return PretrainedArchitecture().describe(name)
-
-
 def given_shape(settings: Settings) -> Shape | None:
-    """The shape, if the settings name a model that comes with one."""
-    return None if settings.base is None else shape_on_base(settings.base)
+    """The shape, if the settings name a model that comes with one. It is downloaded if need be."""
+    return None if settings.base is None else PretrainedArchitecture().describe(settings.base)
 
 
 def read_shape(arch: str, fields: Mapping[str, Any]) -> Shape:

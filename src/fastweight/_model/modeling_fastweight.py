@@ -6,8 +6,10 @@ Exported folders carry a copy of this file, beside copies of those that hold the
 import dataclasses
 import functools
 import operator
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor
@@ -16,10 +18,11 @@ from fastweight._model.block_stack import BlockStack
 from fastweight._model.mixers.built_in import BUILT_IN
 from fastweight._model.shape import TTTShape
 from fastweight._model.state import State, map_state
+from fastweight._recall.contexts import Marked
+from fastweight._recall.document_memory import DocumentMemory
 from fastweight._recall.gate import log_probs
-from fastweight._recall.lookup import Evidence
+from fastweight._recall.lookup import Evidence, look_up, no_evidence
 from fastweight._recall.ngram_index import NgramIndex, index_stream
-from fastweight._recall.padded import RowMemory, recall_batch
 
 if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 17):
     raise ImportError(
@@ -35,6 +38,14 @@ UNSUPPORTED = {
     "past_key_values": "Pass the `cache` of the last output as `cache`.",
     "inputs_embeds": "Pass `input_ids`.",
 }
+
+
+class RowMemory(NamedTuple):
+    """What recall keeps of one row of a batch."""
+
+    document: DocumentMemory
+    unwritten: Marked = np.empty(0, np.int32)
+    """The prompt's last token, and all that were generated after it."""
 
 
 class FastweightConfig(transformers.PreTrainedConfig):  # type: ignore[misc]
@@ -177,7 +188,7 @@ class FastweightForCausalLM(transformers.PreTrainedModel, transformers.Generatio
             rows = (cache and cache.recalled) or [empty] * len(input_ids)
             columns = length if prompt_length is None else prompt_length - (total - length)
             marked = input_ids.where(~resets, ~input_ids)
-            evidence, recalled = recall_batch(marked, real, columns, rows, self._corpus_index)
+            evidence, recalled = _recall_batch(marked, real, columns, rows, self._corpus_index)
             evidence = evidence.to(input_ids.device)
 
         state = cache.state if cache else None
@@ -227,6 +238,33 @@ class FastweightForCausalLM(transformers.PreTrainedModel, transformers.Generatio
             hiddens.append(hidden)
             state = map_state(functools.partial(_choose_rows, real[:, index]), after, state)
         return torch.cat(hiddens, 1), state
+
+
+def _recall_batch(
+    marked: Tensor,
+    real: Tensor,
+    prompt_columns: int,
+    rows: Sequence[RowMemory],
+    corpus: NgramIndex | None,
+) -> tuple[Evidence, list[RowMemory]]:
+    """The evidence for the tokens [B, T] that are `real`. Only a prompt's tokens are written."""
+    evidence, after = no_evidence(rows[0].document.spec, *marked.shape), []
+    marked, real = marked.to("cpu", torch.int32), real.cpu()
+    for row, (document, unwritten) in enumerate(rows):
+        columns = real[row].nonzero()[:, 0]
+        for part in (columns[columns < prompt_columns], columns[columns >= prompt_columns]):
+            if not len(part):
+                continue
+            tokens = np.concatenate([unwritten, marked[row, part].numpy()])
+            if part[0] < prompt_columns:
+                found, document = document.read(tokens, len(tokens), corpus)
+                unwritten = tokens[-1:]
+            else:
+                found, unwritten = look_up(document.ahead(tokens, len(part), corpus)), tokens
+            for place, each in zip(evidence, found, strict=True):
+                place[row, part] = each[0, -len(part) :]
+        after.append(RowMemory(document, unwritten))
+    return evidence, after
 
 
 def _take(

@@ -94,6 +94,8 @@ class Network(nn.Module, abc.ABC):
     """The type of the products when it scores text or reads a prompt. The weights stay float32."""
     reach: int | None = 256
     """How many of the last tokens it reads for a suggestion. Its state keeps little of the rest."""
+    absorbs_evidence = False
+    """Whether its state depends on what recall finds."""
 
     @abc.abstractmethod
     def features(self, tokens: Tensor, state: State, resets: Tensor) -> tuple[Tensor, State]:
@@ -149,11 +151,6 @@ class Network(nn.Module, abc.ABC):
     ) -> State:
         """The state after tokens whose features nobody needs."""
         return self(tokens, state, resets, evidence=evidence)[1]
-
-    @property
-    def absorbs_evidence(self) -> bool:
-        """Whether its state depends on what recall finds."""
-        return self.recall_mode != "off"
 
     @property
     def recall_mode(self) -> str:

@@ -12,7 +12,6 @@ from fastweight._model.costs import Execution, Work
 from fastweight._model.mixers.kinds import MixerKind
 from fastweight._model.mixers.registry import find_mixer
 from fastweight._model.shape import TTTShape
-from fastweight._recall.spec import DEFAULT_SPEC, RecallSpec
 
 if TYPE_CHECKING:
     from torch import nn
@@ -96,13 +95,6 @@ class TTTArchitecture(Architecture[TTTShape]):
 
     def shortest_window(self, options: Options) -> int:
         return max(find_mixer(name).shortest_window for name in _pattern(options))
-
-    def recall_mode(self, options: Options) -> str:
-        return options.get("recall") or "corpus"
-
-    def recall_spec(self, options: Options) -> RecallSpec | None:
-        is_off = self.recall_mode(options) == "off"
-        return None if is_off else options.get("recall_spec") or DEFAULT_SPEC
 
     def label(self, shape: TTTShape) -> str:
         if shape.heads:

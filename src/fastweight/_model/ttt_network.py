@@ -34,17 +34,13 @@ from fastweight._ops.decode import (
 from fastweight._ops.forms import runs_natively
 from fastweight._ops.kernels import ACTIVATION_TYPES
 from fastweight._optim.sharding import is_sharded, local, part_like
-from fastweight._recall.blend import bind_blend
+from fastweight._recall.blend.cpu import bind_blend
 from fastweight._recall.compiled import is_compiled
 from fastweight._recall.contexts import Spelling
 from fastweight._recall.document_memory import DocumentMemory
-from fastweight._recall.gate import (
-    bind_gate,
-    gated_loss,
-    gated_token_losses,
-    log_probs,
-    named_weights,
-)
+from fastweight._recall.gate import gated_loss, gated_token_losses, log_probs
+from fastweight._recall.gate.cpu import bind_gate
+from fastweight._recall.gate.portable import named_weights
 from fastweight._recall.layer import RecallLayer
 from fastweight._recall.lookup import Evidence, no_evidence
 from fastweight._recall.spec import RecallSpec
@@ -149,6 +145,7 @@ class RecalledFeatures:
 
 class RecallingNetwork(TTTNetwork):
     recall: RecallLayer
+    absorbs_evidence = True
 
     def trained_roles(self) -> dict[str, Role]:
         return super().trained_roles() | {"recall.into": Role.MATRIX}

@@ -23,16 +23,10 @@ def revise(plan: Plan, settings: Settings) -> Plan:
     """The stored plan with the changes that are allowed. Any other difference is refused."""
     given = settings.given()
     stored = plan.to_json() | vars(plan.shape)
-    fixed = given.keys() - {
-        *CHANGEABLE,
-        *LENGTHS,
-        "stop_after",
-        "rank_timeout",
-        *settings.given("Data"),
-    }
+    free = {*CHANGEABLE, *LENGTHS, "stop_after", "rank_timeout", *settings.given("Data")}
     if conflicts := [
         f"{flag(name)} {given[name]}, but {_spell(stored.get(name))}"
-        for name in sorted(fixed)
+        for name in sorted(given.keys() - free)
         if not _is_same(name, given[name], stored.get(name))
     ]:
         raise InputError(

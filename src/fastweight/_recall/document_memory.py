@@ -121,17 +121,13 @@ class DocumentMemory:
         if (count := len(tokens) - 1) < 1:
             return self
         joined, openers = np.concatenate([self.history, tokens]), np.flatnonzero(tokens[:-1] < 0)
-        return DocumentMemory(
-            self.spec,
-            self.spelling,
-            (
-                *self.indexes,
-                build_index(joined, count, self.spec.contexts, self.spelling, self.stop),
-            ),
-            joined[:-1][-self.spec.history :].copy(),
-            self.stop + int(openers[-1]) if len(openers) else self.start,
-            self.stop + count,
-            self.asides,
+        index = build_index(joined, count, self.spec.contexts, self.spelling, self.stop)
+        return dataclasses.replace(
+            self,
+            indexes=(*self.indexes, index),
+            history=joined[:-1][-self.spec.history :].copy(),
+            start=self.stop + int(openers[-1]) if len(openers) else self.start,
+            stop=self.stop + count,
         )
 
     @property

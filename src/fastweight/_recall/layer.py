@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from fastweight._ops.linear import linear
 from fastweight._recall.blend import blend
 from fastweight._recall.document_memory import DocumentMemory
-from fastweight._recall.gate import new_gate_weights
+from fastweight._recall.gate.portable import new_gate_weights
 from fastweight._recall.lookup import Evidence
 from fastweight._recall.spec import RecallSpec
 

@@ -15,7 +15,7 @@ import numpy as np
 from fastweight._report.charts import Chart, choose_charts, colour, draw, short_number
 from fastweight._report.history import RunFacts
 from fastweight._report.html_file import head
-from fastweight._train.status_line import format_duration
+from fastweight._train.metrics import format_duration
 
 _MOST_LISTED = 20
 _YEAR_3000 = 32_503_680_000  # Windows has no later dates.

@@ -8,10 +8,12 @@ is all that Windows allows:
                                      again since
 """
 
+import math
 import os
 import re
 import shutil
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,25 +23,110 @@ from fastweight._errors import DamagedFileError, InputError
 from fastweight._files import (
     STAGING_SUFFIX,
     explain_write_errors,
+    file_sha256,
     rename,
     staging_path,
     sync_folder,
+    write_atomic,
 )
 from fastweight._progress import log
-from fastweight._storage.checkpoint_folder import (
-    FILE_NAME,
-    TENSOR_SUFFIX,
-    Checkpoint,
-    DamageError,
-    encode_state,
-    open_checked,
-    seal,
-)
-from fastweight._storage.tensor_files import write_tensors
+from fastweight._storage.tensor_files import LazyTensors, write_tensors
+from fastweight._versioned_files import encode_json, read_versioned
 
+FORMAT = "fastweight-checkpoint"
+VERSION = 1
+STATE_FILE = "state.json"
+CHECKSUM_FILE = "checksums.sha256"
+TENSOR_SUFFIX = ".safetensors"
+
+# Safe on every file system, and never one of the hidden files that file managers leave about.
+FILE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
+_CHECKSUM_LINE = re.compile(rf"([0-9a-f]{{64}})  ({FILE_NAME.pattern})\n")
 _REPLACED = ".replaced"
 _DISCARDED = ".discarded"
 _CHECKPOINT_NAME = re.compile(rf"step-([0-9]{{8,}})({re.escape(_REPLACED)})?")
+
+
+class DamageError(Exception):
+    """The checkpoint is not as it was written. The message says how."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A checkpoint whose checksums were right when it was loaded."""
+
+    step: int
+    path: Path
+    state: Any
+
+    def tensors(self, stem: str) -> Mapping[str, Tensor]:
+        """The tensors saved under `stem` or its parts `stem-00000`..., each read on demand."""
+        wanted = re.compile(rf"{re.escape(stem)}(-[0-9]{{5,}})?")
+        files = _tensor_files(self.path)
+        parts = [file for file in files if wanted.fullmatch(file.stem)]
+        if not parts:
+            stems = ", ".join(file.stem for file in files) or "none"
+            raise InputError(f"{self.path} has no tensors called {stem!r}. It has: {stems}.")
+        return LazyTensors(parts)
+
+
+def _encode_state(step: int, state: Any) -> bytes:
+    try:
+        return encode_json({"format": FORMAT, "version": VERSION, "step": step, "state": state})
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"The checkpoint's state is not JSON ({error}). Use only dicts, lists, text, finite "
+            "numbers, booleans and None."
+        ) from error
+
+
+def _seal(folder: Path, step: int, state: Any) -> None:
+    """Add the state and the checksums to a folder of tensor files."""
+    write_atomic(folder / STATE_FILE, _encode_state(step, state))
+    # The state comes last, so a list that was cut short anywhere lacks it.
+    files = [*_tensor_files(folder), folder / STATE_FILE]
+    lines = (f"{file_sha256(file)}  {file.name}\n" for file in files)
+    write_atomic(folder / CHECKSUM_FILE, "".join(lines).encode())
+
+
+def open_checked(folder: Path, step: int) -> Checkpoint:
+    """Check every byte. Raises DamageError, or InputError if it is whole but not ours to read."""
+    try:
+        checksums = _read_checksums(folder / CHECKSUM_FILE)
+        # The checksum precedes the version, or a flipped digit would pass for a later format.
+        _check(folder / STATE_FILE, checksums)
+        content = read_versioned(folder / STATE_FILE, FORMAT, VERSION, checksum_since=math.inf)
+        for file in sorted({*_tensor_files(folder), *(folder / name for name in checksums)}):
+            if file.name != STATE_FILE:
+                _check(file, checksums)
+    except PermissionError as error:
+        raise InputError(f"Cannot read {error.filename}. Fix its permissions.") from error
+    except FileNotFoundError as error:
+        raise DamageError(f"{Path(error.filename).name} is missing") from error
+    except OSError as error:
+        raise DamageError(str(error)) from error
+    if content.get("step") != step or "state" not in content:
+        raise DamageError(f"{STATE_FILE} is not that of step {step}")
+    return Checkpoint(step, folder, content["state"])
+
+
+def _tensor_files(folder: Path) -> list[Path]:
+    files = (file for file in folder.glob(f"*{TENSOR_SUFFIX}") if FILE_NAME.fullmatch(file.name))
+    return sorted(files, key=lambda file: file.name)
+
+
+def _read_checksums(path: Path) -> dict[str, str]:
+    text = path.read_bytes().decode("ascii", errors="replace")
+    if _CHECKSUM_LINE.sub("", text):
+        raise DamageError(f"{path.name} is malformed")
+    return {name: checksum for checksum, name in _CHECKSUM_LINE.findall(text)}
+
+
+def _check(file: Path, checksums: Mapping[str, str]) -> None:
+    if file.name not in checksums:
+        raise DamageError(f"{CHECKSUM_FILE} does not list {file.name}")
+    if file_sha256(file) != checksums[file.name]:
+        raise DamageError(f"{file.name} does not match its checksum")
 
 
 class CheckpointStore:
@@ -62,7 +149,7 @@ class CheckpointStore:
         A checkpoint of the same step is replaced. A save that fails leaves the others whole.
         """
         _check_stems(tensors)
-        encode_state(step, state)  # Refuse a bad state before the slow part.
+        _encode_state(step, state)  # Refuse a bad state before the slow part.
         staged = self._begin(step)
         try:
             for stem, named in tensors.items():
@@ -123,7 +210,7 @@ class CheckpointStore:
     def _commit(self, step: int, state: Any) -> Path:
         staged, path = self._staging(step), self._path(step)
         with explain_write_errors(path):
-            seal(staged, step, state)
+            _seal(staged, step, state)
             if path.exists():
                 self._step_aside(step, path)
             rename(staged, path)

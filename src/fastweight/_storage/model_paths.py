@@ -29,8 +29,8 @@ from fastweight._tokens.tokenizer import Tokenizer
 
 StrPath = str | os.PathLike[str]
 
-# Each opens the files of another program, and gives None for any others.
-_OTHER_FORMATS = ("fastweight._axiom.stored:open_checkpoint",)
+# It opens the files of another program, and gives None for any others.
+_OTHER_OPENER = "fastweight._axiom.stored:open_checkpoint"
 _KINDS = "Give a run folder, a model folder or an Axiom .bin file."
 CORPUS = "corpus"
 """The index's folder in an exported model."""
@@ -85,10 +85,9 @@ def find_model_folder(path: Path) -> Path | None:
 
 
 def _open_other(path: Path, tokenizer: Path | None) -> StoredModel:
-    for opener in _OTHER_FORMATS:
-        with _explaining_read_errors(path):
-            if model := pkgutil.resolve_name(opener)(path, tokenizer):
-                return model
+    with _explaining_read_errors(path):
+        if model := pkgutil.resolve_name(_OTHER_OPENER)(path, tokenizer):
+            return model
     if path.name == WEIGHTS:
         raise InputError(f"{path} is only a part of a model. Give its folder, {path.parent}.")
     raise InputError(f"{path} is not a model. {_KINDS}")

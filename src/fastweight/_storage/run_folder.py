@@ -1,7 +1,6 @@
 """Where things are in a run folder, which can be moved, and the lock that keeps others out."""
 
 import contextlib
-import dataclasses
 import errno
 import os
 from collections.abc import Iterator
@@ -17,58 +16,28 @@ LEASE_SECONDS = 30.0
 _NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
-@dataclasses.dataclass(frozen=True)
 class RunFolder:
-    path: Path
-
-    @property
-    def run_file(self) -> Path:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.run_file = path / RUN_FILE
         """Marks the folder as a run, and holds its settings."""
-        return self.path / RUN_FILE
-
-    @property
-    def spare_run_file(self) -> Path:
+        self.spare_run_file = self.run_file.with_suffix(".spare.json")
         """A copy, since nothing else could make up for the loss of the run file."""
-        return self.run_file.with_suffix(".spare.json")
+        self.lock = path / ".lock"
+        self.lease = path / ".lease"
+        """Takes the lock's place where the file system has none."""
+        self.gitignore = path / ".gitignore"
+        self.data = path / "data"
+        self.best = path / "best"
+        self.checkpoints = path / "checkpoints"
+        self.metrics = path / "metrics.jsonl"
+        """One line per step, and the same lines however often the run was interrupted."""
+        self.events = path / "events.jsonl"
+        """What depends on the clock: starts, speed and stops."""
 
     @property
     def is_run(self) -> bool:
         return self.run_file.is_file() or self.spare_run_file.is_file()
-
-    @property
-    def lock(self) -> Path:
-        return self.path / ".lock"
-
-    @property
-    def lease(self) -> Path:
-        """Takes the lock's place where the file system has none."""
-        return self.path / ".lease"
-
-    @property
-    def gitignore(self) -> Path:
-        return self.path / ".gitignore"
-
-    @property
-    def data(self) -> Path:
-        return self.path / "data"
-
-    @property
-    def best(self) -> Path:
-        return self.path / "best"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
-
-    @property
-    def metrics(self) -> Path:
-        """One line per step, and the same lines however often the run was interrupted."""
-        return self.path / "metrics.jsonl"
-
-    @property
-    def events(self) -> Path:
-        """What depends on the clock: starts, speed and stops."""
-        return self.path / "events.jsonl"
 
 
 def find_run(model: str | os.PathLike[str]) -> RunFolder | None:

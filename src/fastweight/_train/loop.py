@@ -21,16 +21,14 @@ from fastweight._plan.plan import Plan, rate_share
 from fastweight._progress import Progress, log
 from fastweight._recall.windows import WindowRecall
 from fastweight._save_schedule import SaveSchedule
-from fastweight._storage.checkpoint_folder import Checkpoint
-from fastweight._storage.checkpoint_store import CheckpointStore
+from fastweight._storage.checkpoint_store import Checkpoint, CheckpointStore
 from fastweight._storage.run_folder import RunFolder
 from fastweight._tokens.tokenizer import Tokenizer
 from fastweight._train.best_model import BestModel
 from fastweight._train.clock import Clock, advance_by_time
 from fastweight._train.compiling import compiled_blocks, uncompiled, wants_compiling
-from fastweight._train.metrics import Callback, MetricsLog, check_finished_metrics
+from fastweight._train.metrics import Callback, MetricsLog, Status, check_finished_metrics
 from fastweight._train.process_settings import deferred_signals, private_randomness, using_tf32
-from fastweight._train.status_line import Status
 from fastweight._train.stopping import MOST_SKIPS_IN_A_ROW, final_reason
 from fastweight._train.train_step import BatchFeed, TrainStep, UnreadRecord
 from fastweight._train.training_state import TrainingState
@@ -89,16 +87,9 @@ class Trainer:
         self._device, self._runs_ahead = device, runs_ahead(device)
         self._exchange = _exchange_for(network.to(device).train(), plan, group)
         self.state = TrainingState(network, plan, precision, len(job.windows), group)
+        feed = BatchFeed(job.windows, job.recall, device)
         self._take_step = TrainStep(
-            plan,
-            self.state,
-            job.windows,
-            BatchFeed(job.windows, job.recall, device),
-            self._exchange,
-            group,
-            device,
-            precision,
-            self._runs_ahead,
+            plan, self.state, feed, self._exchange, group, device, precision, self._runs_ahead
         )
         self._rate_share = rate_share(plan)
         self._store = CheckpointStore(job.run.checkpoints, plan.keep_checkpoints)

@@ -17,7 +17,7 @@ from fastweight._plan.run_file import RunFile, has_spare
 from fastweight._progress import log
 from fastweight._recall.contexts import spelling_of
 from fastweight._recall.windows import WindowRecall
-from fastweight._storage.checkpoint_folder import Checkpoint
+from fastweight._storage.checkpoint_store import Checkpoint
 from fastweight._storage.model_paths import open_origin
 from fastweight._storage.run_folder import RunFolder
 from fastweight._text.wording import counted

@@ -1,21 +1,23 @@
 """The second phase of a run: its tokens and their index, made from the corpus or found again."""
 
 import dataclasses
+import os
 import shlex
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fastweight._allocator import keep_no_freed_memory, release_freed_memory
-from fastweight._config import flag
+from fastweight._config import Settings, flag
 from fastweight._errors import InputError
 from fastweight._plan.preparation_limits import sample_limit, warn_if_too_much_text
 from fastweight._plan.run_file import DataRecord, RunFile
 from fastweight._progress import log
 from fastweight._recall.corpus_index import CorpusIndex, ensure_index
-from fastweight._storage.run_folder import RunFolder
+from fastweight._storage.run_folder import RunFolder, find_run
 from fastweight._text.read_options import FLAGS, ReadOptions
 from fastweight._text.skip_log import tell
+from fastweight._text.source import STDIN
 from fastweight._tokens.cache_builder import TokenSettings
 from fastweight._tokens.preparation import ChangedTextError, Preparation
 from fastweight._tokens.reading_rules import READING_VERSION
@@ -27,8 +29,10 @@ from fastweight._tokens.token_cache import (
     manifest_if_whole,
 )
 from fastweight._tokens.tokenizer import Tokenizer, find_tokenizer
-from fastweight._train.data_flags import given_flags, is_same_request, record_for, spell_flags
 from fastweight._train.resolve import Intent
+
+# Not the limit on tokens, which `--time` may have set.
+_CARRIED_OVER = (*(name for name in FLAGS if name != "strict"), "val")
 
 
 class Prepared(NamedTuple):
@@ -97,7 +101,7 @@ def _read(
     check: bool,
     before_tokenizing: Callable[[], object],
 ) -> tuple[TokenCache, DataRecord]:
-    request, plan, data = intent.request, intent.stored.plan, record_for(intent)
+    request, plan, data = intent.request, intent.stored.plan, _record_for(intent)
     if tokenizer is not None:
         data = dataclasses.replace(data, flags=dataclasses.replace(data.flags, vocab_size=None))
     wanted = _token_settings(intent, data, tokenizer)
@@ -114,7 +118,7 @@ def _read(
         reading=READING_VERSION if plan is None else data.reading,
     ) as preparation:
         try:
-            is_same = is_same_request(data, intent.stored.data or DataRecord())
+            is_same = _is_same_request(data, intent.stored.data or DataRecord())
             cache = preparation.reuse(frozen=plan is not None, is_same_request=is_same, check=check)
             if cache is None:
                 if plan is None:
@@ -198,7 +202,7 @@ def _way_to_fine_tune(intent: Intent, data: DataRecord) -> str:
     if not (run := intent.request.run).best.is_dir():
         return ""
     words = [*intent.request.corpus, "--out", "NEW", "--init-from", str(run.path)]
-    command = f"fastweight train {shlex.join(words)} {spell_flags(data.flags)}".rstrip()
+    command = f"fastweight train {shlex.join(words)} {_spell_flags(data.flags)}".rstrip()
     return f" To train this model further on the text as it is now: {command}"
 
 
@@ -209,7 +213,7 @@ def _reopen(intent: Intent, tokenizer: Tokenizer | None, check: bool) -> TokenCa
     cache = TokenCache.open(run.data)
     had = {"vocab_size": cache.tokenizer.vocab_size, "raw": False, "keep_secrets": False}
     had |= stored.data.flags.given() if stored.data else {}
-    given = given_flags(intent.request.settings)
+    given = _given_flags(intent.request.settings)
     changed = [flag(name) for name, value in given.items() if had.get(name) != value]
     if tokenizer is not None and tokenizer.digest != cache.tokenizer.digest:
         changed.append("tokenizer")
@@ -224,3 +228,67 @@ def _reopen(intent: Intent, tokenizer: Tokenizer | None, check: bool) -> TokenCa
     if stored.plan is None:
         tell(cache.summary)
     return cache
+
+
+def _given_flags(settings: Settings) -> dict[str, Any]:
+    """As a run remembers them. It keeps a tokenizer itself, and `--strict` changes no text."""
+    given = {k: v for k, v in settings.given("Data").items() if k not in ("tokenizer", "strict")}
+    if settings.val is not None:
+        given["val"] = tuple(x if x == STDIN else str(Path(x).absolute()) for x in settings.val)
+    return given
+
+
+def _record_for(intent: Intent) -> DataRecord:
+    """How to read the corpus that the command names."""
+    settings, before = intent.request.settings, intent.stored.data or DataRecord()
+    corpus = tuple(os.path.realpath(path) for path in intent.request.corpus if path != STDIN)
+    given, remembered = _given_flags(settings), before.flags.given()
+    for name in ("include", "exclude", "val"):
+        if name not in given and remembered.get(name):
+            log.info("Reading with %s %s, as before.", flag(name), shlex.join(remembered[name]))
+    flags = remembered | given
+    if intent.origin is not None:
+        flags |= _flags_of_origin(settings.init_from or "", corpus, flags)
+    return dataclasses.replace(before, flags=Settings(**flags), corpus=corpus)
+
+
+def _flags_of_origin(model: str, corpus: tuple[str, ...], own: dict[str, Any]) -> dict[str, Any]:
+    """Flags that suit one corpus could misread another, so they are kept only for the same one."""
+    if (run := find_run(model)) is None or (earlier := RunFile.read(run).data) is None:
+        return {}
+    kept = {
+        name: value
+        for name in _CARRIED_OVER
+        if (value := getattr(earlier.flags, name))
+        and name not in own
+        and (name, value) != ("val", (STDIN,))
+    }
+    if kept and set(earlier.corpus).isdisjoint(corpus):
+        log.warning(
+            "%s was read with %s. Give that again if it suits this corpus too.",
+            run.path,
+            _spell_flags(Settings(**kept)),
+        )
+        return {}
+    if kept:
+        log.info("Reading with %s, as %s did.", _spell_flags(Settings(**kept)), run.path)
+    return kept
+
+
+def _spell_flags(flags: Settings) -> str:
+    words = []
+    for name in _CARRIED_OVER:
+        if value := getattr(flags, name):
+            values = value if isinstance(value, tuple) else [value]
+            words += [flag(name) if x is True else f"{flag(name)} {shlex.quote(x)}" for x in values]
+    return " ".join(words)
+
+
+def _is_same_request(one: DataRecord, other: DataRecord) -> bool:
+    """The same flags and paths, though the corpus may have moved to another place."""
+    names, other_names = ({Path(path).name for path in each.corpus} for each in (one, other))
+    return (
+        (other_names == names or not other_names)
+        and bool(one.flags.val) == bool(other.flags.val)
+        and all((getattr(one.flags, x) or None) == (getattr(other.flags, x) or None) for x in FLAGS)
+    )

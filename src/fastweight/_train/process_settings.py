@@ -65,16 +65,15 @@ def deferred_signals() -> Iterator[Interruption]:
 @contextlib.contextmanager
 def using_tf32() -> Iterator[None]:
     """Lets a GPU's tensor cores take the float32 products that autocast leaves."""
-    if (
-        torch.backends.cuda.matmul.fp32_precision == "tf32"
-    ):  # The older switch may now be unreadable.
+    matmul = torch.backends.cuda.matmul
+    if matmul.fp32_precision == "tf32":  # The older switch may now be unreadable.
         yield
         return
-    before, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, True
+    before, matmul.allow_tf32 = matmul.allow_tf32, True
     try:
         yield
     finally:
-        torch.backends.cuda.matmul.allow_tf32 = before
+        matmul.allow_tf32 = before
 
 
 @contextlib.contextmanager

@@ -50,7 +50,7 @@ class MicroBatch(NamedTuple):
 
 class BatchFeed:
     def __init__(self, windows: Windows, recall: WindowRecall | None, device: torch.device) -> None:
-        self._windows, self._recall, self._device = windows, recall, device
+        self.windows, self._recall, self._device = windows, recall, device
         self._worker: ThreadPoolExecutor | None = None
         self._coming: tuple[Sequence[Sample], Future[list[Tensor]]] | None = None
 
@@ -82,7 +82,7 @@ class BatchFeed:
 
     def _load(self, samples: Sequence[Sample]) -> list[Tensor]:
         windows = samples or [(0, 0)]
-        inputs, targets = map(torch.from_numpy, self._windows.batch(windows))
+        inputs, targets = map(torch.from_numpy, self.windows.batch(windows))
         if not samples:
             targets.fill_(IGNORED)
         evidence = () if self._recall is None else self._recall.evidence(windows)
@@ -105,7 +105,6 @@ def finite_or_none(value: float) -> float | None:
 class TrainStep:
     plan: Plan
     state: TrainingState
-    windows: Windows
     feed: BatchFeed
     exchange: GradientExchange
     group: ProcessGroup
@@ -117,7 +116,7 @@ class TrainStep:
     def __call__(self, rate_share: float) -> UnreadRecord:
         plan, state, counters = self.plan, self.state, self.state.counters
         samples = self._draw(state.sampler, counters.samples)
-        tokens = sum(self.windows.target_count(index) for _, index in samples)
+        tokens = sum(self.feed.windows.target_count(index) for _, index in samples)
         loss = self._gather_gradient(samples, len(samples) if plan.last_token_only else tokens)
         scale_rates(state.optimizer, rate_share)
         loss_scale, read_outcome = state.scaler.factor, self._apply(loss)
@@ -147,11 +146,8 @@ class TrainStep:
         return read
 
     def _apply(self, loss: Tensor) -> Callable[[], tuple[float, StepOutcome]]:
-        optimizer, scaler = self.state.optimizer, self.state.scaler
-        limits = {
-            "clip_norm": self.plan.clip_norm or None,
-            "clip_value": self.plan.clip_value or None,
-        }
+        plan, optimizer, scaler = self.plan, self.state.optimizer, self.state.scaler
+        limits = {"clip_norm": plan.clip_norm or None, "clip_value": plan.clip_value or None}
         if self.runs_ahead:
             return queue_guarded_step(optimizer, scaler, loss=loss, **limits)
         value = loss.item()

@@ -26,8 +26,7 @@ from fastweight._optim.sharding import is_sharded, local, part_like
 from fastweight._order.sampler import ResumableSampler
 from fastweight._plan.counters import Counters
 from fastweight._plan.plan import Plan
-from fastweight._storage.checkpoint_folder import Checkpoint
-from fastweight._storage.checkpoint_store import CheckpointStore
+from fastweight._storage.checkpoint_store import Checkpoint, CheckpointStore
 from fastweight._storage.run_folder import RunFolder
 from fastweight._storage.tensor_files import TensorStream, write_tensors
 from fastweight._train.metrics import leading_crc32

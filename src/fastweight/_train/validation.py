@@ -182,10 +182,8 @@ class Validation:
         self, layout: list[list[Span]], width: int, network: Network
     ) -> tuple[Ids, npt.NDArray[np.bool_]]:
         """The rows, padded at their ends, and which of their tokens are targets."""
-        rows, is_target = (
-            np.zeros((len(layout), width), np.int64),
-            np.zeros((len(layout), width), bool),
-        )
+        rows = np.zeros((len(layout), width), np.int64)
+        is_target = np.zeros(rows.shape, bool)
         rows[:, :1] = ~0
         for row, flags, spans in zip(rows, is_target, layout, strict=True):
             if spans:

@@ -38,7 +38,7 @@ from fastweight._plan.counters import Counters
 from fastweight._plan.hardware import Hardware
 from fastweight._plan.plan import Plan, Stage
 from fastweight._progress import Progress, log
-from fastweight._storage.checkpoint_folder import Checkpoint
+from fastweight._storage.checkpoint_store import Checkpoint
 from fastweight._train.loop import Job, Trainer
 from fastweight._train.process_settings import private_randomness
 from fastweight._train.stopping import MOST_SKIPS_IN_A_ROW, hopeless_loss

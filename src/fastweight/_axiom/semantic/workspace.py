@@ -18,8 +18,7 @@ from fastweight._errors import FastweightError, InputError
 from fastweight._files import explain_write_errors, file_sha256, rename, sync_folder
 from fastweight._plan.run_file import claim
 from fastweight._progress import log
-from fastweight._storage.checkpoint_folder import Checkpoint
-from fastweight._storage.checkpoint_store import CheckpointStore
+from fastweight._storage.checkpoint_store import Checkpoint, CheckpointStore
 from fastweight._storage.run_folder import RunFolder
 from fastweight._storage.tensor_files import LazyTensors
 from fastweight._versioned_files import read_versioned, write_versioned

@@ -54,11 +54,8 @@ def penalise(logits: Logits, recent: Collection[int], settings: Sampling) -> Log
     The repetition penalty is CTRL's, which divides a positive logit and multiplies a negative one.
     Our logits have no natural zero, so that is put where a token is as likely as in a blind guess.
     """
-    factor, once, each = (
-        settings.repetition_penalty,
-        settings.presence_penalty,
-        settings.frequency_penalty,
-    )
+    factor = settings.repetition_penalty
+    once, each = settings.presence_penalty, settings.frequency_penalty
     if not recent or (factor, once, each) == (1, 0, 0):
         return logits
     tokens, counts = np.unique(list(recent), return_counts=True)

@@ -1,6 +1,8 @@
 """Searches the likely continuations of a prompt, and adds up the tokens that spell each text."""
 
-from collections.abc import Iterator, Sequence
+import collections
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,15 +10,58 @@ import numpy.typing as npt
 
 from fastweight._inference.generation.token_healing import Cut, Ways
 from fastweight._inference.scoring.scorer import Scorer
-from fastweight._inference.suggesting.forecast import Forecast
 from fastweight._inference.suggesting.gap import Gap
 from fastweight._model.network import Logits
 from fastweight._tokens.tokenizer import Tokenizer
 
+_NOT_IN_A_WORD = re.compile(rb"[^\w\x80-\xff]")
 # A round notes so many new branches, down to this share of the likeliest, and follows a few.
 _NOTED, _FAINTEST = 32, 2e-3
 # How seldom people add to the white space that their editor has put in.
 _REINDENTING = 0.02
+
+
+class Forecast:
+    """Each is a sum over the branches that a search has seen, so it errs on the low side."""
+
+    def __init__(self) -> None:
+        self.begins = collections.defaultdict[bytes, float](float)
+        """That the text begins with these bytes."""
+        self.ends_word = collections.defaultdict[bytes, float](float)
+        """That it does, and no letter or digit follows."""
+        self.fills = collections.defaultdict[bytes, float](float)
+        """That they are all that is missing from the line."""
+        self.total = 1.0
+        """By which all of them are to be divided."""
+
+    def note(self, text: bytes, known: int, probability: float, end: int | None) -> None:
+        """A branch has grown from the first `known` bytes of `text`, and its line may `end`."""
+        for size in range(known + 1, len(text) + 1):
+            self.begins[text[:size]] += probability
+        for found in _NOT_IN_A_WORD.finditer(text, known):
+            self.ends_word[text[: found.start()]] += probability
+        if end is not None:
+            self.fills[text[:end]] += probability
+
+    def add_line(self, line: bytes, probability: float, end: int | None) -> None:
+        """From another source than the model, which still says what would follow the line."""
+        if before := self.begins.get(line, 0):
+            self._scale_what_follows(line, 1 + probability / before)
+        self.note(line, 0, probability, end)
+        self.total += probability
+
+    def revise(self, fills: Mapping[bytes, float]) -> None:
+        """Give some whole lines new probabilities, and their beginnings with them."""
+        for line, probability in fills.items():
+            before = self.fills[line]
+            self.note(line + b"\n", 0, probability - before, len(line))
+            if probability < before:
+                self._scale_what_follows(line + b"\n", probability / before)
+
+    def _scale_what_follows(self, line: bytes, factor: float) -> None:
+        for text in self.begins:
+            if text.startswith(line) and text != line:
+                self.begins[text] *= factor
 
 
 class Budget(NamedTuple):

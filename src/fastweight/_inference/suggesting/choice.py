@@ -6,7 +6,7 @@ import math
 import re
 import unicodedata
 
-from fastweight._inference.suggesting.forecast import Forecast
+from fastweight._inference.suggesting.beam_search import Forecast
 from fastweight._inference.suggesting.gap import Gap
 
 # The odds of a copy are a product of powers, fitted by likelihood on choice.py's code bases.

@@ -15,14 +15,13 @@ from fastweight._inference.generation.memory import Memory, continue_reading
 from fastweight._inference.generation.token_healing import Cut, TokenHealer, common_beginning
 from fastweight._inference.scoring.scorer import Scorer
 from fastweight._inference.scoring.token_rows import Ids
-from fastweight._inference.suggesting.beam_search import BeamSearch, Budget
+from fastweight._inference.suggesting.beam_search import BeamSearch, Budget, Forecast
 from fastweight._inference.suggesting.choice import (
     LEAST_FOR_MORE_LINES,
     Suggestion,
     choose,
     odds_of_copies,
 )
-from fastweight._inference.suggesting.forecast import Forecast
 from fastweight._inference.suggesting.gap import Gap
 from fastweight._recall.document_memory import Aside
 
@@ -124,11 +123,8 @@ class Suggester:
     ) -> Generator[None, None, list[Suggestion]]:
         """Gives `count` suggestions, and yields wherever it can be paused."""
         check_confidence(min_confidence)
-        forecast, tokens, is_one_line = (
-            Forecast(),
-            min(max_tokens, MOST_TOKENS),
-            min_confidence == 0,
-        )
+        forecast, tokens = Forecast(), min(max_tokens, MOST_TOKENS)
+        is_one_line = min_confidence == 0
         for_more_lines = np.inf if is_one_line else LEAST_FOR_MORE_LINES
         budget = Budget(self._width, tokens, _LEAST_BRANCH, for_more_lines, is_one_line)
         if max_tokens and len(place.scorer.pending):

@@ -12,7 +12,6 @@ from fastweight._model.pretrained.base_files import (
     find_unchanged_base,
 )
 from fastweight._model.recipe import TOKENS_KEPT_PER_SECOND, Dynamics, Recipe, power_of_two
-from fastweight._recall.spec import DEFAULT_SPEC, RecallSpec
 from fastweight._tokens.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -52,12 +51,6 @@ class PretrainedArchitecture(Architecture[PretrainedShape]):
     def check(self, options: Options) -> None:
         if options.get("recall") == "off":
             raise InputError("--recall off leaves nothing to train on a frozen --base. Drop it.")
-
-    def recall_mode(self, options: Options) -> str:
-        return options.get("recall") or "corpus"
-
-    def recall_spec(self, options: Options) -> RecallSpec:
-        return options.get("recall_spec") or DEFAULT_SPEC
 
     def label(self, shape: PretrainedShape) -> str:
         return f"recall on the frozen {shape.base}"

@@ -17,15 +17,9 @@ from fastweight._model.ttt_network import RecalledFeatures
 from fastweight._ops.head import logit_rows
 from fastweight._recall.contexts import Spelling
 from fastweight._recall.document_memory import DocumentMemory
-from fastweight._recall.gate import named_weights, new_gate_weights
-from fastweight._recall.gate.frozen_head import (
-    frozen_log_probs,
-    frozen_loss,
-    frozen_token_losses,
-)
-from fastweight._recall.gate.portable import flattened
+from fastweight._recall.gate.frozen_head import FrozenGate
+from fastweight._recall.gate.portable import flattened, named_weights, new_gate_weights
 from fastweight._recall.lookup import Evidence, no_evidence
-from fastweight._recall.spec import RecallSpec
 
 Contexts = tuple[Context, ...]
 """The network's state, with one for each row."""
@@ -86,10 +80,6 @@ class PretrainedNetwork(Network):
             contexts.append(context)
         return tuple(contexts)
 
-    @property
-    def absorbs_evidence(self) -> bool:
-        return False
-
     def features_given(
         self, evidence: Evidence | None, tokens: Tensor, state: Contexts | None, resets: Tensor
     ) -> tuple[RecalledFeatures, Contexts]:
@@ -97,9 +87,7 @@ class PretrainedNetwork(Network):
         evidence = evidence or no_evidence(self.shape.recall_spec, *tokens.shape)
         return RecalledFeatures(hidden, evidence.to(tokens.device)), state
 
-    def _chunks(
-        self, features: RecalledFeatures
-    ) -> Iterator[tuple[slice, tuple[Tensor, Tensor, Tensor, RecallSpec, Evidence]]]:
+    def _chunks(self, features: RecalledFeatures) -> Iterator[tuple[slice, FrozenGate]]:
         """A few rows at a time, so that the full logits never exist."""
         hidden, evidence = features.hidden.flatten(0, -2), flattened(features.evidence)
         weights, spec = torch.cat([self.gate_inputs.flatten(), self.gate]), self.shape.recall_spec
@@ -111,22 +99,23 @@ class PretrainedNetwork(Network):
             logits = self._base.logits(hidden[rows])
             seen = torch.cat([F.normalize(hidden[rows].float(), dim=-1), _confidence(logits)], -1)
             context = F.pad(F.linear(seen, self.context), (0, spec.gate_rows - len(self.context)))
-            yield rows, (logits, context, weights, spec, evidence.map(operator.itemgetter(rows)))
+            found = evidence.map(operator.itemgetter(rows))
+            yield rows, FrozenGate(logits, context, weights, spec, found)
 
     def logits(self, features: Any) -> Tensor:
-        parts = [frozen_log_probs(*inputs) for _, inputs in self._chunks(features)]
+        parts = [gate.log_probs() for _, gate in self._chunks(features)]
         return torch.cat(parts).unflatten(0, features.hidden.shape[:-1])
 
     log_probs = logits
 
     def summed_loss(self, features: Any, targets: Tensor) -> Tensor:
         parts = self._chunks(features)
-        return torch.stack([frozen_loss(*x, targets.flatten()[rows]) for rows, x in parts]).sum()
+        return torch.stack([x.summed_loss(targets.flatten()[rows]) for rows, x in parts]).sum()
 
     @torch.no_grad()
     def token_losses(self, features: Any, targets: Tensor) -> Tensor:
         parts = self._chunks(features)
-        losses = [frozen_token_losses(*x, targets.flatten()[rows]) for rows, x in parts]
+        losses = [x.token_losses(targets.flatten()[rows]) for rows, x in parts]
         return torch.cat(losses).view(targets.shape)
 
     def join(self, states: Sequence[Contexts | None]) -> Any:

@@ -4,12 +4,9 @@ from torch import Tensor
 
 from fastweight._ops.forms import Forms
 from fastweight._recall.blend import cpu, portable
-from fastweight._recall.blend.cpu import bind_blend
 from fastweight._recall.compiled import is_compiled
 from fastweight._recall.lookup import Evidence
 from fastweight._recall.spec import RecallSpec
-
-__all__ = ["bind_blend", "blend"]
 
 _FORMS = Forms(portable.blend, cpu.blend)
 

@@ -10,19 +10,8 @@ from fastweight._ops.forms import Forms
 from fastweight._ops.triton_support import checked_on_first_use, with_check_of
 from fastweight._recall.compiled import is_compiled
 from fastweight._recall.gate import cpu, portable
-from fastweight._recall.gate.cpu import bind_gate
-from fastweight._recall.gate.portable import named_weights, new_gate_weights
 from fastweight._recall.lookup import Evidence, no_evidence
 from fastweight._recall.spec import FIRST_SPEC, RecallSpec
-
-__all__ = [
-    "bind_gate",
-    "gated_loss",
-    "gated_token_losses",
-    "log_probs",
-    "named_weights",
-    "new_gate_weights",
-]
 
 
 def _with_triton(form: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -71,10 +71,8 @@ class SparseStep(GateStep):
         # Each token once. The absent ones go to the last column, which is only padding.
         tokens = torch.cat([listed, recent.masked_fill(is_recent.any(1), -1)], 1)
         columns = tokens.masked_fill(tokens < 0, values.shape[1] - 1)
-        taken, context = (
-            values.gather(1, columns).float(),
-            values[:, vocab:].to(torch.float32, copy=True),
-        )
+        taken = values.gather(1, columns).float()
+        context = values[:, vocab:].to(torch.float32, copy=True)
         rest = taken.new_empty(len(values))
         _launch(log_sum_exp_of_row, values.scatter_(1, columns, _ABSENT), vocab, rest)
 

@@ -1,7 +1,6 @@
-"""The gate on logits that are given and need no gradient, which spares two products with the head.
+"""The gate on logits that need no gradient, which spares two products with the head."""
 
-`logits` are [rows, vocab], and `context` [rows, gate_rows] is what the gate knows of the features.
-"""
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,56 +13,44 @@ from fastweight._recall.lookup import Evidence
 from fastweight._recall.spec import RecallSpec
 
 
-@torch.no_grad()
-def frozen_log_probs(
-    logits: Tensor, context: Tensor, weights: Tensor, spec: RecallSpec, evidence: Evidence
-) -> Tensor:
-    values = _joined(logits, context)
-    if not (runs_natively(values, weights) and is_compiled(spec)):
-        return portable.log_probs_of_values(values, weights, spec, evidence)
-    cpu.bind_gate(values, weights, spec, evidence.map(Tensor.contiguous))()
-    return values[:, : -spec.gate_rows]
+class FrozenGate(NamedTuple):
+    logits: Tensor
+    """[rows, vocab]"""
+    context: Tensor
+    """[rows, gate_rows]: what the gate knows of the features."""
+    weights: Tensor
+    spec: RecallSpec
+    evidence: Evidence
 
+    @torch.no_grad()
+    def log_probs(self) -> Tensor:
+        values = self._values()
+        if not self._is_native(values):
+            return portable.log_probs_of_values(values, self.weights, self.spec, self.evidence)
+        cpu.bind_gate(values, self.weights, self.spec, self.evidence.map(Tensor.contiguous))()
+        return values[:, : -self.spec.gate_rows]
 
-@torch.no_grad()
-def frozen_token_losses(
-    logits: Tensor,
-    context: Tensor,
-    weights: Tensor,
-    spec: RecallSpec,
-    evidence: Evidence,
-    targets: Tensor,
-) -> Tensor:
-    values = _joined(logits, context)
-    return _step(values, weights, spec, evidence).apply(values, evidence, targets, False)
+    @torch.no_grad()
+    def token_losses(self, targets: Tensor) -> Tensor:
+        values = self._values()
+        return self._step(values).apply(values, self.evidence, targets, with_gradient=False)
 
+    def summed_loss(self, targets: Tensor) -> Tensor:
+        """With a gradient for `context` and `weights`."""
 
-def frozen_loss(
-    logits: Tensor,
-    context: Tensor,
-    weights: Tensor,
-    spec: RecallSpec,
-    evidence: Evidence,
-    targets: Tensor,
-) -> Tensor:
-    """The summed cross-entropy, with a gradient for `context` and `weights`."""
+        def sum_and_gradients(*inputs: Tensor) -> tuple[Tensor, ...]:
+            step = self._step(values := self._values())
+            losses = step.apply(values, self.evidence, targets, with_gradient=True)
+            return losses.sum(), values[:, -self.spec.gate_rows :].clone(), step.grad_weights
 
-    def sum_and_gradients(context: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
-        values = _joined(logits, context)
-        step = _step(values, weights, spec, evidence)
-        losses = step.apply(values, evidence, targets, with_gradient=True)
-        return losses.sum(), values[:, -spec.gate_rows :].clone(), step.grad_weights
+        return LossWithGradients.apply(self.context, self.weights, sum_and_gradients)
 
-    return LossWithGradients.apply(context, weights, sum_and_gradients)
+    def _values(self) -> Tensor:
+        return torch.cat([self.logits.float(), self.context.float()], -1)
 
+    def _is_native(self, values: Tensor) -> bool:
+        return runs_natively(values, self.weights) and is_compiled(self.spec)
 
-def _joined(logits: Tensor, context: Tensor) -> Tensor:
-    return torch.cat([logits.float(), context.float()], -1)
-
-
-def _step(
-    values: Tensor, weights: Tensor, spec: RecallSpec, evidence: Evidence
-) -> portable.GateStep:
-    is_native = runs_natively(values, weights) and is_compiled(spec)
-    form = cpu.NativeStep if is_native else portable.GateStep
-    return form(values.T, weights, spec, evidence)
+    def _step(self, values: Tensor) -> portable.GateStep:
+        form = cpu.NativeStep if self._is_native(values) else portable.GateStep
+        return form(values.T, self.weights, self.spec, self.evidence)

@@ -105,9 +105,8 @@ def candidate_scores(
 def _losses(
     values: Tensor, weights: Tensor, spec: RecallSpec, evidence: Evidence, targets: Tensor
 ) -> Tensor:
-    chosen = log_probs_of_values(values, weights, spec, evidence).gather(
-        1, targets.clamp(min=0)[:, None]
-    )[:, 0]
+    predicted = log_probs_of_values(values, weights, spec, evidence)
+    chosen = predicted.gather(1, targets.clamp(min=0)[:, None])[:, 0]
     return torch.where(targets >= 0, -chosen, 0.0)
 
 

@@ -1,4 +1,4 @@
-"""Recall's lookup in NumPy, and what it takes and gives. reference.py is its definition."""
+"""Recall's lookup in NumPy, and what it takes and gives. The tests hold its definition."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -136,15 +136,13 @@ def look_up(query: Query) -> Evidence:
 def _find_occurrences(query: Query) -> dict[int, _Occurrences]:
     """By slot, in the order of the slots."""
     spec, found = query.spec, dict[int, _Occurrences]()
-    _, start, stop, *hidden = query.bounds.reshape(-1, 5).T
+    seen, hidden = np.split(query.bounds.reshape(-1, 5).T[1:], 2)
     contexts, length = spec.contexts, query.bounds.shape[1]
     for row, keys in context_keys(query.tokens, length, contexts, query.spelling):
-        found[slot_of(row, DOCUMENT)] = _in_document(
-            query.document, row, keys.ravel(), spec.from_document, start, stop
-        )
-        found[slot_of(row, CORPUS)] = _in_corpus(
-            query.corpus, row, keys.ravel(), spec.from_corpus, *hidden
-        )
+        keys = keys.ravel()
+        near = _in_document(query.document, row, keys, spec.from_document, seen)
+        far = _in_corpus(query.corpus, row, keys, spec.from_corpus, hidden)
+        found[slot_of(row, DOCUMENT)], found[slot_of(row, CORPUS)] = near, far
         if row + 1 < len(contexts) and contexts[row].implies(contexts[row + 1]):
             for source in SOURCES:  # Where only this one matches, it is a clash of hashes.
                 own, implied = found[slot_of(row, source)], found[slot_of(row + 1, source)]
@@ -180,17 +178,12 @@ def _read_entries(
 
 
 def _in_document(
-    indexes: Sequence[NgramIndex],
-    row: int,
-    keys: Integers,
-    most: int,
-    start: Integers,
-    stop: Integers,
+    indexes: Sequence[NgramIndex], row: int, keys: Integers, most: int, seen: Integers
 ) -> _Occurrences:
-    """The latest `most` are counted, the latest first."""
+    """The latest `most` are counted, the latest first. `seen` is [2, N]: starts and stops."""
     total, found = np.zeros_like(keys), np.full((2, len(keys), most), -1)
     for index in reversed(indexes):
-        low, high = (_entry_from(index, row, keys, each)[:, None] for each in (start, stop))
+        low, high = (_entry_from(index, row, keys, each)[:, None] for each in seen)
         entries = high - 1 - np.arange(most) + total[:, None]
         exists = (low <= entries) & (entries < high)
         found = np.where(exists, _read_entries(index, row, entries, exists), found)
@@ -199,17 +192,12 @@ def _in_document(
 
 
 def _in_corpus(
-    index: NgramIndex | None,
-    row: int,
-    keys: Integers,
-    most: int,
-    hidden_start: Integers,
-    hidden_stop: Integers,
+    index: NgramIndex | None, row: int, keys: Integers, most: int, hidden: Integers
 ) -> _Occurrences:
-    """Those counted are spread evenly over the corpus."""
+    """Those counted are spread evenly over the corpus. `hidden` is [2, N]: starts and stops."""
     if index is None:
         return _Occurrences(np.zeros_like(keys), np.full((len(keys), 1), -1), None)
-    edges = (0, hidden_start, hidden_stop, index.stop)
+    edges = (0, *hidden, index.stop)
     low, gap_start, gap_stop, high = (_entry_from(index, row, keys, x)[:, None] for x in edges)
     total, numbers = high - low - (gap_stop - gap_start), np.arange(most)
     entries = low + numbers * total // total.clip(1, most)
