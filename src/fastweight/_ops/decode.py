@@ -112,12 +112,7 @@ class TokenStep:
             check("the added values", added.values, (batch, width))
             check("the added matrix", matrix, (d, width))
             product = (width, added.values, matrix)
-        layers = [
-            LayerWeights._make(
-                [*map(_as_float32, x[:-1]), x.mixer._make(map(_as_float32, x.mixer))]
-            )
-            for x in layers
-        ]
+        layers = [_layer_as_float32(each) for each in layers]
         # The two copies of the state take turns to be read and written.
         first = [[_as_float32(x).clone() for x in state] for state in states]
         second = [[empty_like(x) for x in state] for state in first]
@@ -167,6 +162,11 @@ def _entry(
     mixer_sizes = layer.mixer.checked_sizes(batch, d, old)
     addresses = map(kernels.address, [*layer[:-1], *layer.mixer, *old, *new])
     return [list(_STATE_SIZES).index(kind), hidden, *addresses, *mixer_sizes]
+
+
+def _layer_as_float32(layer: LayerWeights) -> LayerWeights:
+    mixer = type(layer.mixer)(*map(_as_float32, layer.mixer))
+    return LayerWeights._make([*map(_as_float32, layer[:-1]), mixer])
 
 
 def _as_float32(tensor: Tensor) -> Tensor:

@@ -74,7 +74,7 @@ def open_prepared(intent: Intent) -> Prepared:
 
 def _index(intent: Intent, cache: TokenCache) -> CorpusIndex | None:
     spec = (intent.stored.plan or intent.recipe).recall_spec
-    return spec and ensure_index(cache, spec.contexts, intent.request.progress)
+    return ensure_index(cache, spec.contexts, intent.request.progress) if spec else None
 
 
 def _given_tokenizer(intent: Intent) -> Tokenizer | None:
