@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import fastweight as api
-from fastweight._model import ttt_architecture
+from fastweight._model import architecture
 from fastweight._model.shape import upgrade_shape
 from fastweight._recall import contexts
 from fastweight._recall.compiled import is_compiled
@@ -42,7 +42,7 @@ def new_default(monkeypatch):
     added = {"contexts": (*DEFAULT_SPEC.contexts, Earlier(2)), "places": (*DEFAULT_SPEC.places, 20)}
     spec = dataclasses.replace(DEFAULT_SPEC, **added)
     monkeypatch.setitem(contexts.KINDS, Earlier.kind, Earlier)
-    monkeypatch.setattr(ttt_architecture, "DEFAULT_SPEC", spec)
+    monkeypatch.setattr(architecture, "DEFAULT_SPEC", spec)
     return spec
 
 
