@@ -43,6 +43,9 @@ def folder(ours, tmp_path_factory):
         # transformers copies a folder's code to here before it imports it.
         patch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(scratch / "code"))
         patch.syspath_prepend(scratch / "code")
+        # An earlier test may have imported that package from another folder.
+        for name in [each for each in sys.modules if each.startswith("transformers_modules")]:
+            patch.delitem(sys.modules, name)
         yield scratch / "out"
 
 
