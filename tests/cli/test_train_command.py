@@ -101,6 +101,12 @@ def test_the_run_stays_locked_from_the_preparation_to_the_training(notes, monkey
     assert "Another fastweight process" in refusals[0]
 
 
+def test_prepare_passes_its_config_file_on_to_the_next_command(notes):
+    (notes.parent / "a.toml").write_text("vocab-size = 270\nsteps = 2")
+    told = fastweight("prepare", "notes", "--out", "run", "--config", "a.toml").stderr
+    assert fastweight_json(*told.partition("Next: fastweight ")[2].split())["step"] == 2
+
+
 def test_prepare_then_train_then_use_from_python(notes):
     (notes / "picture.png").write_bytes(b"\x89PNG\r\n\x1a\n" + bytes(200))
     prepared = fastweight_json("prepare", "notes", "--out", "run", "--vocab-size", 270)

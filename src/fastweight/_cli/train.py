@@ -103,10 +103,11 @@ def prepare(
     cache = prepare_only(Request.of(corpus, out, parsed, terminal_progress(), command_started()))
     if cache.skipped:  # A cache that is up to date is not read, so nothing else would say so.
         say(f"Skipped {counted(len(cache.skipped), 'item')}; --json lists what and why.")
+    flags = ["--out", str(out), *(["--config", str(config)] if config else [])]
     say(
         f"Prepared {counted(cache.documents, 'document')}: {cache.bytes:,} bytes as "
         f"{cache.tokens:,} tokens, from a vocabulary of {cache.tokenizer.vocab_size:,}.\n"
-        f"Next: fastweight train --out {shlex.quote(str(out))}"
+        f"Next: fastweight train {shlex.join(flags)}"
     )
     if json:
         show_json(
