@@ -284,7 +284,7 @@ def test_a_tokenizer_that_the_engine_cannot_read_is_pointed_out(project, tmp_pat
 def test_a_missing_corpus_or_an_unreadable_file_is_an_error(project, tmp_path):
     assert "nowhere" in project.refusal(corpus_out=tmp_path / "nowhere")
     assert "no *.txt" in project.refusal(corpus_out=tmp_path)
-    for content in (bytes(range(9)) * 50, prose(3).encode() + b"\xff"):
+    for content in (bytes(range(9)) * 50, prose(3).encode("utf-16")[:-1]):
         write_files(project.corpus, {"c.txt": content})
         assert "c.txt" in project.refusal()
 

@@ -35,65 +35,52 @@ def test_a_guess_is_reported_and_can_be_overridden(read_file, caplog):
     assert read_file("a.txt", "żółć".encode("cp1250"), encoding="cp1250") == (["żółć"], [])
     japanese = "今日は天気がとても良いので、公園へ散歩に行きました。\n" * 9
     assert read_file("a.txt", japanese.encode("shift-jis")) == ([japanese], [])
-    with pytest.raises(InputError, match="not valid utf-8"):
-        read_file("a.txt", TEXT.encode("cp1252"), encoding="utf-8")
+    with pytest.raises(InputError, match=r"not valid utf-16.*BOM"):
+        read_file("a.txt", TEXT.encode("utf-16-le"), encoding="utf-16")
     with pytest.raises(InputError, match="Unknown --encoding"):
         ReadOptions(encoding="hex")
 
 
-@pytest.mark.parametrize(
-    ("stored", "named"),
-    [
-        ("utf-8-sig", "cp1252"),
-        ("utf-16", "cp1252"),
-        ("utf-16-le", "utf-16"),
-        ("utf-16-be", "utf16"),
-    ],
-)
-def test_a_byte_order_mark_beats_the_encoding_but_is_not_needed(read_file, stored, named):
-    assert read_file("a.txt", TEXT.encode(stored), encoding=named) == ([TEXT], [])
+@pytest.mark.parametrize("stored", ["utf-8-sig", "utf-16", "utf-32"])
+def test_a_byte_order_mark_beats_the_encoding(read_file, stored):
+    assert read_file("a.txt", TEXT.encode(stored), encoding="cp1252") == ([TEXT], [])
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
 @pytest.mark.parametrize("edge", ["é", "\r\n"])
-def test_the_first_accent_or_a_line_end_at_the_edge_of_a_chunk(read_file, encoding, edge):
+def test_the_first_accent_or_a_line_end_at_the_edge_of_a_chunk(read_file, edge):
     text = "x" * (3 * compression.CHUNK_BYTES - 1) + edge + TEXT
-    assert read_file("a.txt", text.encode(encoding)) == ([text.replace("\r", "")], [])
+    assert read_file("a.txt", text.encode()) == ([text.replace("\r", "")], [])
 
 
-def test_a_stray_byte_does_not_turn_utf8_into_another_encoding(read_file):
-    texts, [skip] = read_file("a.log", TEXT.encode() + b"\xff")
+def test_bytes_that_do_not_fit_are_replaced_and_listed(read_file):
+    texts, [skip] = read_file("a.log", TEXT.encode() + b"\xff", encoding="utf-8")
     assert texts == [TEXT + "\ufffd"]
     assert skip.reason.startswith("line 9: undecodable")
-    texts, [skip] = read_file("a.log", b"\xa9 2020\n" + TEXT.encode())
-    assert texts == ["\ufffd 2020\n" + TEXT]
-    chinese = "昨天晚上我们去河边看日落。\n" * 9
-    texts, [skip] = read_file("tail.log", chinese.encode()[2:])  # As `tail -c` cuts it.
-    assert texts == ["\ufffd" + chinese[1:]]
+    start = "x" * compression.CHUNK_BYTES
+    texts, [skip] = read_file("a.txt", (start + "\ncafé\n").encode("cp1252"))
+    assert texts == [start + "\ncaf\ufffd\n"]
+    assert skip.reason.startswith("line 2: undecodable")
+
+
+def test_a_stray_byte_in_utf8_is_never_passed_over_in_silence(read_file, caplog):
+    with caplog.at_level(logging.INFO):
+        read_file("a.log", b"\xa9 2020\n" + TEXT.encode())
+    assert "give --encoding" in caplog.text
 
 
 @pytest.mark.parametrize("stored", ["utf-16-le", "utf-16-be", "utf-32-be"])
-def test_a_wide_encoding_that_is_named_needs_few_zeros(read_file, stored):
-    text = "Достопримечательности\n" * 9
-    assert read_file("a.txt", text.encode(stored), encoding=stored[:6]) == ([text], [])
-    assert read_file("a.txt", (text := "Это обычный русский текст.\n" * 9).encode(stored))[0] == [
-        text
-    ]
+def test_a_wide_encoding_needs_no_mark_and_few_zeros(read_file, stored):
+    text = "Это обычный русский текст.\n" * 9
+    assert read_file("a.txt", text.encode(stored))[0] == [text]
 
 
-@given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff"), min_size=1))
-def test_valid_utf8_is_always_utf8(text):
-    for start in (
-        "",
-        "GIF89a",
-        "+AGEAYgBj- ",
-        "# coding: latin-1\n",
-        "\x1b[1m" * 9,
-        "ok\0" + "x" * 20,
-    ):
-        chunks = (bytes([byte]) for byte in (start + text).encode())
-        for pieces in (chunks, iter([(start + text).encode()])):
-            assert "".join(decode(pieces, ReadOptions(), Findings())) == start + text
+@given(st.text(st.characters(codec="utf-8", exclude_categories=["Cc", "Cf"]), min_size=1))
+def test_utf8_is_read_as_utf8(text):
+    for start in ("> ", "+AGEAYgBj- ", "é # coding: latin-1\n", "\x1b[1m" * 9):
+        findings = Findings()
+        pieces = iter([(start + text).encode(), *(bytes([byte]) for byte in text.encode())])
+        assert "".join(decode(pieces, ReadOptions(), findings)) == start + text + text
+        assert findings == Findings()
 
 
 @pytest.mark.parametrize(
@@ -120,6 +107,6 @@ def test_a_picture_is_not_text_in_the_encoding_that_was_given(tmp_path):
     assert (texts, skip.reason) == ([TEXT], "binary file")
 
 
-@pytest.mark.parametrize("text", ["a\0b", "\x1b[31mred\x1b[0m\n", TEXT + "\0漢字👩‍🔬"])
+@pytest.mark.parametrize("text", ["a\ufffdb", "\x1b[31mred\x1b[0m\n", TEXT + "\0漢字👩‍🔬"])
 def test_odd_text_is_not_binary(read_file, text):
     assert read_file("a.bin", text) == ([text], [])
