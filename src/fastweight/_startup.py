@@ -29,6 +29,7 @@ def quick_imports() -> Iterator[None]:
     try:
         yield
     finally:
+        gc.collect()  # The import's garbage holds its callers' frames, and so all that they make.
         gc.freeze()
         gc.enable()
 

@@ -37,3 +37,24 @@ def test_what_the_caller_frees_afterwards_is_given_back(corpus, tmp_path):
     found = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     assert found["is_same"]
     assert max(found["kept"]) < 100, found
+
+
+FREEING = """
+import gc, pathlib, runpy
+from fastweight._cli import train
+
+def summarise(result):
+    gc.collect()
+    print("Still mapped:", pathlib.Path("/proc/self/maps").read_text().count("keys.npy"))
+
+train._summarise = summarise
+runpy.run_module("fastweight", run_name="__main__")
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_command_that_imports_torch_can_free_its_trainer(corpus, tmp_path):
+    """Or a second attempt, or the closing sample, would hold the network and the index twice."""
+    flags = ("--out", tmp_path, "--steps", "9", "--d-model", "32", "--memory-budget", "4GiB")
+    command = [sys.executable, "-c", FREEING, "train", corpus, *flags]
+    assert b"Still mapped: 0" in subprocess.run(command, capture_output=True, check=True).stdout

@@ -1,6 +1,7 @@
 """`fastweight train`, and `prepare`, which is its first half."""
 
 import dataclasses
+import gc
 import shlex
 import signal
 import textwrap
@@ -86,6 +87,7 @@ def _can_sample(result: TrainResult) -> bool:
 def _sample(result: TrainResult) -> str:
     from fastweight._api.model import load
 
+    gc.collect()  # The trainer is in reference cycles, and would hold a second network and index.
     model = load(result.run, device="cpu")
     # Starting on a new line gives typical text, where a document's start would give a header.
     return model.generate("\n", max_tokens=_SAMPLE_TOKENS, seed=0).strip("\n")
