@@ -71,7 +71,7 @@ def measure_time(plays: Path, code: Path, scratch: Path) -> dict:
 def measure_budgets(code: Path, scratch: Path) -> dict:
     words, results = random_words(scratch / "words.txt", 21_000_000), {}
     cases = {
-        "random words, 360": (words, 360, "--recall", "off"),
+        "random words, 400": (words, 400, "--recall", "off"),
         "random words, vocabulary 32,768, 600": (
             words,
             600,
@@ -81,7 +81,7 @@ def measure_budgets(code: Path, scratch: Path) -> dict:
             32768,
         ),
         "random words, recall, 1200": (words, 1200),
-        "code, 360": (code, 360, "--recall", "off"),
+        "code, 400": (code, 400, "--recall", "off"),
     }
     for name, (text, budget, *flags) in cases.items():
         with tempfile.TemporaryDirectory() as run:

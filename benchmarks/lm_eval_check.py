@@ -1,6 +1,6 @@
 """lm-eval's rolling log-likelihood of a model, beside `fastweight eval` on the same text.
 
-pip install "lm-eval[hf,api]"
+pip install "lm-eval[hf,api]" && pip install --upgrade chardet  # lm-eval brings an older one
 python -m benchmarks.lm_eval_check MODEL FILE...            # through the Hugging Face export
 python -m benchmarks.lm_eval_check --serve MODEL FILE...    # through the server
 """
