@@ -73,8 +73,13 @@ def read_epub(file: SourceFile) -> Iterator[Record]:
             names = {urllib.parse.unquote(each["URI"]) for each in locked}
             if any(chapter.filename in names for chapter in chapters):
                 raise UnreadableError("an EPUB whose text is encrypted")
-        pages = (decode(iter([book.read(each)]), ReadOptions(), Findings()) for each in chapters)
+        # The standard allows only UTF-8, or UTF-16 with a byte order mark.
+        options, findings = ReadOptions(encoding="utf-8"), Findings()
+        pages = (decode(iter([book.read(each)]), options, findings) for each in chapters)
         texts = [html_to_text("".join(page)) for page in pages]
+    if findings.replaced:
+        reason = f"bytes that are not UTF-8 ({findings.replaced:,} in all), read as U+FFFD"
+        file.skip_log.skip(file.source.path, reason)
     yield Record("", "\n\n".join(filter(None, texts)), file.source.size)
 
 
