@@ -46,9 +46,10 @@ def test_a_byte_order_mark_beats_the_encoding(read_file, stored):
     assert read_file("a.txt", TEXT.encode(stored), encoding="cp1252") == ([TEXT], [])
 
 
-@pytest.mark.parametrize("edge", ["é", "\r\n"])
-def test_the_first_accent_or_a_line_end_at_the_edge_of_a_chunk(read_file, edge):
-    text = "x" * (3 * compression.CHUNK_BYTES - 1) + edge + TEXT
+@pytest.mark.parametrize("chunks", [1, 3])
+@pytest.mark.parametrize("edge", ["é", "😀", "\r\n"])
+def test_the_first_accent_or_a_line_end_at_the_edge_of_a_chunk(read_file, edge, chunks):
+    text = "x" * (chunks * compression.CHUNK_BYTES - 1) + edge + TEXT
     assert read_file("a.txt", text.encode()) == ([text.replace("\r", "")], [])
 
 
@@ -74,12 +75,14 @@ def test_a_wide_encoding_needs_no_mark_and_few_zeros(read_file, stored):
     assert read_file("a.txt", text.encode(stored))[0] == [text]
 
 
-@given(st.text(st.characters(codec="utf-8", exclude_categories=["Cc", "Cf"]), min_size=1))
-def test_utf8_is_read_as_utf8(text):
+@given(st.text(st.characters(codec="utf-8", exclude_categories=["Cc", "Cf"])), st.integers(0, 40))
+def test_utf8_is_read_as_utf8_wherever_the_first_chunk_ends(text, cut):
     for start in ("> ", "+AGEAYgBj- ", "é # coding: latin-1\n", "\x1b[1m" * 9):
         findings = Findings()
-        pieces = iter([(start + text).encode(), *(bytes([byte]) for byte in text.encode())])
-        assert "".join(decode(pieces, ReadOptions(), findings)) == start + text + text
+        data = (start + text).encode()
+        end = len(start.encode()) + cut
+        pieces = iter([data[:end], *(bytes([byte]) for byte in data[end:])])
+        assert "".join(decode(pieces, ReadOptions(), findings)) == start + text
         assert findings == Findings()
 
 
@@ -90,6 +93,7 @@ def test_utf8_is_read_as_utf8(text):
         ("iso8859-2", "Wczoraj wieczorem poszliśmy nad rzekę, żeby zobaczyć zachód słońca."),
         ("cp1251", "Вчера вечером мы пошли к реке, чтобы посмотреть на закат."),
         ("cp1254", "Dün akşam güneşin batışını görmek için ırmağa gittik."),
+        ("iso2022_jp", "今日は天気がとても良いので、公園へ散歩に行きました。"),
         ("gbk", "昨天晚上我们去河边看日落。"),
         ("euc-kr", "어제 저녁에 우리는 노을을 보러 강가에 갔습니다."),
     ],
@@ -97,6 +101,11 @@ def test_utf8_is_read_as_utf8(text):
 def test_other_code_pages(read_file, encoding, line):
     text = f"1\n{line}\n" * 5
     assert read_file("a.srt", text.encode(encoding)) == ([text], [])
+
+
+def test_a_small_picture_is_known_by_its_signature(read_file):
+    with pytest.raises(InputError, match="binary file"):
+        read_file("a.png", b"\x89PNG\r\n\x1a\n\0" + "é".encode("cp1252") * 200)
 
 
 def test_a_picture_is_not_text_in_the_encoding_that_was_given(tmp_path):
@@ -107,6 +116,17 @@ def test_a_picture_is_not_text_in_the_encoding_that_was_given(tmp_path):
     assert (texts, skip.reason) == ([TEXT], "binary file")
 
 
-@pytest.mark.parametrize("text", ["a\ufffdb", "\x1b[31mred\x1b[0m\n", TEXT + "\0漢字👩‍🔬"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a\ufffdb",
+        "\x1b[31mred\x1b(B\x1b[m\n",
+        "\x1b]0;a title\a$ make\n",
+        "10%\b\b\b20%\n",
+        "8=FIX.4.2\x019=65\x01\n",
+        "The end\n\x1a",
+        TEXT + "\0漢字👩‍🔬",
+    ],
+)
 def test_odd_text_is_not_binary(read_file, text):
     assert read_file("a.bin", text) == ([text], [])

@@ -11,6 +11,7 @@ from fastweight._text.read_options import ReadOptions
 from fastweight._text.skip_log import BinaryError, UnreadableError
 
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")  # chardet's names for a file with a byte order mark.
+_CONTROLS_AS_SPACES = bytes.maketrans(b"\1\2\3\a\b\x0e\x0f\x1a\x1c\x1d\x1e\x1f", b" " * 12)
 _UNDECODABLE = "\udcff"  # Unlike U+FFFD, no file can hold it.
 codecs.register_error("fastweight", lambda error: (_UNDECODABLE, cast(Any, error).end))
 
@@ -29,9 +30,12 @@ def decode(chunks: Iterator[bytes], options: ReadOptions, findings: Findings) ->
     import chardet
 
     head = next(chunks, b"")
+    # chardet takes a log's colours, backspaces and field separators for binary data, and has no
+    # option against that. Its sample keeps the escapes of ISO-2022, and a binary file's signature.
+    sample = head if b"\x1b$" in head else head.replace(b"\x1b", b" ")
     found = chardet.detect(
-        head.replace(b"\x1b", b" "),  # The colours of a log do not make it binary.
-        max_bytes=len(head) + 1,
+        sample if b"\0" in head else sample.translate(_CONTROLS_AS_SPACES),
+        max_bytes=codecs.utf_8_decode(head, "ignore")[1] or 1,  # A chunk can end in a character.
         compat_names=False,
         # Code can pass for the first two, which are spelt in ASCII. cp1252 covers the third.
         exclude_encodings=("utf-7", "hz", "iso8859-1"),
