@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdint>
 #include <iterator>
+#include <type_traits>
 
 #if defined(__SSE2__)
 #include <immintrin.h>
@@ -65,16 +66,19 @@ constexpr int row_of(int slot) { return slot / kSources; }
 constexpr bool is_of_corpus(int slot) { return slot % kSources == kCorpus; }
 
 // The summary has so many numbers for each slot, and then so many for all of them.
-constexpr int kSlotSummary = 3, kOverallSummary = 4;
+constexpr int kSlotSummary = 3, kOverallSummary = 4, kLayoutSummary = 12;
 
 // A spec, and the sizes that follow from it.
 template <class Spec>
 struct Layout : Spec {
   static constexpr int kContexts = std::tuple_size_v<typename Spec::Contexts>;
-  static constexpr int kCandidates = Spec::kPlaces[kContexts - 1], kSlots = kSources * kContexts;
+  static constexpr int kCandidates = Spec::kPlaces[kContexts - 1];
+  static constexpr int kSlots = kSources * (kContexts + (Spec::kNearest > 0));
   static constexpr int kFeatures = kSlotFeatures * kSlots;
-  static constexpr int kSummary = kSlotSummary * kSlots + kOverallSummary;
+  static constexpr int kSummary =
+      kSlotSummary * kSlots + kOverallSummary + kLayoutSummary * Spec::kSeesLayout;
   static constexpr int kGateRows = 8 * parts_of(Spec::kGateUnits + 2, 8);
+  using Key = std::conditional_t<Spec::kKeyBytes == 8, std::uint64_t, std::uint32_t>;
 
   static_assert(std::size(Spec::kPlaces) == kContexts, "Each context has a number of places");
   static_assert(kSlots <= 64 && kCandidates <= 32, "Each has a bit in a mask");

@@ -55,6 +55,7 @@ class Row {
     next_ = values + vocab_ + kContext;
     row_ = row, candidates_ = evidence_.candidates[row], recent_ = evidence_.recent[row];
     count_ = listed(candidates_, kCandidates), recents_ = listed(recent_, kRecent);
+    used_ = parts_of(count_, kLanes) * kLanes;
     float* const z = z_;
     for_lanes(vocab_, LANES(j, n) { store(z + j, load_some(values + j, n)); });
     std::fill(z + vocab_, z + vectors_ * kLanes, -INFINITY);
@@ -159,7 +160,7 @@ class Row {
   }
 
   void run_hidden_layer(const Units& context) {
-    for (int k = 0; k < kCandidates; ++k) {
+    for (int k = 0; k < used_; ++k) {
       units_[k] = context;
       units_[k].add(gate_input(k), w_.by_log_prob);
     }
@@ -175,12 +176,12 @@ class Row {
         some.add(hit->features[i], w_.by_feature[hit->slot][i]);
       units_[hit->candidate].add(1, some);
     }
-    for (Units& units : units_)
-      for (Vec& part : units.parts) part = part < 0 ? Vec{} : part;
+    for (int k = 0; k < used_; ++k)
+      for (Vec& part : units_[k].parts) part = part < 0 ? Vec{} : part;
   }
 
   void score_candidates() {
-    for (int k = 0; k < kCandidates; k += kLanes) {
+    for (int k = 0; k < used_; k += kLanes) {
       const auto output = [&](int i) {
         return sum_each([&](int k) { return units_[k].times(w_.out[i]); }, k) + w_.out_bias[i];
       };
@@ -189,7 +190,7 @@ class Row {
     }
     float top = log_rest_;
     for (int k = 0; k < count_; ++k) top = std::max(top, std::max(log_kept_[k], log_added_[k]));
-    for (int k = 0; k < kCandidates; k += kLanes) {
+    for (int k = 0; k < used_; k += kLanes) {
       store(kept_ + k, exp(load(log_kept_ + k) - top));
       store(added_ + k, exp(load(log_added_ + k) - top));
     }
@@ -201,7 +202,7 @@ class Row {
   // Writes the gradient of the network's own log-probabilities, and returns that of the context.
   Units gate_backward(int chosen, float* grad_log_probs, Weights<L>& grad) {
     float grad_out[2][kCandidates];
-    for (int k = 0; k < kCandidates; k += kLanes) {
+    for (int k = 0; k < used_; k += kLanes) {
       const Tokens place = (Tokens)lane_numbers() + k;
       const Vec probability = (load(kept_ + k) + load(added_ + k)) / mass_;
       const Vec grad_score = place == chosen ? probability - 1 : probability;
@@ -213,7 +214,7 @@ class Row {
     }
     // From here on `units_` holds their gradients.
     Units grad_context, by_log_prob, out[2];
-    for (int k = 0; k < kCandidates; ++k) {
+    for (int k = 0; k < used_; ++k) {
       Units grad_units;
       for (int i = 0; i < 2; ++i)
         grad_units.add(grad_out[i][k], w_.out[i]), out[i].add(grad_out[i][k], units_[k]);
@@ -228,7 +229,7 @@ class Row {
       const Units grad_units = units_[candidate];
       for (int i = 0; i < kSlotFeatures; ++i) grad.by_feature[slot][i].add(features[i], grad_units);
     }
-    for (int k = 0; k < kCandidates; k += kLanes) {
+    for (int k = 0; k < used_; k += kLanes) {
       const Vec of_input = sum_each([&](int k) { return units_[k].times(w_.by_log_prob); }, k);
       const Vec both = load(grad_out[0] + k) + of_input / 4;
       store(grad_log_probs + k, load(log_probs_ + k) == floor_ ? Vec{} : both);
@@ -271,6 +272,7 @@ class Row {
   const T* next_;
   const Token *candidates_, *recent_;
   int count_, recents_, hit_count_;
+  int used_;  // The candidates, up to a whole vector.
   float strength_, total_, log_total_, log_rest_, mass_, log_mass_;
   Units units_[kCandidates];
   float boosts_[kRecent], exps_[kCandidates], log_probs_[kCandidates];

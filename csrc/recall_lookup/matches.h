@@ -21,6 +21,9 @@ constexpr std::uint64_t implying_the_next(std::tuple<First, Rest...>) {
 // Where the contexts of a block of tokens occur. The first index is the corpus.
 template <class L>
 class Matches {
+  using Key = typename L::Key;
+  using NgramIndex = fastweight::NgramIndex<Key>;
+  using Entries = fastweight::Entries<Key>;
   static constexpr int kContexts = L::kContexts, kFromCorpus = L::kFromCorpus;
   static constexpr std::uint64_t kImplying = implying_the_next(typename L::Contexts{});
 
@@ -30,16 +33,16 @@ class Matches {
         entries_(count * kContexts * (index_count + 1)), searches_(2 * count * (index_count + 1)) {}
 
   // Most long n-grams occur nowhere, which shows in their shorter ends without a search.
-  void find(const Key (*keys)[kContexts]) {
-    for (Index t = 0; t < count_; ++t) prefetch_directory(kContexts - 1, keys[t]);
+  void find(const Hash (*hashes)[kContexts]) {
+    for (Index t = 0; t < count_; ++t) prefetch_directory(kContexts - 1, hashes[t]);
     for (int row = kContexts - 1; row >= 0; --row) {
       for (Index t = 0; t < count_; ++t) {
         const bool is_first = !(kImplying >> row & 1);
         const bool corpus = is_first || totals[t][slot_of(row + 1, kCorpus)] > 0;
         const bool document = is_first || totals[t][slot_of(row + 1, kDocument)] > 0;
-        if (corpus) search_corpus(t, row, keys[t][row]);
-        if (document) search_document(t, row, keys[t][row]);
-        if (row && (corpus || document)) prefetch_directory(row - 1, keys[t]);
+        if (corpus) search_corpus(t, row, hashes[t][row]);
+        if (document) search_document(t, row, hashes[t][row]);
+        if (row && (corpus || document)) prefetch_directory(row - 1, hashes[t]);
       }
       searches_.finish();
       for (Index t = 0; t < count_; ++t) {
@@ -57,10 +60,9 @@ class Matches {
     const Entries before = entries(t, row)[0], after = entries(t, row)[1];
     const std::size_t total = totals[t][slot_of(row, kCorpus)], in_before = before.size();
     const std::size_t stride = std::max<std::size_t>(total, kFromCorpus);
-    const std::size_t gap = after.first - before.last;
     for (std::size_t i = 0; i < std::min<std::size_t>(total, kFromCorpus); ++i) {
       const std::size_t number = i * stride / kFromCorpus;
-      body(before.first + number + (gap & -std::size_t(number >= in_before)));
+      body(number < in_before ? before.first + number : after.first + (number - in_before));
     }
   }
 
@@ -84,7 +86,7 @@ class Matches {
   }
 
   // For each token and slot, the number of occurrences.
-  Index totals[kBlock][L::kSlots];
+  Index totals[kBlock][kSources * kContexts];
 
  private:
   // The corpus before and after its hidden part, and then each part of the document.
@@ -92,19 +94,19 @@ class Matches {
     return &entries_[(t * kContexts + row) * (index_count_ + 1)];
   }
 
-  INLINE void prefetch_directory(int row, const Key* keys) const {
-    if (indexes_->directory) __builtin_prefetch(indexes_->directory_entry(row, keys[row]));
+  INLINE void prefetch_directory(int row, const Hash* hashes) const {
+    if (indexes_->size)
+      __builtin_prefetch(indexes_->directory_entry(row, indexes_->bucket_of(hashes[row])));
   }
-  INLINE void search_corpus(Index t, int row, Key key) {
+  INLINE void search_corpus(Index t, int row, Hash hash) {
     const NgramIndex& corpus = indexes_[0];
-    const Entries bucket = corpus.bucket(row, key);
-    searches_.add(corpus, bucket, key, 0, bounds_[t].hidden_start, entries(t, row)[0]);
-    searches_.add(corpus, bucket, key, bounds_[t].hidden_stop, corpus.size, entries(t, row)[1]);
+    searches_.add(corpus, row, hash, 0, bounds_[t].hidden_start, entries(t, row)[0]);
+    searches_.add(corpus, row, hash, bounds_[t].hidden_stop, corpus.size, entries(t, row)[1]);
   }
-  INLINE void search_document(Index t, int row, Key key) {
+  INLINE void search_document(Index t, int row, Hash hash) {
     for (Index i = 1; i < index_count_; ++i)
-      searches_.add(indexes_[i], indexes_[i].bucket(row, key), key, bounds_[t].start,
-                    bounds_[t].stop, entries(t, row)[1 + i]);
+      searches_.add(indexes_[i], row, hash, bounds_[t].start, bounds_[t].stop,
+                    entries(t, row)[1 + i]);
   }
 
   const NgramIndex* const indexes_;
@@ -112,7 +114,7 @@ class Matches {
   const Bounds* const bounds_;
   const Index count_;
   std::vector<Entries> entries_;
-  Searches searches_;
+  Searches<Key> searches_;
 };
 
 }  // namespace fastweight

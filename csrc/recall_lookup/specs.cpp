@@ -15,6 +15,7 @@ string joined(const Items&... items) {
 
 string field(const string& name, const string& value) { return '"' + name + "\": " + value; }
 string field(const string& name, int value) { return field(name, to_string(value)); }
+string flag(const string& name, bool value) { return field(name, value ? "true" : "false"); }
 
 template <class Context>
 string context_json(Context) {
@@ -33,7 +34,9 @@ string spec_json(Spec) {
                 field("from_document", Spec::kFromDocument),
                 field("from_corpus", Spec::kFromCorpus), field("recent", Spec::kRecent),
                 field("history", Spec::kHistory), field("blended", Spec::kBlended),
-                field("gate_units", Spec::kGateUnits)) +
+                field("gate_units", Spec::kGateUnits), field("key_bytes", Spec::kKeyBytes),
+                field("nearest", Spec::kNearest), flag("sees_layout", Spec::kSeesLayout),
+                flag("recent_samples", Spec::kRecentSamples)) +
          '}';
 }
 

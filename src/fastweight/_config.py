@@ -178,7 +178,7 @@ class Settings:
     layers: int | None = _setting("Model", _count(1), "Depth. Chosen likewise.")
     mixer: str | None = _setting("Model", _MIXERS, "delta (the default), attention, ttt-linear, ttt-mlp or your own. Several repeat over the layers.")
     heads: int | None = _setting("Model", _count(1, 2**15), "Heads in each mixer. By default, about one for every 32 of the width.")
-    recall: str | None = _setting("Model", _choice("corpus", "document", "off"), "What the n-gram memory reaches: corpus (the default), document or off.")
+    recall: str | None = _setting("Model", _choice("corpus", "document", "off"), "What recall reaches: corpus (the default), document or off.")
     window: int | None = _setting("Model", _count(1), "Tokens that the gradient flows through.")
     dropout: float | None = _setting("Model", _SHARE, "Chosen from how often the text will be repeated.")
     memory_budget: float | None = _setting("Model", _SIZE, "Peak memory of a process, or of its GPU: 2GiB.")

@@ -142,8 +142,8 @@ def test_recalls_gate(dtype, vocab_size, rows):
     weights = gate.new_gate_weights(SPEC, vocab_size)
     weights += 0.2 * torch.randn_like(weights)
     hidden, matrix = (
-        torch.randn(rows, 16).to(dtype),
-        torch.randn(vocab_size + SPEC.gate_rows, 16) / 3,
+        torch.randn(rows, 16).round().to(dtype),  # Exact products, so that no ReLU can flip.
+        (3 * torch.randn(vocab_size + SPEC.gate_rows, 16)).round() / 8,
     )
     inputs, rest = (hidden, matrix, weights), (SPEC, evidence.to(DEVICE), targets.to(DEVICE))
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from fastweight._inference.generation.memory import continue_reading
 from fastweight._inference.generation.token_healing import _NEGLIGIBLE, TokenHealer, Ways
 from fastweight._inference.scoring.scorer import Scorer
-from fastweight._recall.contexts import spelling_of
+from fastweight._recall.spelling import spelling_of
 from fastweight._tokens.tokenizer import train_tokenizer
 from support.models import plain_losses, trained_model
 from support.networks import random_network

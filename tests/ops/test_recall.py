@@ -49,9 +49,12 @@ ODD_SPEC = dataclasses.replace(
     from_document=3,
     from_corpus=5,
     recent=6,
-    history=20,
+    history=70,
     blended=2,
     gate_units=7,
+    key_bytes=4,
+    nearest=2,
+    recent_samples=True,
 )
 """It differs in everything, and runs only in the portable form."""
 each_compiled_spec = pytest.mark.parametrize("spec", compiled_specs(FLOOR))
@@ -72,6 +75,9 @@ def texts(draw, longest):
         draw(st.sampled_from([1, 3, 40])),
     )
     tokens = rng.zipf(1.2, draw(st.integers(2, longest))) % alphabet + 1
+    if draw(st.booleans()):  # Every kind of token, and passages that come again with a change.
+        tokens = np.resize(rng.integers(1, 32, draw(st.sampled_from([20, 70]))), len(tokens))
+        tokens[rng.random(len(tokens)) < 0.02] = 9
     tokens[rng.random(len(tokens)) < draw(st.sampled_from([0, 0.05]))] = -1
     return [-1, *tokens.tolist()]
 
@@ -125,7 +131,8 @@ def test_far_into_a_text_and_past_what_was_written(choice, spec, alphabet, unwri
 def test_a_long_ngram_whose_end_occurs_nowhere_is_a_clash_of_hashes(choice):
     text, other = [-1, *range(10, 25)], [-1, *range(30, 45)]
     corpus, memory = index_of(other, SPEC), DocumentMemory(SPEC, SPELLING)
-    corpus.keys[0] = index_of(text, SPEC).keys[0]
+    own = index_of(text, SPEC)
+    corpus.keys[0], corpus.directory[0] = own.keys[0], own.directory[0]
     with using_kernels(choice):
         found, _ = memory.read(np.array(text, np.int32), len(text) - 1, corpus)
     assert_same_evidence(found, defined_evidence(text[:-1], None, other, spec=SPEC))

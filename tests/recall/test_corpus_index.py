@@ -7,15 +7,28 @@ import pytest
 import torch
 
 from fastweight._order.windows import Windows
-from fastweight._recall import corpus_index
+from fastweight._recall import index_files
 from fastweight._recall import windows as window_recall
-from fastweight._recall.contexts import spelling_of
-from fastweight._recall.corpus_index import ensure_index
+from fastweight._recall.indexing import build_index
+from fastweight._recall.likeness import OF_A_QUOTATION
 from fastweight._recall.lookup import look_up
-from fastweight._recall.spec import CORPUS, DEFAULT_SPEC, SOURCES
+from fastweight._recall.ngram_index import as_ring
+from fastweight._recall.spec import (
+    CORPUS,
+    DEFAULT_SPEC,
+    DOCUMENT,
+    FIRST_SPEC,
+    SLOT_SUMMARY,
+    SOURCES,
+    RecallSpec,
+    slot_of,
+)
+from fastweight._recall.spelling import spelling_of
+from fastweight._recall.stored_index import ensure_index
 from fastweight._recall.windows import WindowRecall
 from fastweight._tokens.spool import content_key
 from support.caches import prepare
+from support.commands import fastweight
 from support.forms import using_kernels
 from support.models import vocabulary_of
 from support.recall import assert_same_evidence, defined_evidence
@@ -37,14 +50,15 @@ def make_cache(folder, texts, **options):
 
 
 def index_of(cache):
-    return ensure_index(cache, DEFAULT_SPEC.contexts)
+    return ensure_index(cache, DEFAULT_SPEC)
 
 
-def recall_of(cache, size=32, mode="corpus", echo_tokens=0):
+def recall_of(cache, size=32, mode="corpus", echo_tokens=0, echo_one_in=3):
     windows, tokenizer = Windows(cache.train, size, 0), cache.tokenizer
     inputs = windows, index_of(cache), DEFAULT_SPEC, spelling_of(tokenizer.vocabulary)
     settings = {"seed": 0, "sees_corpus": mode == "corpus", "echo_tokens": echo_tokens}
-    return WindowRecall(*inputs, start_token=tokenizer.start_token, **settings), windows
+    settings |= {"start_token": tokenizer.start_token, "echo_one_in": echo_one_in}
+    return WindowRecall(*inputs, **settings), windows
 
 
 def share_given_away(cache):
@@ -56,16 +70,59 @@ def share_given_away(cache):
 
 @pytest.mark.parametrize("most_tokens", [1 << 24, 2500])
 def test_no_window_finds_its_own_text_or_a_copy_of_it(tmp_path, monkeypatch, most_tokens):
-    monkeypatch.setattr(corpus_index, "MOST_TOKENS", most_tokens)
+    monkeypatch.setattr(RecallSpec, "most_indexed", most_tokens)
     texts = [noise(seed, 1000) for seed in (0, 1, 0, 2, 3, 1, 3, 0)]
     assert share_given_away(make_cache(tmp_path / "copies", texts)) < 2 / len(LETTERS)
-    edited = [f"{number}{text}" for number, text in enumerate(texts)]
-    assert share_given_away(make_cache(tmp_path / "edited", edited)) > 0.3
+
+
+@pytest.mark.parametrize(("count", "length"), [(12, 1000), (1, 20_000)])
+def test_only_one_window_in_32_finds_a_twin_and_all_still_find_other_text(
+    tmp_path, monkeypatch, count, length
+):
+    texts = [f"{version}{noise(seed, length)}" for seed in range(count) for version in "123"]
+    cache = make_cache(tmp_path, texts)
+    assert 1 / len(LETTERS) + 0.005 < share_given_away(cache) < 1 / len(LETTERS) + 1 / 20
+    recall, windows = recall_of(cache)
+    hidden = recall.query([(0, index) for index in range(len(windows))]).bounds[..., 3:]
+    assert (np.diff(hidden) < len(cache.train)).mean() > 0.25
+    monkeypatch.setattr(window_recall, "WITH_TWINS_ONE_IN", 1)
+    assert share_given_away(cache) > 0.6
+
+
+@pytest.mark.parametrize("spec", [FIRST_SPEC, DEFAULT_SPEC], ids=["first", "default"])
+@pytest.mark.parametrize("at_once", [100, 1 << 18])
+def test_the_files_hold_the_index_that_is_built_in_memory(tmp_path, monkeypatch, spec, at_once):
+    monkeypatch.setattr(index_files, "_SORTED_AT_ONCE", at_once)
+    cache = make_cache(tmp_path, [noise(seed, 700, "ab_ (\n)") for seed in range(3)] + ["a" * 999])
+    stored, tokenizer = ensure_index(cache, spec).ngrams, cache.tokenizer
+    ring = as_ring(stored.tokens[:-1], tokenizer.start_token)
+    built = build_index(ring, spec, spelling_of(tokenizer.vocabulary))
+    for found, expected in zip(stored, built, strict=True):
+        np.testing.assert_array_equal(found, expected, strict=True)
+
+
+def test_the_index_takes_at_most_24_bytes_a_token(tmp_path):
+    """Just past a power of two, where its directory is largest."""
+    cache = make_cache(tmp_path, [noise(seed, 2050) for seed in range(16)])
+    size = sum(path.stat().st_size for path in index_of(cache).folder.iterdir())
+    assert size / len(cache.train) <= DEFAULT_SPEC.index_bytes == 24
+
+
+def test_past_its_limit_it_samples_all_the_corpus_and_train_and_info_say_so(tmp_path, monkeypatch):
+    monkeypatch.setattr(RecallSpec, "most_indexed", 2020)
+    texts = [noise(seed, 100) for seed in range(100)]
+    index = index_of(make_cache(tmp_path, texts))
+    is_held = np.array([index.span_of(content_key([text])) != (0, 0) for text in texts])
+    assert is_held.sum() == 20
+    assert np.diff(np.flatnonzero(is_held), prepend=0, append=100).max() <= 8
+    flags = ("--out", tmp_path / "run", "--steps", 1, "--vocab-size", 257)
+    assert "full with an even sample" in fastweight("train", tmp_path / "text", *flags).stderr
+    assert "sampled down to 2,020 tokens" in fastweight("info", tmp_path / "run").stdout
 
 
 @pytest.mark.parametrize("most_tokens", [1 << 24, 150])
 def test_windows_find_what_the_definition_does(tmp_path, monkeypatch, caplog, most_tokens):
-    monkeypatch.setattr(corpus_index, "MOST_TOKENS", most_tokens)
+    monkeypatch.setattr(RecallSpec, "most_indexed", most_tokens)
     monkeypatch.setattr(window_recall, "SHORT_REACHES", [1000])
     monkeypatch.setattr(window_recall, "WITHOUT_CORPUS_ONE_IN", 10**9)
     monkeypatch.setattr(window_recall, "REACHES_IN_A_CORPUS", 1)
@@ -95,8 +152,7 @@ def test_windows_find_what_the_definition_does(tmp_path, monkeypatch, caplog, mo
 
 
 def test_a_window_finds_the_same_in_any_batch(tmp_path, monkeypatch):
-    monkeypatch.setattr(corpus_index, "MOST_TOKENS", 3500)
-    monkeypatch.setattr(window_recall, "ECHO_ONE_IN", 3)
+    monkeypatch.setattr(RecallSpec, "most_indexed", 3500)
     cache = make_cache(tmp_path, [noise(x, 3000, "abc") for x in range(3)])
     recall, windows = recall_of(cache, echo_tokens=16)
     samples = [(0, index) for index in range(0, len(windows), 7)]
@@ -107,17 +163,18 @@ def test_a_window_finds_the_same_in_any_batch(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("most_tokens", [1 << 24, 10_000])
-def test_one_window_in_32_recalls_a_passage_of_its_own_from_far_back(
+def test_one_window_in_three_recalls_a_passage_of_its_own_from_far_back(
     tmp_path, monkeypatch, most_tokens
 ):
-    monkeypatch.setattr(corpus_index, "MOST_TOKENS", most_tokens)
+    monkeypatch.setattr(RecallSpec, "most_indexed", most_tokens)
     cache = make_cache(tmp_path, [noise(seed, 8000) for seed in range(4)])
     (recall, windows), plain = recall_of(cache, echo_tokens=16), recall_of(cache)[0]
-    samples = [(epoch, index) for epoch in range(3) for index in range(len(windows))]
+    samples = [(epoch, index) for epoch in range(2) for index in range(1, len(windows) - 1, 4)]
     found, targets = recall.evidence(samples), torch.from_numpy(windows.batch(samples)[1])
     # In noise, only an echo matches 12 tokens. It does so at its last five.
-    is_match = found.hits[:, :, 0, 0, 0] > 0
-    assert is_match.sum() / 5 == pytest.approx(len(samples) / 32, rel=0.3)
+    nearest = slot_of(len(DEFAULT_SPEC.contexts), DOCUMENT)
+    is_match = found.summary[..., SLOT_SUMMARY * nearest + 1] >= OF_A_QUOTATION / 128
+    assert is_match.sum() / 5 == pytest.approx(len(samples) / 3, rel=0.15)
     assert torch.equal(found.candidates[..., 0][is_match], targets[is_match].int())
     assert found.hits[:, :, 0, 0, 3][is_match].median() > 8
     is_changed = (found.hits != plain.evidence(samples).hits).flatten(1).any(1)
@@ -125,10 +182,9 @@ def test_one_window_in_32_recalls_a_passage_of_its_own_from_far_back(
 
 
 @pytest.mark.parametrize("size", [1, 2, 16, 17, 100])
-def test_an_echo_fits_any_window_and_any_documents(tmp_path, monkeypatch, size):
-    monkeypatch.setattr(window_recall, "ECHO_ONE_IN", 1)
+def test_an_echo_fits_any_window_and_any_documents(tmp_path, size):
     cache = make_cache(tmp_path, [noise(length, length, "abc") for length in range(1, 30, 2)])
-    recall, windows = recall_of(cache, size, echo_tokens=16)
+    recall, windows = recall_of(cache, size, echo_tokens=16, echo_one_in=1)
     samples = [(1, index) for index in range(len(windows))]
     with using_kernels("off"):
         expected = recall.evidence(samples)
@@ -148,7 +204,7 @@ def test_one_window_in_four_does_without_the_corpus_and_all_do_under_document(tm
 
 def test_all_the_parts_of_a_source_are_hidden_together(tmp_path, monkeypatch):
     """Validation excerpts and a limit on tokens both cut a file into scattered parts."""
-    monkeypatch.setattr(corpus_index, "_LONGEST_PIECE", 3000)
+    monkeypatch.setattr(index_files, "_LONGEST_PIECE", 3000)
     texts = ["\n".join(noise(x, 60, letters) for x in range(5000)) for letters in ("abc", "xyz")]
     cache = make_cache(tmp_path, texts, val=[], max_tokens=100_000)
     index = index_of(cache)

@@ -20,6 +20,7 @@ from fastweight._inference.scoring.scorer import Scorer
 from fastweight._model.recipe import Recipe
 from fastweight._recall import document_memory
 from fastweight._recall.cursors import RecallCursor
+from fastweight._recall.spec import DEFAULT_SPEC, FIRST_SPEC
 from fastweight._storage.tensor_files import read_noted_tensors
 from support.commands import fastweight, fastweight_json, fastweight_process, refusal
 from support.forms import using_kernels
@@ -29,6 +30,7 @@ from support.tolerances import MEAN_LOSS_ROUNDING, SUM_ROUNDING, TOKEN_ROUNDING
 from support.warm import warm_python
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
+GITHUB_TOKEN = "ghp_" + "".join(random.Random(0).choices("abcdefXYZ0123456789", k=36))
 SMALL = {"d_model": 32, "layers": 1, "window": 32, "batch_size": 16, "vocab_size": 257}
 
 
@@ -76,6 +78,26 @@ def test_it_completes_what_it_read_once_long_ago_and_what_its_corpus_holds(run):
     assert not set(api.load(run, recall="document").generate(prompts, **greedy)) & set(answers)
 
 
+def test_documents_are_added_replaced_and_removed_while_it_is_in_use(run):
+    model, greedy = api.load(run), {"temperature": 0, "max_tokens": 7}
+    memory, files = model.read(text=SHARED[0]), {x: x.read_bytes() for x in run.rglob("*.npy")}
+    first, second = (f"{SHARED[0]}zqxjkvw={value}\n" for value in ("plmokni", "bhuvgyc"))
+    added = model._with_changes([first, f"token={GITHUB_TOKEN}\n"])
+    replaced = added._with_changes([second], [first])
+    removed = replaced._with_changes(removed=[second])
+    found = [x.generate("zqxjkvw=", memory=memory, **greedy) for x in (added, replaced, removed)]
+    assert found == ["plmokni", "bhuvgyc", model.generate("zqxjkvw=", memory=memory, **greedy)]
+    assert [x.suggest("zqxjkvw=", min_confidence=0).text for x in (added, replaced)] == found[:2]
+    assert GITHUB_TOKEN not in model._tokenizer.decode(added._stored.corpus.ngrams.tokens)
+
+    without = model._with_changes(removed=[ledger(seed) for seed in range(60)])
+    alone = api.load(run, recall="document")
+    assert without.evaluate(text=ledger(99)) == alone.evaluate(text=ledger(99))
+    assert files == {path: path.read_bytes() for path in files}
+    with pytest.raises(api.InputError, match="recalls no corpus"):
+        alone._with_changes([first])
+
+
 def test_it_copies_tokens_that_its_corpus_lacks(run):
     model, rng = api.load(run), random.Random(6)
     between = "".join(entry(rng) for _ in range(30))
@@ -86,7 +108,7 @@ def test_it_copies_tokens_that_its_corpus_lacks(run):
 
 def test_a_new_run_trains_on_echoes(run, tmp_path, monkeypatch):
     def first_losses(name):
-        settings = SMALL | {"steps": 32, "precision": "fp32"}  # About 16 windows with an echo.
+        settings = SMALL | {"steps": 8, "precision": "fp32"}
         run_folder = api.train(run.parent / "train", tmp_path / name, **settings).run
         return [line["loss"] for line in metrics(run_folder)]
 
@@ -214,6 +236,9 @@ def test_an_export_holds_the_corpus_only_if_asked(run, tmp_path, monkeypatch, fo
     model = transformers.AutoModelForCausalLM.from_pretrained(out, trust_remote_code=True)
     ids = torch.tensor([[ours._tokenizer.start_token, *ours._tokenizer.encode(text)]])
     expected = ours.evaluate(text=text).loss
+    if recall == "corpus":
+        with pytest.raises(api.InputError, match="cannot tell its documents apart"):
+            api.load(out)._with_changes(text)._with_changes(removed=ledger(7))
     assert model(ids, labels=ids).loss.item() == pytest.approx(expected, abs=MEAN_LOSS_ROUNDING)
     continued = model.generate(ids, max_new_tokens=40, do_sample=False)[0, ids.shape[1] :]
     assert ours._tokenizer.decode(continued) == ours.generate(text, max_tokens=40, temperature=0)
@@ -298,9 +323,15 @@ def test_a_fine_tuned_run_recalls_only_its_new_corpus(run, tmp_path):
 
 
 @pytest.mark.parametrize("choice", ["", "off"])
-@pytest.mark.parametrize("mixer", ["delta", "attention", "ttt-linear,ttt-mlp"])
-def test_decoding_looks_generated_tokens_up_but_never_writes_them(choice, mixer):
-    network = random_model(recall="document", mixer=mixer, attention_window=9)._network
+@pytest.mark.parametrize(
+    ("mixer", "spec"),
+    [
+        ("delta", FIRST_SPEC),
+        *((x, DEFAULT_SPEC) for x in ("delta", "attention", "ttt-linear,ttt-mlp")),
+    ],
+)
+def test_decoding_looks_generated_tokens_up_but_never_indexes_them(choice, mixer, spec):
+    network = random_model(recall="document", mixer=mixer, attention_window=9, spec=spec)._network
     rng = np.random.default_rng(0)
     prompts = [[network.shape.start_token, *rng.integers(1, 6, size).tolist()] for size in (0, 40)]
     generated = rng.integers(1, 6, (12, 2)).tolist()
@@ -326,7 +357,11 @@ def test_a_full_memory_drops_the_oldest_text_and_is_saved_as_it_is(
     lines = [entry(rng) for _ in range(500)]
     memory = model.read(text="".join(lines), adapt=adapt)
     memory.save(tmp_path / "memory")
-    assert 2048 <= len(read_noted_tensors(tmp_path / "memory")[0]["text"]) <= 2048 + 512 + 12
+    assert (
+        2048
+        <= len(read_noted_tensors(tmp_path / "memory")[0]["text"])
+        <= 2048 + 512 + DEFAULT_SPEC.reach
+    )
     assert sum(len(each.successors) for each in memory._scorer.document.indexes) < 4096
     more, costs = np.array(model._tokenizer.encode("".join(lines[300:]))), []
     for each in (memory, model.load_memory(tmp_path / "memory")):

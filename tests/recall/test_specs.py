@@ -16,6 +16,7 @@ from fastweight._recall.spec import DEFAULT_SPEC, FIRST_SPEC, RecallSpec
 from fastweight._storage import model_folder
 from fastweight._storage.tensor_files import read_noted_tensors, write_tensors
 from support.commands import fastweight, fastweight_json, refusal
+from support.context_definitions import value_of
 from support.models import plain_losses, prose, random_model, tokenizer
 from support.tolerances import MEAN_LOSS_ROUNDING
 
@@ -29,17 +30,19 @@ class Earlier(contexts.Context):
 
     kind = "earlier"
 
-    def value(self, last, vocabulary):
-        return last[0] if len(last) == self.length else None
-
     def hashes(self, text):
         is_cut = sum(text.back(text.tokens < 0, steps) for steps in range(self.length - 1)) > 0
         return (text.back(text.tokens, self.length - 1) + 2.0**32).astype("uint64") * ~is_cut
 
 
+@value_of.register(Earlier)
+def _(context, last, vocabulary):
+    return last[0] if len(last) == context.length else None
+
+
 @pytest.fixture
 def new_default(monkeypatch):
-    added = {"contexts": (*DEFAULT_SPEC.contexts, Earlier(2)), "places": (*DEFAULT_SPEC.places, 20)}
+    added = {"contexts": (*DEFAULT_SPEC.contexts, Earlier(2)), "places": (*DEFAULT_SPEC.places, 36)}
     spec = dataclasses.replace(DEFAULT_SPEC, **added)
     monkeypatch.setitem(contexts.KINDS, Earlier.kind, Earlier)
     monkeypatch.setattr(architecture, "DEFAULT_SPEC", spec)
@@ -50,7 +53,7 @@ def test_a_made_up_context_trains_and_older_models_go_on_as_they_were(new_defaul
     (val := tmp_path / "val.txt").write_text("three two one " * 20)
     model = api.load(api.train(TEXT, tmp_path / "run", val=val, **SMALL).run, recall="corpus")
     assert model._network.shape.recall_spec == new_default
-    assert model._network.recall.trust[-8:].any()  # Its slots were hit, and have learned.
+    assert model._network.recall.trust[-16:-8].any()  # Its slots were hit, and have learned.
     assert model.evaluate(val).loss == pytest.approx(model._stored.val_loss, abs=MEAN_LOSS_ROUNDING)
     for name in ("run-v1/ttt", "run-v8/recall", "run-v8-ttt-layers/ttt-layers"):
         expected = json.loads((FIXTURES / name).with_name("expected.json").read_text())
@@ -79,7 +82,9 @@ def test_the_kernels_have_the_released_spec_and_the_default_one():
         {"contexts": (contexts.Ngram(11), *FIRST_SPEC.contexts[1:])},
         {"places": (11, *FIRST_SPEC.places[1:])},
         {"features": FIRST_SPEC.features[::-1]},
-        *({name: 17} for name, value in vars(FIRST_SPEC).items() if type(value) is int),
+        *({name: 77} for name, x in vars(FIRST_SPEC).items() if type(x) is int and x != 8),
+        *({name: True} for name, x in vars(FIRST_SPEC).items() if x is False),
+        {"key_bytes": 4},
     ],
     ids=lambda change: next(iter(change)),
 )

@@ -10,10 +10,10 @@ import torch
 
 from fastweight._axiom.network import AxiomNetwork
 from fastweight._axiom.shape import AxiomShape
-from fastweight._ops import kernels
+from fastweight._ops import kernel_library
 
 GOLDEN = Path(__file__).parents[1] / "fixtures" / "axiom"
-FAST_FORMS = ("portable", *kernels.INSTRUCTION_SETS)
+FAST_FORMS = ("portable", *kernel_library.INSTRUCTION_SETS)
 
 each_mode = pytest.mark.parametrize(
     ("stabilize", "gate"),
@@ -28,14 +28,14 @@ def use_form(form):
     if form in ("reference", "portable"):
         yield form
         return
-    if form != "off" and form not in kernels.supported_instruction_sets():
+    if form != "off" and form not in kernel_library.supported_instruction_sets():
         pytest.skip(f"this processor has no {form}")
     try:
-        with mock.patch.dict(os.environ, {kernels.CHOICE_VARIABLE: form}):
-            kernels.library.cache_clear()
+        with mock.patch.dict(os.environ, {kernel_library.CHOICE_VARIABLE: form}):
+            kernel_library.library.cache_clear()
             yield "native"
     finally:
-        kernels.library.cache_clear()
+        kernel_library.library.cache_clear()
 
 
 def random_network(**settings):

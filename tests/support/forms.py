@@ -6,19 +6,19 @@ from unittest import mock
 
 import torch
 
-from fastweight._ops import kernels
+from fastweight._ops import kernel_library
 
-INSTRUCTION_SETS = kernels.supported_instruction_sets()
+INSTRUCTION_SETS = kernel_library.supported_instruction_sets()
 
 
 @contextlib.contextmanager
 def using_kernels(choice):
-    kernels.library.cache_clear()
+    kernel_library.library.cache_clear()
     try:
-        with mock.patch.dict(os.environ, {kernels.CHOICE_VARIABLE: choice}):
+        with mock.patch.dict(os.environ, {kernel_library.CHOICE_VARIABLE: choice}):
             yield
     finally:
-        kernels.library.cache_clear()
+        kernel_library.library.cache_clear()
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from fastweight._model.building import weights_digest
 from fastweight._model.shape import TTTShape
 from fastweight._model.ttt_network import TTTNetwork
 from fastweight._optim.adamw import AdamW
-from fastweight._recall.contexts import spelling_of
+from fastweight._recall.spelling import spelling_of
 from fastweight._storage.model_folder import StoredModel, save_model
 from fastweight._storage.run_folder import RunFolder
 from fastweight._tokens.tokenizer import train_tokenizer
@@ -40,6 +40,7 @@ def stored(network):
     return StoredModel(network.eval(), tokenizer(), 32, weights_digest(network.stored_tensors()))
 
 
+@functools.cache
 def vocabulary_of(tokenizer):
     return [tokenizer.token_bytes(id) for id in range(tokenizer.vocab_size)]
 

@@ -3,15 +3,31 @@
 import numpy as np
 import torch
 
-from fastweight._recall.contexts import spelling_of
 from fastweight._recall.document_memory import DocumentMemory
+from fastweight._recall.indexing import build_index
 from fastweight._recall.lookup import Evidence
-from fastweight._recall.ngram_index import build_index
 from fastweight._recall.spec import DEFAULT_SPEC
+from fastweight._recall.spelling import spelling_of
 from support import lookup_reference as reference
 
 # The same words can be spelled in several ways, with or without a space before them.
 VOCABULARY = [b"", b"a", b" a", b"aa", b"(", b"b", b"ab", b".b", b"a "]
+VOCABULARY += [
+    b"\n",
+    b")",
+    b"\n  ",
+    b"A",
+    b"_",
+    b" ",
+    b"aB",
+    b'"',
+    b"[",
+    b"}",
+    b"'",
+    b"\t",
+    b"\r\n",
+]
+VOCABULARY += [*map(str.encode, "é漢"), b"\xe5", b"\0", b"{", b"]", b"=" * 40, b"_b_", b"AB"]
 VOCABULARY += [b"%d" % id if id % 3 else b" %d" % id for id in range(len(VOCABULARY), 9001)]
 SPELLING = spelling_of(VOCABULARY)
 
@@ -29,7 +45,7 @@ def defined_evidence(
 
 
 def index_of(marked, spec=DEFAULT_SPEC):
-    return build_index(np.array(marked, np.int32), len(marked) - 1, spec.contexts, SPELLING)
+    return build_index(np.array(marked, np.int32), spec, SPELLING)
 
 
 def some_evidence(vocab_size, rows, spec=DEFAULT_SPEC):

@@ -32,7 +32,7 @@ def test_a_seeded_part_of_the_sweep(sweep):
     ("subject", "file", "damage", "command", "verdict"),
     [
         ("fine-tuned", "data/cache.json", "truncate", "resume", "advice worked"),
-        ("fine-tuned", "data/cache.json", "flip version", "same command", "advice worked"),
+        ("fine-tuned", "data/cache.json", "flip version", "same command", "warned"),
         ("fine-tuned", "data/cache.json", "delete", "same command", "same"),
         ("paused", "data/cache.json", "delete", "eval", "advice worked"),
         ("paused", "fastweight-run.json", "delete", "resume", "advice worked"),

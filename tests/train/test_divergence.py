@@ -126,7 +126,7 @@ def test_little_text_stops_while_the_model_is_good(little, tmp_path, length):
     assert "too little text" in outcome.stderr
     assert "--lr" not in outcome.stderr
     watched = api.train(little, tmp_path / "watched", steps=40, eval_every=1)
-    assert result["best_loss"] < 1.05 * watched.best_loss
+    assert result["best_loss"] < 1.1 * watched.best_loss  # That one also anneals sooner.
 
 
 def test_a_given_number_of_steps_is_kept_to_and_still_gives_the_good_model(little, tmp_path):

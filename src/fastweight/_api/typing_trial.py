@@ -20,7 +20,6 @@ from fastweight._errors import InputError
 from fastweight._inference.scoring.spans import find_own_copy
 from fastweight._inference.suggesting.suggester import Suggester, check_confidence
 from fastweight._progress import log
-from fastweight._recall.corpus_index import MOST_TOKENS
 from fastweight._text.credentials import blank
 from fastweight._text.documents import Document
 from fastweight._text.wording import counted
@@ -28,6 +27,8 @@ from fastweight._tokens.token_cache import TokenCache
 
 CURSORS = 2000
 CHARACTERS_OF_A_FILE = 24_000
+_MOST_LOOKED_UP = 1 << 24
+"""Tokens of the corpus, for the line lookup."""
 _LINES_BELOW, _SHORTEST_LINE, _MOST_IN_A_LINE = 64, 4, 3
 
 
@@ -195,9 +196,9 @@ def _training_texts(model: Model) -> list[str]:
     if model._run is not None and model._run.data.is_dir():
         cache = TokenCache.open(model._run.data)
         tokenizer = cache.tokenizer
-        ids = np.concatenate([each.read(0, MOST_TOKENS) for each in (cache.train, cache.val)])
+        ids = np.concatenate([each.read(0, _MOST_LOOKED_UP) for each in (cache.train, cache.val)])
     elif corpus is not None:
-        ids = corpus.ngrams.successors
+        ids = corpus.ngrams.successors[:_MOST_LOOKED_UP]
     else:
         log.info("This model has no corpus, so the line lookup sees only the file that is typed.")
         return []

@@ -71,7 +71,7 @@ def _rows(facts: dict[str, Any], plan: "Plan") -> dict[str, str]:
         if best is None
         else f"{best:.4f} nats per token, at step {facts['best_step']:,}",
         "model": f"{plan.network_label}, vocabulary {plan.shape.vocab_size:,}",
-        "recall": facts["recall"],
+        "recall": plan.recall_label,
         "parameters": f"{facts['parameters']:,}",
         "batch": f"{plan.batch_size}×{plan.window} tokens",
         "optimizer": f"{plan.optimizer} at {plan.lr:.2g}, {plan.schedule} schedule",

@@ -27,7 +27,8 @@ def export_hugging_face(model: StoredModel, folder: Path) -> None:
     require_empty(folder)
     weights = {f"network.{name}": each for name, each in model.network.stored_tensors().items()}
     if model.corpus is not None:
-        weights["corpus"] = torch.from_numpy(np.roll(model.corpus.ngrams.successors, 1))
+        ids = np.roll(model.corpus.ngrams.successors, 1)
+        weights["corpus"] = torch.from_numpy(ids.astype(np.int32))
     files = _code_files(wrapper) | _config_files(model, wrapper) | _tokenizer_files(model)
     with staged_folder(folder.resolve(), is_private=model.corpus is not None) as staged:
         write_tensors(staged / "model.safetensors", weights)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from fastweight._errors import InputError
 from fastweight._files import require_empty, staged_folder
+from fastweight._recall.stored_index import StoredIndex
 from fastweight._storage.hugging_face_folder import hugging_face_type
 from fastweight._storage.model_folder import CONFIG, TOKENIZER, WEIGHTS, StoredModel
 from fastweight._storage.model_paths import CORPUS, find_model_folder, open_corpus_of, open_model
@@ -53,7 +54,7 @@ def _copy_model(path: Path, stored: StoredModel, out: Path) -> None:
     with staged_folder(out.resolve(), is_private=stored.corpus is not None) as staged:
         for name in (WEIGHTS, CONFIG, TOKENIZER):
             shutil.copyfile(folder / name, staged / name)
-        if stored.corpus is not None:
+        if isinstance(stored.corpus, StoredIndex):
             shutil.copytree(stored.corpus.folder, staged / CORPUS)
 
 

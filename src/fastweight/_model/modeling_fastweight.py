@@ -18,11 +18,12 @@ from fastweight._model.block_stack import BlockStack
 from fastweight._model.mixers.built_in import BUILT_IN
 from fastweight._model.shape import TTTShape
 from fastweight._model.state import State, map_state
-from fastweight._recall.contexts import Marked
 from fastweight._recall.document_memory import DocumentMemory
 from fastweight._recall.gate import log_probs
+from fastweight._recall.indexing import build_index
 from fastweight._recall.lookup import Evidence, look_up, no_evidence
-from fastweight._recall.ngram_index import NgramIndex, index_stream
+from fastweight._recall.ngram_index import NgramIndex, as_ring
+from fastweight._recall.spelling import Marked
 
 if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 17):
     raise ImportError(
@@ -128,7 +129,7 @@ class FastweightForCausalLM(transformers.PreTrainedModel, transformers.Generatio
         if (recall := self.network.recall) is None or not self.config.corpus_tokens:
             return None
         ids, spelling = self.corpus.cpu().numpy(), recall.spelling.cpu().numpy()
-        return index_stream(ids, self.network.shape.start_token, recall.spec.contexts, spelling)
+        return build_index(as_ring(ids, self.network.shape.start_token), recall.spec, spelling)
 
     def generate(self, inputs: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:
         prompt = kwargs.get("input_ids") if inputs is None else inputs

@@ -18,9 +18,9 @@ from fastweight._model.shape import RecallingShape, Shape, recall_spec_of
 from fastweight._model.state import State, flatten_state, join_states, map_state, unflatten_state
 from fastweight._ops.head import IGNORED, head_loss, token_losses
 from fastweight._optim.sharding import copy_whole_into
-from fastweight._recall.contexts import Spelling
 from fastweight._recall.document_memory import DocumentMemory
 from fastweight._recall.lookup import Evidence
+from fastweight._recall.spelling import Spelling
 
 Features = Any
 """A tensor, or something else that can be indexed by batch and position as one can."""

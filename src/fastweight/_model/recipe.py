@@ -18,7 +18,7 @@ from fastweight._model.costs import Work
 from fastweight._model.shape import Shape
 from fastweight._recall.spec import RecallSpec
 
-_BYTES_PER_TOKEN = 2.8
+_BYTES_PER_TOKEN, _TOKENS_PER_ENTRY = 2.8, 300
 _MOST_WEIGHTS_PER_DISTINCT_TOKEN = 3.0
 WORK_OF_A_CPU = 5e13
 """In FLOPs: several minutes on two recent cores."""
@@ -79,7 +79,7 @@ class Recipe:
 
     @property
     def echo_tokens(self) -> int:
-        """A little more than recall's longest n-gram."""
+        """As many as recall weighs to compare two texts."""
         return 0 if self.recall == "off" else 16
 
     def check(self) -> None:
@@ -116,9 +116,8 @@ class Recipe:
         if self.settings.vocab_size is not None:
             return self.settings.vocab_size
         # Recall needs no training to predict a rare token, and longer ones extend its n-grams.
-        per_root_weight, tokens_per_entry = (4, 300) if self.recall == "off" else (5, 150)
-        by_model = per_root_weight * math.sqrt(self.weights(size))
-        by_text = distinct_tokens / tokens_per_entry
+        by_model = (4 if self.recall == "off" else 5) * math.sqrt(self.weights(size))
+        by_text = distinct_tokens / _TOKENS_PER_ENTRY
         return min(32768, max(512, power_of_two(min(by_model, by_text))))
 
     def batch_size(self, tokens: float, window: int, distinct_tokens: float) -> int:
@@ -154,7 +153,7 @@ class Recipe:
         chosen, limit = ladder[:1], "given" if len(ladder) == 1 else "the largest size there is"
         tokens_per_weight = self.architecture.tokens_per_weight
         if self.recall != "off":  # It does the memorising, so more text beats more weights.
-            tokens_per_weight *= 1.6
+            tokens_per_weight *= 2.6
         for size in ladder[1:]:
             tokens = self.tokens(size, self.vocab_size(size, distinct_tokens), distinct_tokens)
             weights = self.weights(size)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from fastweight._model.ttt_network import TTTNetwork
 
 # For each token: the lookup and the gate, counted by the time that they take, and what they keep.
-_RECALL_FLOPS, _EVIDENCE_BYTES = 5e5, 2100
+_RECALL_FLOPS, _EVIDENCE_BYTES = 8e5, 3000
 # The fused pass gives each thread whole windows, so long ones would leave most threads idle. Past
 # these weights it gains under a tenth, which is not worth the memory for their packed copies.
 _LONGEST_FUSED_WINDOW, _MOST_FUSED_WEIGHTS = 256, 6e6

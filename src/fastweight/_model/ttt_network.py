@@ -36,7 +36,6 @@ from fastweight._ops.kernels import ACTIVATION_TYPES
 from fastweight._optim.sharding import is_sharded, local, part_like
 from fastweight._recall.blend.cpu import bind_blend
 from fastweight._recall.compiled import is_compiled
-from fastweight._recall.contexts import Spelling
 from fastweight._recall.document_memory import DocumentMemory
 from fastweight._recall.gate import gated_loss, gated_token_losses, log_probs
 from fastweight._recall.gate.cpu import bind_gate
@@ -44,6 +43,7 @@ from fastweight._recall.gate.portable import named_weights
 from fastweight._recall.layer import RecallLayer
 from fastweight._recall.lookup import Evidence, no_evidence
 from fastweight._recall.spec import RecallSpec
+from fastweight._recall.spelling import Spelling
 
 # With more rows than this, torch's matrix products win back their cost per call.
 _LARGEST_NATIVE_BATCH = 16
@@ -154,7 +154,7 @@ class RecallingNetwork(TTTNetwork):
         return self.recall.empty_document()
 
     def learn_spelling(self, spelling: Spelling) -> None:
-        self.recall.spelling.copy_(torch.from_numpy(spelling))
+        self.recall.spelling.copy_(torch.from_numpy(spelling[:, : self.recall.spelling.shape[1]]))
 
     def start_from(self, origin: Weights, source: Path) -> None:
         super().start_from(origin, source)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastweight._ops import kernels
+from fastweight._ops import kernel_library, kernels
 from fastweight._progress import log
 
 ACTIVATION_TYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -29,7 +29,7 @@ def has_triton(device: torch.device) -> bool:
 
 @functools.cache
 def _has_triton(device: torch.device) -> bool:
-    if os.environ.get(kernels.CHOICE_VARIABLE) == "off":
+    if os.environ.get(kernel_library.CHOICE_VARIABLE) == "off":
         return False
     if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
         problem = "they need an NVIDIA card of the Ampere generation or later"

@@ -40,6 +40,8 @@ class Plan:
     """The most that its corpus index holds."""
     echo_tokens: int = 0
     """The length of the passage that some windows recall as if they had read it before."""
+    echo_one_in: int = 1
+    """One window in so many does."""
 
     stages: tuple[Stage, ...]
     steps: int | None = None
@@ -115,6 +117,13 @@ class Plan:
     @property
     def index_bytes(self) -> int:
         return self.indexed_tokens * spec.index_bytes if (spec := self.recall_spec) else 0
+
+    @property
+    def recall_label(self) -> str:
+        spec = self.recall_spec
+        if spec and self.recall == "corpus" and self.indexed_tokens == spec.most_indexed:
+            return f"corpus, which is sampled down to {self.indexed_tokens:,} tokens"
+        return self.recall
 
     @property
     def guessing_loss(self) -> float:

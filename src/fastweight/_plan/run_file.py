@@ -18,9 +18,10 @@ from fastweight._tokens.reading_rules import READING_VERSION
 from fastweight._versioned_files import RESTORE, hash_json, read_versioned, write_versioned
 
 FORMAT, VERSION = "fastweight-run", 9
-_PLAN_OF_VERSION_1 = {
+_EARLIER_PLAN = {
     "indexed_tokens": 0,
     "echo_tokens": 0,
+    "echo_one_in": 32,
     "init_seed": None,
     "validation_windows": None,
     "validation_tokens": None,
@@ -30,7 +31,7 @@ _PLAN_OF_VERSION_1 = {
     "failed_micro_batch": None,
     "compile": "auto",
 }
-"""What the first release meant by the fields that it lacked."""
+"""What earlier releases meant by the fields that they lacked."""
 _IGNORE_ALL = b"# This run holds the text that it was trained on.\n*\n"
 
 
@@ -103,7 +104,7 @@ def upgrade(content: dict[str, Any]) -> tuple[Any, Any] | None:
     if data or plan:
         data = {"corpus": [], "reading": 1, "tokenizer": None, "tokenizer_sample": None} | data
     if plan:
-        plan = _PLAN_OF_VERSION_1 | plan | {"shape": upgrade_shape(plan["arch"], plan["shape"])}
+        plan = _EARLIER_PLAN | plan | {"shape": upgrade_shape(plan["arch"], plan["shape"])}
     return data or None, plan
 
 

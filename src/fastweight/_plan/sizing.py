@@ -17,11 +17,12 @@ from fastweight._plan.footprint import (
 from fastweight._plan.hardware import Hardware
 from fastweight._plan.plan import Plan, Stage
 from fastweight._progress import log
-from fastweight._recall.corpus_index import MOST_TOKENS
 from fastweight._tokens.token_cache import TokenCache
 
 # Larger passes fall out of a CPU's cache and get slower, however much memory there is.
 _MOST_CPU_TOKENS_AT_ONCE = 2048
+# With rarer echoes, a model mistrusts a line that comes again among similar ones.
+_TOKENS_FOR_AN_ECHO = 512
 _STEPS_PER_STEP_OF_EVALUATION = 30
 _SHARE_FOR_AN_EVALUATION, _FEWEST_VALIDATION_TOKENS = 0.1, 4096
 # Settings about which the recipe has no opinion. If one is not given, the plan has a default.
@@ -121,7 +122,7 @@ def refuse_memory(plan: Plan, hardware: Hardware, needed: float) -> InputError:
 
 
 def make_plan(recipe: Recipe, cache: TokenCache, hardware: Hardware) -> Plan:
-    sizes, reason = recipe.sizes(len(cache.train))
+    sizes, reason = recipe.sizes(_distinct_tokens(recipe, cache))
     for size in sizes:
         plan = _plan_for(recipe, cache, size)
         hardware = hardware.suited_to(plan, plan.shape, plan.window)
@@ -135,14 +136,19 @@ def make_plan(recipe: Recipe, cache: TokenCache, hardware: Hardware) -> Plan:
     raise refuse_memory(plan, hardware, needed)
 
 
+def _distinct_tokens(recipe: Recipe, cache: TokenCache) -> float:
+    """Copies and twins add none, except that `--epochs` counts passes over all the text."""
+    return len(cache.train) * (1 if recipe.settings.epochs else cache.distinct_share)
+
+
 def _plan_for(recipe: Recipe, cache: TokenCache, size: Size) -> Plan:
-    settings, tokenizer, distinct = recipe.settings, cache.tokenizer, len(cache.train)
+    settings, tokenizer, length = recipe.settings, cache.tokenizer, len(cache.train)
     given, optimizer = settings.given(), settings.optimizer or "muon"
     assert tokenizer.start_token is not None
     shape = recipe.shape(size, tokenizer.vocab_size, tokenizer.start_token)
 
     window = recipe.window(shape.d_model)
-    windows = math.ceil(distinct / window)
+    windows, distinct = math.ceil(length / window), _distinct_tokens(recipe, cache)
     tokens = recipe.tokens(size, tokenizer.vocab_size, distinct)
     batch_size = settings.batch_size or min(windows, recipe.batch_size(tokens, window, distinct))
     samples = None if settings.epochs is None else math.ceil(settings.epochs * windows)
@@ -153,7 +159,7 @@ def _plan_for(recipe: Recipe, cache: TokenCache, size: Size) -> Plan:
         raise InputError(
             f"--warmup {settings.warmup} is not within the run's {steps} steps. Lower it."
         )
-    epochs = steps * batch_size / windows
+    epochs = steps * batch_size / windows / cache.distinct_share
 
     lr, adamw_lr = recipe.rates(size, optimizer, steps, batch_size * window)
     dynamics = recipe.dynamics(optimizer, steps, lr)
@@ -164,8 +170,9 @@ def _plan_for(recipe: Recipe, cache: TokenCache, size: Size) -> Plan:
         shape=shape,
         parameters=recipe.architecture.count_parameters(shape),
         data=cache.digest,
-        indexed_tokens=0 if recipe.recall == "off" else min(distinct, MOST_TOKENS),
+        indexed_tokens=min(length, spec.most_indexed) if (spec := recipe.recall_spec) else 0,
         echo_tokens=recipe.echo_tokens,
+        echo_one_in=max(1, _TOKENS_FOR_AN_ECHO // window),
         stages=(Stage(0.0, float(steps)),),
         steps=None if settings.time else steps,
         samples=samples,

@@ -1,1 +1,1 @@
-"""An n-gram memory of the document and the corpus, which the network learns to use."""
+"""A memory of the document and the corpus, which the network learns to use."""

@@ -5,22 +5,22 @@ import functools
 import json
 
 from fastweight._errors import InputError
-from fastweight._ops import kernels
+from fastweight._ops import kernel_library
 from fastweight._progress import log
 from fastweight._recall.spec import RecallSpec
 
 
 def compiled_specs(floor: float) -> list[RecallSpec]:
-    return _listed(kernels.library(), floor)
+    return _listed(kernel_library.library(), floor)
 
 
 def is_compiled(spec: RecallSpec) -> bool:
     """If there are kernels and they lack it, a warning says so once."""
-    return _find(kernels.library(), spec) is not None
+    return _find(kernel_library.library(), spec) is not None
 
 
 def number_of(spec: RecallSpec) -> int:
-    if (number := _find(kernels.library(), spec)) is None:
+    if (number := _find(kernel_library.library(), spec)) is None:
         raise InputError("There are no kernels for this model's recall.")
     return number
 

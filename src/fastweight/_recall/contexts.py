@@ -1,71 +1,18 @@
 """The kinds of *context*: ways in which the ends of two texts can be alike.
 
-Token ids here are *marked*: `~t` is token `t` opening a document, which no context reaches past.
 Stored models and indexes depend on each hash, so a changed context needs a new name.
-Each kind has a twin in csrc/common/recall_contexts.h.
+Each kind has a twin in csrc/common/recall_contexts.h, and a definition in the tests.
 """
 
 import abc
 import dataclasses
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import numpy as np
-import numpy.typing as npt
 
 from fastweight._errors import InputError
-
-MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
-
-Marked = npt.NDArray[np.int32]
-Hashes = npt.NDArray[np.uint64]
-Spelling = npt.NDArray[np.int64]
-"""[vocab, 2]: the hash of the word that a token ends with, and the factor by which it scales the
-hash of the word before it. That is 0 unless the token lies wholly inside a word."""
-
-
-def unmarked(tokens: npt.NDArray[Any]) -> npt.NDArray[Any]:
-    return np.maximum(tokens, ~tokens)
-
-
-def spelling_of(vocabulary: Iterable[bytes]) -> Spelling:
-    rows = []
-    for token in vocabulary:
-        word, polynomial = re.split(rb"\W", token)[-1], 0
-        for byte in word:
-            polynomial = (polynomial * int(MULTIPLIER) + byte) % 2**64
-        is_inside = bool(token) and word == token
-        rows.append((polynomial, is_inside * pow(int(MULTIPLIER), len(word), 2**64)))
-    return np.array(rows, np.uint64).view(np.int64)
-
-
-class LastTokens:
-    """The text up to each of the last `count` tokens of each row, as far back as `reach`."""
-
-    def __init__(self, tokens: Marked, count: int, reach: int, spelling: Spelling) -> None:
-        known = tokens[..., -count - reach :]
-        self.tokens = np.full((*tokens.shape[:-1], reach + count), -1, tokens.dtype)
-        self.tokens[..., reach + count - known.shape[-1] :] = known
-        self.spelling, self._count, self._reach = spelling, count, reach
-        self._values = unmarked(self.tokens).astype(np.uint64) + np.uint64(1)
-        self._continues = self.tokens >= 0
-        self._ngram = self._no_ngram = 0, np.uint64(0), np.True_
-
-    def back(self, values: npt.NDArray[Any], steps: int) -> npt.NDArray[Any]:
-        """Of one value for each of `tokens`, those that lie `steps` before the positions."""
-        return values[..., self._reach - steps : self._reach - steps + self._count]
-
-    def ngram_hashes(self, length: int) -> Hashes:
-        """It goes on from the last call, if that was for a shorter n-gram."""
-        hashes: Any
-        done, hashes, reaches = self._ngram if self._ngram[0] <= length else self._no_ngram
-        for steps in range(done, length):
-            hashes = (hashes + self.back(self._values, steps) * reaches) * MULTIPLIER
-            hashes ^= hashes >> np.uint64(32)
-            reaches = reaches & self.back(self._continues, steps)
-        self._ngram = length, hashes, reaches
-        return hashes
+from fastweight._recall.spelling import TEXT_REACH, Hashes, LastBytes, LastTokens, mixed, unmarked
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,12 +22,8 @@ class Context(abc.ABC):
     """How many of the last tokens it can depend on."""
 
     @abc.abstractmethod
-    def value(self, last: list[int], vocabulary: Sequence[bytes]) -> object:
-        """Its definition: what is equal wherever it matches, given those tokens of one document."""
-
-    @abc.abstractmethod
     def hashes(self, text: LastTokens) -> Hashes:
-        """A hash of that value for each position."""
+        """For each position. They are equal wherever it matches."""
 
     def implies(self, other: "Context") -> bool:
         """Whether `other` matches wherever this does, which spares searches."""
@@ -92,9 +35,6 @@ class Context(abc.ABC):
 
 class Ngram(Context):
     kind = "ngram"
-
-    def value(self, last: list[int], vocabulary: Sequence[bytes]) -> object:
-        return [max(token, ~token) for token in last]
 
     def hashes(self, text: LastTokens) -> Hashes:
         return text.ngram_hashes(self.length)
@@ -111,12 +51,8 @@ class Word(Context):
 
     kind = "word"
 
-    def value(self, last: list[int], vocabulary: Sequence[bytes]) -> object:
-        spelled = b"".join((token >= 0 and vocabulary[token]) or b" " for token in last)
-        return re.split(rb"\W", spelled)[-1] or max(last[-1], ~last[-1])
-
     def hashes(self, text: LastTokens) -> Hashes:
-        spelled = text.spelling.view(np.uint64)[unmarked(text.tokens)]
+        spelled = text.spelling.view(np.uint64)[unmarked(text.tokens), :2]
         endings, scales = np.moveaxis(spelled * (text.tokens >= 0)[..., None], -1, 0)
         words = text.back(endings, self.length - 1)
         for steps in reversed(range(self.length - 1)):
@@ -124,7 +60,67 @@ class Word(Context):
         return np.where(words != 0, words, text.ngram_hashes(1))
 
 
-KINDS: dict[str, type[Context]] = {each.kind: each for each in (Ngram, Word)}
+@dataclasses.dataclass(frozen=True)
+class ByPlace(Context):
+    """Three contexts for the price of one row in the index, since each place needs only its own."""
+
+    length: int = TEXT_REACH
+
+    @abc.abstractmethod
+    def each(self, text: LastBytes, last_token: Hashes) -> tuple[Hashes, Hashes, Hashes]:
+        """For the end of a word or its middle, the start of a line, and any other place."""
+
+    def hashes(self, text: LastTokens) -> Hashes:
+        place = np.where(text.bytes.in_word, 0, 2 - text.bytes.begins_line)
+        chosen = np.choose(place, self.each(text.bytes, text.ngram_hashes(1)))
+        return mixed(chosen, place.astype(np.uint64))
+
+
+class Words(ByPlace):
+    """The last two words; the first word and the shape of the line above; the last word."""
+
+    kind = "words"
+
+    def each(self, text: LastBytes, last_token: Hashes) -> tuple[Hashes, Hashes, Hashes]:
+        word, before = text.word_hashes(text.ends), text.word_hashes(text.word_start(text.ends))
+        start, _, stop = text.line_above
+        above = _paired(text.first_word_above, text.shape_hashes(start, stop))
+        return _paired(word, before), above, word
+
+
+class Names(ByPlace):
+    """The last part of a name; the first word and the last of the line above; the last token, the
+    open bracket and the word before that."""
+
+    kind = "names"
+
+    def each(self, text: LastBytes, last_token: Hashes) -> tuple[Hashes, Hashes, Hashes]:
+        is_cut = np.roll(text.among(b"_"), 1) | text.is_upper & ~np.roll(text.is_upper, 1)
+        part = text.hashes(text.folded, text.last(is_cut | ~text.is_joined, text.ends), text.ends)
+        above = _paired(text.first_word_above, text.word_hashes(text.ends))
+        call = _paired(last_token + text.open_bracket, text.word_hashes(text.bracket))
+        return part, above, call
+
+
+class Shape(ByPlace):
+    """The word so far; the last nine words and signs; the last six.
+
+    In those two all words count alike, so they go on matching after a name has differed.
+    """
+
+    kind = "shape"
+
+    def each(self, text: LastBytes, last_token: Hashes) -> tuple[Hashes, Hashes, Hashes]:
+        begins = ~text.is_joined & ~text.is_blank
+        nine, six = (text.shape_hashes(text.last(begins, text.ends, x), text.ends) for x in (9, 6))
+        return text.hashes(text.text, text.word_start(text.ends), text.ends), nine, six
+
+
+def _paired(first: Hashes, second: Hashes) -> Hashes:
+    return mixed(mixed(first, 1), second)
+
+
+KINDS: dict[str, type[Context]] = {x.kind: x for x in (Ngram, Word, Words, Names, Shape)}
 
 
 def read_context(content: Mapping[str, Any]) -> Context:

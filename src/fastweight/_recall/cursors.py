@@ -1,4 +1,4 @@
-"""Looking up generated tokens, which are never written: a model that recalled them would loop."""
+"""Looking up generated tokens. They are never indexed, for a model that quoted them would loop."""
 
 import operator
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ class RecallCursor:
         """Each row has a memory, and the tokens of its prompt that are still to be written."""
         self.evidence = no_evidence(prompts[0][0].spec, len(prompts), 1)
         """For the tokens that were last given. Its tensors are filled in place."""
-        self._rows = []
+        self._rows, self._step = [], np.array([1, 0, prompts[0][0].spec.recent_samples, 0, 0])
         for row, (memory, pending) in enumerate(prompts):
             tokens = pending.astype(np.int32)
             query = memory.write(tokens).ahead(tokens[-1:], 1, corpus)
@@ -30,7 +30,7 @@ class RecallCursor:
     def advance(self, tokens: Sequence[int]) -> None:
         for token, (context, bounds, look_up) in zip(tokens, self._rows, strict=True):
             context[:-1], context[-1] = context[1:], token
-            bounds[0] += 1
+            bounds[:] += self._step
             look_up()
 
 

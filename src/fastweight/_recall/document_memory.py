@@ -7,14 +7,15 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from fastweight._recall.contexts import Marked, Spelling
+from fastweight._recall.indexing import build_index, splice
 from fastweight._recall.lookup import Evidence, Query, look_up
-from fastweight._recall.ngram_index import NgramIndex, build_index, merge_indexes
+from fastweight._recall.ngram_index import NgramIndex
 from fastweight._recall.spec import RecallSpec
+from fastweight._recall.spelling import Marked, Spelling
 
 CAPACITY = 1 << 20
 """At least this many of a document's latest tokens are recalled."""
-# The oldest tokens drop out this many at a time, which is also the most that one merge sorts.
+# The oldest tokens drop out this many at a time, which is also the most that one merge copies.
 _PART = 1 << 18
 _SIZE_RATIO = 4
 
@@ -77,6 +78,8 @@ class DocumentMemory:
         bounds[..., 0] = self.stop + np.arange(len(tokens) - count, len(tokens))
         has_opened = np.logical_or.accumulate(tokens < 0)[-count:]
         bounds[..., 1], bounds[..., 2] = np.where(has_opened, self.stop, self.earliest), self.stop
+        if self.spec.recent_samples:
+            bounds[..., 2] = bounds[..., 0]
         padding = np.full(self.spec.history, -1, np.int32)
         context = np.concatenate([padding, self.history, tokens])
         return self._query(context[1 - self.spec.history - count :], bounds, corpus)
@@ -100,7 +103,7 @@ class DocumentMemory:
         return Query(context[None], bounds, document, corpus, self.spec, self.spelling)
 
     def index_aside(self, tokens: Marked) -> Aside:
-        index = build_index(tokens, len(tokens) - 1, self.spec.contexts, self.spelling)
+        index = build_index(tokens, self.spec, self.spelling)
         return Aside(index, tokens[1:][-self.spec.history :])
 
     def with_asides(self, asides: Sequence[Aside]) -> "DocumentMemory":
@@ -108,7 +111,7 @@ class DocumentMemory:
         indexes, history = list[NgramIndex](), self.history
         first = min([self.earliest, *(index.first for index in self.indexes)])
         for index, last_tokens in reversed(asides):
-            first -= len(index.successors)
+            first -= index.size
             indexes.insert(0, index._replace(first=first))
             history = np.concatenate([last_tokens, history])[-self.spec.history :]
         return dataclasses.replace(self, asides=tuple(indexes), history=history)
@@ -121,7 +124,7 @@ class DocumentMemory:
         if (count := len(tokens) - 1) < 1:
             return self
         joined, openers = np.concatenate([self.history, tokens]), np.flatnonzero(tokens[:-1] < 0)
-        index = build_index(joined, count, self.spec.contexts, self.spelling, self.stop)
+        index = build_index(joined, self.spec, self.spelling, self.stop, len(self.history))
         return dataclasses.replace(
             self,
             indexes=(*self.indexes, index),
@@ -149,13 +152,13 @@ class DocumentMemory:
         return memory
 
     def _compact(self) -> "DocumentMemory":
-        """Keeps the indexes few, while each token is sorted only a few times."""
+        """Keeps the indexes few, while each token is copied only a few times."""
         # `text` needs the oldest contexts.
         needed = max(self.start, self.earliest - self.spec.reach - 1)
         indexes = [index for index in self.indexes if index.stop > needed]
         while len(indexes) > 1:
-            older, newer = (len(index.successors) for index in indexes[-2:])
+            older, newer = (index.size for index in indexes[-2:])
             if older > _SIZE_RATIO * newer or older + newer > _PART:
                 break
-            indexes[-2:] = [merge_indexes(indexes[-2:])]
+            indexes[-2:] = [splice(indexes[-2], indexes[-1])]
         return dataclasses.replace(self, indexes=tuple(indexes))

@@ -23,7 +23,7 @@ class RecallLayer(nn.Module):
         scale = 0.3 * d_model**-0.5
         self.context = nn.Parameter(scale * torch.randn(spec.gate_units + 1, d_model))
         self.gate = nn.Parameter(new_gate_weights(spec, vocab_size))
-        self.register_buffer("spelling", torch.zeros(vocab_size, 2, dtype=torch.int64))
+        self.register_buffer("spelling", torch.zeros(vocab_size, spec.spelling_columns).long())
 
     def forward(self, embedding: Tensor, evidence: Evidence) -> Tensor:
         """What is added to the embeddings of the tokens."""

@@ -1,80 +1,115 @@
-"""An immutable index from the contexts of some tokens to the places where they occur."""
+"""An immutable index from the contexts of some tokens to the places where they occur.
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+A *key* is a context's hash, and below it the position of its end. Each context has a sorted row of
+them, so its occurrences lie side by side, from the earliest to the latest. A directory says where
+the keys with each value of their top bits begin, so a *short* key can leave those bits out.
+csrc/recall_lookup/ngram_index.h is the twin of this file.
+"""
+
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
-from fastweight._recall.contexts import MULTIPLIER, Context, LastTokens, Marked, Spelling, unmarked
+from fastweight._recall.spelling import Marked
 
-_POSITION_BITS, _HASH_BITS = 24, 39  # csrc/recall_lookup repeats these.
-MOST_POSITIONS = 1 << _POSITION_BITS
-_KEYS_IN_A_BUCKET = 32
+HASH_BITS = {8: 39, 4: 27}
+"""By the bytes of a key."""
+_LONG_POSITION_BITS, _BUCKET_BITS = 24, 5
 
-Keys = npt.NDArray[np.int64]
+Integers = npt.NDArray[np.int64]
+
+
+class KeyFormat(NamedTuple):
+    key_bytes: int
+    directory_bits: int
+
+    @classmethod
+    def of(cls, key_bytes: int, positions: int) -> "KeyFormat":
+        """It has 16 to 32 keys for each entry of the directory."""
+        return cls(key_bytes, max(0, (positions - 1).bit_length() - _BUCKET_BITS))
+
+    @property
+    def position_bits(self) -> int:
+        return _LONG_POSITION_BITS if self.key_bytes == 8 else self.directory_bits + _BUCKET_BITS
+
+    @property
+    def bucket_shift(self) -> int:
+        return HASH_BITS[self.key_bytes] + self.position_bits - self.directory_bits
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype("<i8" if self.key_bytes == 8 else "<u4")
+
+    def id_dtype(self, vocab_size: int) -> np.dtype[Any]:
+        return np.dtype("<u2" if self.key_bytes == 4 and vocab_size <= 1 << 16 else "<i4")
+
+    def directory(self, keys: Integers) -> npt.NDArray[np.int32]:
+        """For rows of whole, sorted keys."""
+        lasts = (np.arange((1 << self.directory_bits) + 1) << self.bucket_shift) - 1
+        return np.array([row.searchsorted(lasts, "right") for row in keys], np.int32)
 
 
 class NgramIndex(NamedTuple):
-    keys: Keys
-    """[contexts, positions], each row sorted: a context's hash, and below it the place of its end.
-
-    So the occurrences of a context lie side by side, from the earliest to the latest.
-    """
-    successors: npt.NDArray[np.int32]
-    """The token after each position."""
+    keys: npt.NDArray[Any]
+    """[contexts, positions]"""
+    directory: npt.NDArray[np.int32]
+    """[contexts, buckets + 1]"""
+    tokens: npt.NDArray[Any]
+    """Some that lead up to the first position, and then the token after each position."""
     first: int = 0
     """The number of its first position, when several indexes cover one text."""
-    directory: npt.NDArray[np.int32] | None = None
-    """A shortcut into a large index: each context's `directory_row`."""
+
+    @property
+    def size(self) -> int:
+        return self.keys.shape[1]
 
     @property
     def stop(self) -> int:
-        return self.first + len(self.successors)
+        return self.first + self.size
+
+    @property
+    def successors(self) -> npt.NDArray[Any]:
+        return self.tokens[len(self.tokens) - self.size :]
+
+    @property
+    def format(self) -> KeyFormat:
+        return KeyFormat(self.keys.itemsize, (self.directory.shape[1] - 1).bit_length() - 1)
+
+    def unpacked(self) -> tuple[Integers, Integers]:
+        """The hash and the place of each key."""
+        format, sizes = self.format, np.diff(self.directory)
+        tops = np.tile(np.arange(sizes.shape[1]) << format.bucket_shift, len(sizes))
+        keys = tops.repeat(sizes.ravel()).reshape(self.keys.shape) | self.keys
+        return np.divmod(keys, 1 << format.position_bits)
+
+    def entries_from(self, hashes: Integers, positions: Integers) -> Integers:
+        """Where in their rows the occurrences of `hashes` [contexts, N] begin, from each of
+        `positions` [..., 1, N] onwards."""
+        format, rows = self.format, np.arange(len(hashes))[:, None]
+        keys = hashes << format.position_bits
+        buckets = keys >> format.bucket_shift
+        wanted = keys.astype(format.dtype) + (positions - self.first).clip(0, self.size)
+        low, high = (self.directory[rows, buckets + x] + 0 * wanted for x in (0, 1))
+        while (is_open := low < high).any():
+            middle = (low + high) // 2
+            is_later = is_open & (self.keys[rows, middle * is_open] < wanted)
+            low, high = np.where(is_later, middle + 1, low), np.where(is_later, high, middle)
+        return low
+
+    def places_of(self, rows: Integers, entries: Integers) -> Integers:
+        return self.keys[rows, entries].astype(np.int64) % (1 << self.format.position_bits)
 
 
-def context_keys(
-    tokens: Marked, count: int, contexts: Sequence[Context], spelling: Spelling
-) -> Iterator[tuple[int, Keys]]:
-    """For each context, its row in an index and the keys of the last `count` tokens of each row.
-
-    Their position bits are zero. The last context comes first, as longer n-grams build on it.
-    """
-    text = LastTokens(tokens, count, max(each.length for each in contexts), spelling)
-    for row in reversed(range(len(contexts))):
-        top_bits = contexts[row].hashes(text) * MULTIPLIER >> np.uint64(64 - _HASH_BITS)
-        yield row, top_bits.view(np.int64) << _POSITION_BITS
-
-
-def build_index(
-    tokens: Marked, count: int, contexts: Sequence[Context], spelling: Spelling, first: int = 0
-) -> NgramIndex:
-    """Of the `count` positions before the last token, which is only a successor."""
-    keys = np.empty((len(contexts), count), np.int64)
-    for row, hashes in context_keys(tokens[:-1], count, contexts, spelling):
-        keys[row] = hashes | np.arange(count)
+def packed(hashes: Integers, places: Integers, key_bytes: int) -> tuple[Any, npt.NDArray[np.int32]]:
+    """The keys and the directory of an index."""
+    format = KeyFormat.of(key_bytes, hashes.shape[1])
+    keys = hashes << format.position_bits | places
     keys.sort()
-    return NgramIndex(keys, unmarked(tokens[len(tokens) - count :]), first)
+    return keys.astype(format.dtype, copy=False), format.directory(keys)
 
 
-def index_stream(
-    ids: npt.NDArray[np.int32], start_token: int, contexts: Sequence[Context], spelling: Spelling
-) -> NgramIndex:
-    """Of documents that each begin with the start token. The first id follows the last."""
-    ring = np.append(ids, ids[0])
-    return build_index(np.where(ring == start_token, ~ring, ring), len(ids), contexts, spelling)
-
-
-def directory_row(keys: Keys) -> npt.NDArray[np.int32]:
-    """Where the sorted keys with each value of their top bits begin, and where the last end."""
-    bits = max(1, (len(keys) // _KEYS_IN_A_BUCKET).bit_length())
-    starts = keys.searchsorted(np.arange(1 << bits) << _HASH_BITS + _POSITION_BITS - bits)
-    return np.append(starts, len(keys)).astype(np.int32)
-
-
-def merge_indexes(parts: Sequence[NgramIndex]) -> NgramIndex:
-    """One index of the positions of consecutive ones."""
-    first = parts[0].first
-    keys = np.concatenate([part.keys + (part.first - first) for part in parts], axis=1)
-    keys.sort()
-    return NgramIndex(keys, np.concatenate([part.successors for part in parts]), first)
+def as_ring(ids: npt.NDArray[Any], start_token: int) -> Marked:
+    """For an index of documents that each begin with the start token, which also ends the last."""
+    ring = np.append(ids, start_token).astype(np.int32)
+    return np.where(ring == start_token, ~ring, ring)

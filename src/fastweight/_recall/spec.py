@@ -6,17 +6,28 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from fastweight._errors import InputError
-from fastweight._recall.contexts import Context, Ngram, Word, read_context
+from fastweight._recall.contexts import (
+    ByPlace,
+    Context,
+    Names,
+    Ngram,
+    Shape,
+    Word,
+    Words,
+    read_context,
+)
+from fastweight._recall.spelling import ALL_COLUMNS, TEXT_REACH, WORD_COLUMNS
 
 SOURCES = DOCUMENT, CORPUS = range(2)
 """Where contexts are looked up. A *slot* is a context together with a source."""
 FEATURES = ("count", "share", "lateness", "distance")
 """What `hit_features` can tell of a candidate in a slot."""
-SLOT_SUMMARY, OVERALL_SUMMARY = 3, 4
+SLOT_SUMMARY, OVERALL_SUMMARY, LAYOUT_SUMMARY = 3, 4, 12
 
 
 def slot_of(row: int, source: int) -> int:
-    """`row` is the context's place in the spec, and so in an index."""
+    """`row` is the context's place in the spec, and so in an index. The nearest occurrences come
+    after the last."""
     return len(SOURCES) * row + source
 
 
@@ -39,6 +50,15 @@ class RecallSpec:
     gate_units: int
     floor: float
     """The least log-probability that the gate takes the network to give a candidate."""
+    # The first spec was stored without the rest, so each default is what that does.
+    key_bytes: int = 8
+    """Of a key in an index: 8 or 4."""
+    nearest: int = 0
+    """So many of each source's occurrences, those most like the present, get their own slot."""
+    sees_layout: bool = False
+    """Whether the summary tells of columns, indentation, brackets and quotes."""
+    recent_samples: bool = False
+    """Whether generated tokens count as recent ones, as all tokens do in training."""
 
     def __post_init__(self) -> None:
         if unknown := [name for name in self.features if name not in FEATURES]:
@@ -47,7 +67,10 @@ class RecallSpec:
             )
         if len(self.places) != len(self.contexts) or list(self.places) != sorted(self.places):
             raise ValueError("recall needs places for each context, none fewer than those before")
-        if max(self.from_document, self.from_corpus) > 255 or self.reach >= self.history:
+        if (
+            max(self.from_document, self.from_corpus, self.nearest) > 255
+            or self.reach >= self.history
+        ):
             raise ValueError("recall counts up to 255, and keeps contexts within its history")
 
     def __hash__(self) -> int:
@@ -71,8 +94,14 @@ class RecallSpec:
 
     @property
     def reach(self) -> int:
-        """The most tokens that a context depends on."""
-        return max(each.length for each in self.contexts)
+        """The most tokens that a context, the layout or a likeness depends on."""
+        as_text = TEXT_REACH if self.sees_layout or self.nearest else 0
+        return max(as_text, *(each.length for each in self.contexts))
+
+    @property
+    def spelling_columns(self) -> int:
+        reads_text = self.sees_layout or any(isinstance(x, ByPlace) for x in self.contexts)
+        return ALL_COLUMNS if reads_text else WORD_COLUMNS
 
     @property
     def candidates(self) -> int:
@@ -80,7 +109,7 @@ class RecallSpec:
 
     @property
     def slots(self) -> int:
-        return len(SOURCES) * len(self.contexts)
+        return len(SOURCES) * (len(self.contexts) + bool(self.nearest))
 
     @property
     def feature_size(self) -> int:
@@ -88,12 +117,17 @@ class RecallSpec:
 
     @property
     def summary_size(self) -> int:
-        return SLOT_SUMMARY * self.slots + OVERALL_SUMMARY
+        return SLOT_SUMMARY * self.slots + OVERALL_SUMMARY + LAYOUT_SUMMARY * self.sees_layout
 
     @property
     def index_bytes(self) -> int:
-        """For each token: its keys, its successor and a share of the directory."""
-        return 8 * len(self.contexts) + 5
+        """For each token, at most: its keys with their share of the directory, and itself."""
+        return math.ceil((self.key_bytes + 0.25) * len(self.contexts) + self.key_bytes / 2)
+
+    @property
+    def most_indexed(self) -> int:
+        """Tokens in one index. A short key leaves less and less room for its hash."""
+        return 1 << (24 if self.key_bytes == 8 else 28)
 
     @property
     def gate_rows(self) -> int:
@@ -134,5 +168,16 @@ FIRST_SPEC = RecallSpec(
 )
 """That of the models which were stored without one. It never changes."""
 
-DEFAULT_SPEC = FIRST_SPEC
+DEFAULT_SPEC = dataclasses.replace(
+    FIRST_SPEC,
+    contexts=(Ngram(4), Words(), Ngram(2), Names(), Shape()),
+    places=(24, 24, 24, 24, 32),
+    from_document=32,
+    from_corpus=80,
+    gate_units=64,
+    key_bytes=4,
+    nearest=16,
+    sees_layout=True,
+    recent_samples=True,
+)
 """That of a new model. csrc/common/recall_specs.h should list it."""

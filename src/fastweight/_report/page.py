@@ -190,7 +190,8 @@ def _flat_settings(run: RunFacts) -> dict[str, str]:
     settings: dict[str, Any] = {}
     if run.plan:
         settings = {"arch": None, **vars(run.plan.shape), **run.plan.to_json()}
-        for name in ("shape", "recall_spec", "stages", "data", "indexed_tokens", "echo_tokens"):
+        of_recall = ("recall_spec", "indexed_tokens", "echo_tokens", "echo_one_in")
+        for name in ("shape", "stages", "data", *of_recall):
             settings.pop(name, None)
     return {
         _text(name): _text(f"{value:.6g}" if isinstance(value, float) else value)

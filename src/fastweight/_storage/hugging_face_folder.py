@@ -12,9 +12,10 @@ from fastweight._errors import InputError
 from fastweight._model.architectures import find_architecture, read_shape
 from fastweight._model.building import build_network, weights_digest
 from fastweight._model.shape import recall_spec_of, upgrade_shape
-from fastweight._recall.contexts import spelling_of
-from fastweight._recall.corpus_index import IndexInMemory
-from fastweight._recall.ngram_index import index_stream
+from fastweight._recall.corpus_index import CorpusIndex
+from fastweight._recall.indexing import build_index
+from fastweight._recall.ngram_index import as_ring
+from fastweight._recall.spelling import spelling_of
 from fastweight._storage.model_folder import CONFIG, TOKENIZER, WEIGHTS, StoredModel
 from fastweight._storage.tensor_files import read_noted_tensors
 from fastweight._tokens.tokenizer import Tokenizer, load_if_whole
@@ -102,7 +103,7 @@ def load_export(folder: Path) -> StoredModel:
     index = None
     if corpus is not None and (spec := recall_spec_of(shape)):
         spelling = spelling_of(tokenizer.vocabulary)
-        ngrams = index_stream(corpus.numpy(), shape.start_token, spec.contexts, spelling)
-        index = IndexInMemory(ngrams, spec.contexts)
+        ngrams = build_index(as_ring(corpus.numpy(), shape.start_token), spec, spelling)
+        index = CorpusIndex(ngrams, spec)
     digest = weights_digest(network.stored_tensors())
     return StoredModel(network.eval(), tokenizer, _UNRECORDED_WINDOW, digest, corpus=index)

@@ -13,7 +13,7 @@ from fastweight._errors import DamagedFileError, InputError
 from fastweight._model.network import Weights
 from fastweight._model.shape import recall_spec_of
 from fastweight._progress import log
-from fastweight._recall.corpus_index import INDEX_FOLDER, CorpusIndex
+from fastweight._recall.stored_index import INDEX_FOLDER, StoredIndex
 from fastweight._storage.hugging_face_folder import hugging_face_type, load_export
 from fastweight._storage.model_folder import (
     CONFIG,
@@ -128,7 +128,7 @@ def with_recall(model: StoredModel, path: StrPath, recall: str | None) -> Stored
     return model
 
 
-def open_corpus_of(model: StoredModel, path: StrPath, way_without: str) -> CorpusIndex:
+def open_corpus_of(model: StoredModel, path: StrPath, way_without: str) -> StoredIndex:
     """`way_without` is how the command could do without the corpus, for the messages."""
     run, folder, spec = find_run(path), Path(path, CORPUS), recall_spec_of(model.network.shape)
     assert spec is not None
@@ -147,7 +147,7 @@ def open_corpus_of(model: StoredModel, path: StrPath, way_without: str) -> Corpu
                 f"The model's corpus cannot be used, and {way_without} does without it. {error}"
             ) from error
     try:
-        return CorpusIndex(folder, model.corpus_digest or "", spec.contexts)
+        return StoredIndex(folder, model.corpus_digest or "", spec)
     except InputError as error:
         cure = "Get another copy of the folder"
         if run is not None:

@@ -19,11 +19,13 @@ from fastweight._files import PRIVATE_FOLDER, explain_write_errors, file_sha256,
 from fastweight._progress import Progress, log
 from fastweight._text.skip_log import Skipped
 from fastweight._text.wording import counted
+from fastweight._tokens.reading_rules import finds_twins
 from fastweight._tokens.shards import cut_into_segments, write_shards
-from fastweight._tokens.split import split, validation_overlap
+from fastweight._tokens.split import in_validation, split, validation_overlap
 from fastweight._tokens.spool import Spans, Spool, Texts, total_bytes
-from fastweight._tokens.token_cache import SHARD_VERSION, SOURCES, TOKENIZER, Manifest
+from fastweight._tokens.token_cache import FAMILIES, SHARD_VERSION, SOURCES, TOKENIZER, Manifest
 from fastweight._tokens.tokenizer import Tokenizer, find_tokenizer, train_tokenizer
+from fastweight._tokens.twins import Families, exact_copies, find_families
 from fastweight._versioned_files import hash_json, read_versioned, write_versioned
 
 MIN_CORPUS_BYTES = 100
@@ -73,6 +75,12 @@ class SpooledCorpus:
     reading: int
 
     @functools.cached_property
+    def families(self) -> Families:
+        if not finds_twins(self.reading):
+            return exact_copies(self.texts.keys)
+        return find_families(self.spool, self.texts.spans, self.texts.keys)
+
+    @functools.cached_property
     def train_and_val(self) -> tuple[Spans, Spans]:
         if (size := total_bytes(self.texts.spans)) < MIN_CORPUS_BYTES:
             raise InputError(
@@ -80,13 +88,15 @@ class SpooledCorpus:
                 f"{MIN_CORPUS_BYTES}. Give more text."
             )
         if self.val is None:
-            train, val = split(self.spool, self.texts, self.reading)
+            train, val = split(self.spool, self.texts, self.families.heads, self.reading)
         else:
-            shared = np.isin(self.texts.keys, self.val.keys)
+            shared = in_validation(self.spool, self.texts, self.val, self.reading)
             train, val = self.texts.spans[~shared], self.val.spans
             if shared.any():
                 documents = counted(int(shared.sum()), "document")
-                log.info("Not training on %s that the validation text has too.", documents)
+                log.info(
+                    "Not training on %s that the validation text has too, or nearly.", documents
+                )
         if not len(train):
             raise InputError(
                 "Nothing is left to train on: all the text is also validation text. "
@@ -154,8 +164,10 @@ def build(
         log.warning("%s", losses)
 
     del opened[sum(shard.documents for shard in train_shards) :]
-    sources = corpus.texts.keys[corpus.texts.spans[:, 0].searchsorted(opened, side="right") - 1]
-    write_atomic(files / SOURCES, sources.astype("<u8").tobytes())
+    keys = corpus.texts.keys.astype("<u8")
+    sources = corpus.texts.spans[:, 0].searchsorted(opened, side="right") - 1
+    write_atomic(files / SOURCES, keys[sources].tobytes())
+    write_atomic(files / FAMILIES, keys[corpus.families.heads[sources]].tobytes())
 
     read = [corpus.texts, corpus.val] if corpus.val else [corpus.texts]
     return Manifest(
@@ -172,6 +184,8 @@ def build(
         train=train_shards,
         val=val_shards,
         sources_sha256=file_sha256(files / SOURCES),
+        families_sha256=file_sha256(files / FAMILIES),
+        distinct_share=corpus.families.distinct_share,
         reading=corpus.reading,
         summary=corpus.summary,
         val_overlap=round(validation_overlap(spool, train, val), 4),

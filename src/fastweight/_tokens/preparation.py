@@ -123,7 +123,9 @@ class Preparation(contextlib.ExitStack):
 
     @property
     def training_bytes(self) -> int:
-        return total_bytes(self._corpus.train_and_val[0])
+        """What copies and twins repeat counts once."""
+        size = total_bytes(self._corpus.train_and_val[0])
+        return round(size * self._corpus.families.distinct_share)
 
     @property
     def stored_bytes(self) -> tuple[int, int]:

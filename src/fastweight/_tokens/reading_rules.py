@@ -9,5 +9,9 @@ HELD_OUT_BOUNDS = {1: (0.005, 0.25), 2: (0.025, 0.125), 3: (0.025, 0.125)}
 """By version. Among few documents, chance could hold out a smaller or larger share than these."""
 
 
+def finds_twins(reading: int) -> bool:
+    return reading >= 3
+
+
 def is_outdated(reading: int) -> bool:
     return reading < READING_VERSION

@@ -6,8 +6,9 @@ import numpy as np
 import numpy.typing as npt
 
 from fastweight._text.compression import CHUNK_BYTES
-from fastweight._tokens.reading_rules import HELD_OUT_BOUNDS
-from fastweight._tokens.spool import Spans, Spool, Texts, span_sizes
+from fastweight._tokens.reading_rules import HELD_OUT_BOUNDS, finds_twins
+from fastweight._tokens.spool import Spans, Spool, Texts, span_sizes, total_bytes
+from fastweight._tokens.twins import Integers, counterparts, exact_copies, mostly_within
 
 VAL_SHARE = 0.05
 VAL_CAP_BYTES = 512 << 10
@@ -18,27 +19,55 @@ PASSAGE_BYTES = 48
 """About ten words. Text seldom repeats that much by chance."""
 SAMPLE_BYTES = 512 << 10
 
+_LEAST_LEFT = 0.25
+"""If near copies of the validation text leave less, the corpus is simply repetitive."""
 _WORD = 8
 _FILTER_BITS = 23
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
-def split(spool: Spool, texts: Texts, reading: int) -> tuple[Spans, Spans]:
-    """Return the training and the validation text. Copies of a document share their fate."""
-    sizes = span_sizes(texts.spans)
-    keys, first, group, copies = np.unique(
-        texts.keys, return_index=True, return_inverse=True, return_counts=True
-    )
-    held = _bytes_to_hold_out(keys, sizes[first], copies, *HELD_OUT_BOUNDS[reading])[group]
+def split(spool: Spool, texts: Texts, heads: Integers, reading: int) -> tuple[Spans, Spans]:
+    """Return the training and the validation text. Each document shares the fate of the one that
+    `heads` names for it, which is the largest of its family."""
+    train, val = _split_by_family(spool, texts, heads, reading)
+    least = min(HELD_OUT_BOUNDS[reading][0] * total_bytes(texts.spans), VAL_CAP_BYTES / 4)
+    if total_bytes(val) < least / 2:  # A few huge families, whose members are only loosely alike.
+        return _split_by_family(spool, texts, exact_copies(texts.keys).heads, reading)
+    return train, val
 
-    train, val = [texts.spans[held == 0]], [texts.spans[held >= sizes]]
-    for index in np.flatnonzero((held > 0) & (held < sizes)):
-        start, stop = texts.spans[index].tolist()
-        edges = np.array([start, *_cuts(spool, start, stop, int(held[index])), stop])
+
+def _split_by_family(
+    spool: Spool, texts: Texts, heads: Integers, reading: int
+) -> tuple[Spans, Spans]:
+    sizes = span_sizes(texts.spans)
+    keys, first, family = np.unique(texts.keys[heads], return_index=True, return_inverse=True)
+    largest = sizes[heads[first]]
+    copies = np.bincount(family, sizes).clip(1) / largest.clip(1)
+    held = _bytes_to_hold_out(keys, largest, copies, *HELD_OUT_BOUNDS[reading])[family]
+
+    train, val = [texts.spans[held == 0]], [texts.spans[held >= sizes[heads]]]
+    for index in np.flatnonzero((held > 0) & (held < sizes[heads])):
+        (start, stop), (head_start, head_stop) = texts.spans[[index, heads[index]]].tolist()
+        cuts = np.array(_cuts(spool, head_start, head_stop, int(held[index])))
+        if texts.keys[index] == keys[family[index]]:
+            cuts += start - head_start
+        else:
+            excerpts = np.append(cuts, head_stop)[: (len(cuts) + 1) // 2 * 2].reshape(-1, 2)
+            cuts = np.maximum.accumulate(counterparts(spool, excerpts, start, stop).ravel())
+        edges = np.array([start, *cuts, stop])
         pieces = np.column_stack([edges[:-1], edges[1:]])
         train.append(pieces[0::2])
         val.append(pieces[1::2])
     return _in_order(train), _in_order(val)
+
+
+def in_validation(spool: Spool, texts: Texts, val: Texts, reading: int) -> npt.NDArray[np.bool_]:
+    """Which documents are copies of given validation text, or near copies."""
+    is_copy, sizes = np.isin(texts.keys, val.keys), span_sizes(texts.spans)
+    if not finds_twins(reading):
+        return is_copy
+    is_near = is_copy | mostly_within(spool, texts.spans, val.spans)
+    return is_near if sizes[~is_near].sum() >= _LEAST_LEFT * sizes.sum() else is_copy
 
 
 def _cuts(spool: Spool, start: int, stop: int, held: int) -> list[int]:
@@ -65,9 +94,9 @@ def _in_order(parts: list[Spans]) -> Spans:
 def _bytes_to_hold_out(
     keys: np.ndarray, sizes: np.ndarray, copies: np.ndarray, least_share: float, most_share: float
 ) -> np.ndarray:
-    """How much of each distinct document, in the order of their keys."""
-    total = int((sizes * copies).sum())
-    room = VAL_CAP_BYTES // 2 // copies
+    """How much of the head of each family, in the order of their keys."""
+    total = round((sizes * copies).sum())
+    room = (VAL_CAP_BYTES // 2 // copies).astype(np.int64)
     shares = np.minimum(np.ceil(sizes * VAL_SHARE).astype(np.int64), room)
     wholes = np.where((keys < int(VAL_SHARE * 2**64)) & (sizes <= room), sizes, 0)
     least, most = min(least_share * total, VAL_CAP_BYTES / 4), most_share * total

@@ -32,9 +32,9 @@ BLOCK_BYTES = 4096
 _CHECKSUMS = ".crc"
 MANIFEST = "cache.json"
 TOKENIZER = "tokenizer.json"
-SOURCES = "train-sources.bin"
+SOURCES, FAMILIES = "train-sources.bin", "train-families.bin"
 FORMAT = "fastweight token cache"
-VERSION, SHARD_VERSION = 4, 1
+VERSION, SHARD_VERSION = 5, 1
 NOTABLE_OVERLAP = 0.1
 _CHECKED_AT_ONCE = 1 << 18
 MAX_OPEN_SHARDS = 64  # macOS allows 256 open files.
@@ -140,6 +140,10 @@ class Manifest:
     val: list[Shard]
     sources_sha256: str | None
     """Of the file SOURCES. None if it is not known which documents share a file."""
+    families_sha256: str | None
+    """Likewise of FAMILIES, which tells twins."""
+    distinct_share: float
+    """Of the text, if what copies and twins repeat counts once."""
     reading: int
     """The READING_VERSION that it was made under."""
     summary: list[str]
@@ -173,7 +177,7 @@ class Manifest:
 def upgrade(content: dict[str, Any]) -> dict[str, Any]:
     """The fields of a manifest, as this release would have stored them."""
     lacking: Any = {"sources_sha256": None, "reading": 1, "summary": [], "val_overlap": None}
-    fields = lacking | content
+    fields = lacking | {"families_sha256": None, "distinct_share": 1.0} | content
     del fields["format"], fields["version"]
     if fields["reading"] < 3:  # Its summary may quote a secret.
         fields["summary"] = [re.sub(r": ['\"].*", "", line) for line in fields["summary"]]
@@ -254,14 +258,16 @@ class TokenCache:
         self.val = TokenStream(files, manifest.val, id_dtype(self.tokenizer))
         self.is_val_held_out = manifest.val_fingerprint is None
         self.has_sources = manifest.sources_sha256 is not None
-        sources = files / SOURCES
-        if self.has_sources and not (
-            sources.is_file() and file_sha256(sources) == manifest.sources_sha256
-        ):
-            raise _damaged(sources, "is missing or was changed")
+        self.has_families = manifest.families_sha256 is not None
+        checksums = {SOURCES: manifest.sources_sha256, FAMILIES: manifest.families_sha256}
+        for name, checksum in checksums.items():
+            path = files / name
+            if checksum and not (path.is_file() and file_sha256(path) == checksum):
+                raise _damaged(path, "is missing or was changed")
         self.documents = manifest.documents
         self.bytes = manifest.bytes
         """Of all the text read, as UTF-8, even if a limit on tokens left some of it unused."""
+        self.distinct_share = manifest.distinct_share
         self.tokens = len(self.train) + len(self.val)
         self.skipped, self.summary = manifest.skipped, manifest.summary
         self.reading, self.val_overlap = manifest.reading, manifest.val_overlap
@@ -286,6 +292,12 @@ class TokenCache:
         if self.has_sources:
             return np.fromfile(self.folder / SOURCES, "<u8")
         return np.arange(self.train.documents, dtype=np.uint64)  # Each is then its own source.
+
+    def training_families(self) -> npt.NDArray[np.uint64]:
+        """Likewise, that of the largest among the source and its twins."""
+        if self.has_families:
+            return np.fromfile(self.folder / FAMILIES, "<u8")
+        return self.training_sources()
 
     @classmethod
     def open(cls, folder: str | Path) -> Self:

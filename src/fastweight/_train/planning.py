@@ -15,7 +15,7 @@ from fastweight._plan.hardware import Hardware
 from fastweight._plan.plan import Plan
 from fastweight._plan.run_file import RunFile, has_spare
 from fastweight._progress import log
-from fastweight._recall.contexts import spelling_of
+from fastweight._recall.spelling import spelling_of
 from fastweight._recall.windows import WindowRecall
 from fastweight._storage.checkpoint_store import Checkpoint
 from fastweight._storage.model_paths import open_origin
@@ -138,6 +138,7 @@ def _build_job(
             seed=plan.seed,
             sees_corpus=plan.recall == "corpus",
             echo_tokens=plan.echo_tokens,
+            echo_one_in=plan.echo_one_in,
         )
     corpus = index if plan.recall == "corpus" else None
     validation = Validation(cache.val, spans, cache.tokenizer.byte_lengths, corpus)

@@ -13,7 +13,7 @@ from fastweight._errors import InputError
 from fastweight._plan.preparation_limits import sample_limit, warn_if_too_much_text
 from fastweight._plan.run_file import DataRecord, RunFile
 from fastweight._progress import log
-from fastweight._recall.corpus_index import CorpusIndex, ensure_index
+from fastweight._recall.stored_index import StoredIndex, ensure_index
 from fastweight._storage.run_folder import RunFolder, find_run
 from fastweight._text.read_options import FLAGS, ReadOptions
 from fastweight._text.skip_log import tell
@@ -39,7 +39,7 @@ class Prepared(NamedTuple):
     run_file: RunFile
     """With how the text was read."""
     cache: TokenCache
-    corpus: CorpusIndex | None
+    corpus: StoredIndex | None
 
 
 def prepare(
@@ -72,9 +72,9 @@ def open_prepared(intent: Intent) -> Prepared:
     return Prepared(RunFile.read(intent.request.run), cache, _index(intent, cache))
 
 
-def _index(intent: Intent, cache: TokenCache) -> CorpusIndex | None:
+def _index(intent: Intent, cache: TokenCache) -> StoredIndex | None:
     spec = (intent.stored.plan or intent.recipe).recall_spec
-    return ensure_index(cache, spec.contexts, intent.request.progress) if spec else None
+    return ensure_index(cache, spec, intent.request.progress) if spec else None
 
 
 def _given_tokenizer(intent: Intent) -> Tokenizer | None:

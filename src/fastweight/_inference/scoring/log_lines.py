@@ -17,8 +17,8 @@ from fastweight._inference.scoring.scorer import Scorer
 from fastweight._inference.scoring.spans import BATCH_CHARS, cached_spans, find_own_copy
 from fastweight._inference.scoring.token_rows import Losses
 from fastweight._progress import Progress
-from fastweight._recall.contexts import spelling_of
 from fastweight._recall.corpus_index import CorpusIndex
+from fastweight._recall.spelling import spelling_of
 from fastweight._text.documents import Document
 from fastweight._tokens.segments import by_line
 from fastweight._tokens.spool import content_key
@@ -68,9 +68,8 @@ def with_held_out_lines(corpus: CorpusIndex, cache: TokenCache) -> CorpusIndex:
         return corpus
     assert start is not None
     spans = cached_spans(cache.val, start, len(cache.val))
-    keys = [content_key([tokenizer.decode(span.ids)]) for span in spans]
-    ids = cache.val.read(0, len(cache.val)).astype(np.int32)
-    return corpus.joined_with(ids, start, keys, spelling_of(tokenizer.vocabulary))
+    added = {content_key([tokenizer.decode(span.ids)]): span.ids for span in spans}
+    return corpus.changed(spelling_of(tokenizer.vocabulary), start, added)
 
 
 def score_logs(

@@ -100,8 +100,8 @@ class Scorer:
             else:
                 scored, state = self._score(block, evidence)
             costs[:, targets] = scored.cpu().numpy()
-            if evidence is not None:
-                is_quoted[targets] = evidence.quotes_corpus()[0].numpy()
+            if evidence is not None and document is not None:
+                is_quoted[targets] = evidence.quotes_corpus(document.spec)[0].numpy()
             start += size
             if size == BLOCK or not self.evaluator:
                 self.state, self.document, absorbed = state, document, start

@@ -11,7 +11,7 @@ from torch import Tensor
 from fastweight._model.network import Conventions
 from fastweight._ops.head import IGNORED
 from fastweight._ops.transfers import upload
-from fastweight._recall.contexts import unmarked
+from fastweight._recall.spelling import unmarked
 
 Ids = npt.NDArray[np.int64]
 Losses = npt.NDArray[np.float32]

@@ -15,11 +15,11 @@ from fastweight._model.pretrained.base_files import CONFIDENCE, PretrainedShape
 from fastweight._model.pretrained.frozen_base import Context, FrozenBase
 from fastweight._model.ttt_network import RecalledFeatures
 from fastweight._ops.head import logit_rows
-from fastweight._recall.contexts import Spelling
 from fastweight._recall.document_memory import DocumentMemory
 from fastweight._recall.gate.frozen_head import FrozenGate
 from fastweight._recall.gate.portable import flattened, named_weights, new_gate_weights
 from fastweight._recall.lookup import Evidence, no_evidence
+from fastweight._recall.spelling import Spelling
 
 Contexts = tuple[Context, ...]
 """The network's state, with one for each row."""
@@ -40,7 +40,9 @@ class PretrainedNetwork(Network):
         parts = named_weights(weights, spec)
         self.gate_inputs = nn.Parameter(torch.cat([parts.by_feature, parts.by_summary]))
         self.gate = nn.Parameter(weights[self.gate_inputs.numel() :].clone())
-        self.register_buffer("spelling", torch.zeros(shape.vocab_size, 2, dtype=torch.int64))
+        self.register_buffer(
+            "spelling", torch.zeros(shape.vocab_size, spec.spelling_columns).long()
+        )
 
     def trained_roles(self) -> dict[str, Role]:
         return {"gate_inputs": Role.MATRIX}
@@ -52,7 +54,7 @@ class PretrainedNetwork(Network):
         return DocumentMemory(self.shape.recall_spec, self.spelling.cpu().numpy())
 
     def learn_spelling(self, spelling: Spelling) -> None:
-        self.spelling.copy_(torch.from_numpy(spelling))
+        self.spelling.copy_(torch.from_numpy(spelling[:, : self.spelling.shape[1]]))
 
     def features(
         self, tokens: Tensor, state: Contexts | None, resets: Tensor

@@ -1,19 +1,20 @@
 """Recall's lookup by the kernel of csrc/recall_lookup. It takes arrays, so is no operator."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 import torch
 
 from fastweight._errors import InputError
 from fastweight._ops import kernels
 from fastweight._ops.argument_checks import check
 from fastweight._recall.compiled import number_of
+from fastweight._recall.indexing.cpu import index_row, spelling_row
 from fastweight._recall.lookup.portable import Evidence, Query, evidence_layout
-from fastweight._recall.ngram_index import NgramIndex
+from fastweight._recall.ngram_index import KeyFormat
 from fastweight._recall.spec import RecallSpec
+
+_NO_INDEX = (0,) * 7
 
 
 def look_up(query: Query) -> Evidence:
@@ -33,10 +34,15 @@ def bind(query: Query, evidence: Evidence) -> Callable[[], None]:
     check("tokens", tokens, (rows, max(width, length)), torch.int32)
     check("bounds", bounds, (rows, length, 5), torch.int64)
     check_evidence(query.spec, (rows, length), *evidence)
-    contexts, vocab = len(query.spec.contexts), len(query.spelling)
-    table = torch.from_numpy(np.array([_row(x, contexts) for x in (query.corpus, *query.document)]))
-    sizes = (rows, width, length, vocab, _address(query.spelling, np.int64, vocab, 2), len(table))
-    tensors = (table, tokens, bounds, *evidence)
+    spec, format = query.spec, KeyFormat(query.spec.key_bytes, 0)
+    kind = len(spec.contexts), format, (ids := format.id_dtype(len(query.spelling)))
+    corpus = _NO_INDEX if query.corpus is None else index_row(query.corpus, *kind)
+    echo = [_NO_INDEX] if query.echoes else []
+    table = np.array([[corpus, *echo, *(index_row(x, *kind) for x in query.document)]] * rows)
+    for row, index in query.echoes.items():
+        table[row, 1] = index_row(index, *kind)
+    sizes = (rows, width, length, *spelling_row(query.spelling, spec), ids.itemsize, len(table[0]))
+    tensors = (torch.from_numpy(table), tokens, bounds, *evidence)
     return kernels.bind("recall_look_up", number_of(query.spec), *sizes, *tensors, keep=query)
 
 
@@ -45,22 +51,3 @@ def check_evidence(spec: RecallSpec, positions: Sequence[int], *evidence: torch.
     layout = evidence_layout(spec)
     for name, tensor, (shape, dtype) in zip(Evidence._fields, evidence, layout, strict=False):
         check(name, tensor, (*positions, *shape), dtype)
-
-
-def _row(index: NgramIndex | None, contexts: int) -> tuple[int, ...]:
-    """As `NgramIndex` in ngram_index.h."""
-    if index is None:
-        return (0,) * 6
-    keys, successors, first, directory = index
-    size = len(successors)
-    row = _address(keys, np.int64, contexts, size), _address(successors, np.int32, size)
-    if directory is None:
-        return *row, size, first, 0, 0
-    bits = directory.shape[-1].bit_length() - 1
-    return *row, size, first, _address(directory, np.int32, contexts, 2**bits + 1), bits
-
-
-def _address(array: npt.NDArray[Any], dtype: type, *shape: int) -> int:
-    if array.dtype != dtype or array.shape != shape or not array.flags.c_contiguous:
-        raise InputError(f"An index has an array that is not contiguous {dtype.__name__} {shape}.")
-    return array.ctypes.data

@@ -1,7 +1,7 @@
 """Recall's lookup in NumPy, and what it takes and gives. The tests hold its definition."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,8 +9,10 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from fastweight._recall.contexts import Marked, Spelling, unmarked
-from fastweight._recall.ngram_index import MOST_POSITIONS, NgramIndex, context_keys
+from fastweight._recall.indexing.portable import hashes_of
+from fastweight._recall.layout import layout_summary
+from fastweight._recall.likeness import OF_A_QUOTATION, latest_first, likeness
+from fastweight._recall.ngram_index import Integers, NgramIndex
 from fastweight._recall.spec import (
     CORPUS,
     DOCUMENT,
@@ -20,6 +22,9 @@ from fastweight._recall.spec import (
     RecallSpec,
     slot_of,
 )
+from fastweight._recall.spelling import LastTokens, Marked, Spelling, unmarked
+
+_LIKENESS_IN_A_HIT, _LIKENESS_IN_A_SUMMARY = 5, 128
 
 
 class Query(NamedTuple):
@@ -35,6 +40,8 @@ class Query(NamedTuple):
     corpus: NgramIndex | None
     spec: RecallSpec
     spelling: Spelling
+    echoes: Mapping[int, NgramIndex] = {}
+    """By row: a first part of the document, which only that row sees."""
 
 
 class Evidence(NamedTuple):
@@ -45,18 +52,22 @@ class Evidence(NamedTuple):
     hits: Tensor
     """[..., candidates, slots, 4], uint8: how many of the slot's counted occurrences the candidate
     followed, and how many there are. In the document, also how many are later than the latest of
-    them, and the bit length of its distance. All four are 0 if it followed none."""
+    them, and the bit length of its distance. Among the nearest, those two are how many are nearer,
+    and a fifth of its likeness. All four are 0 if it followed none."""
     summary: Tensor
     """[..., summary], float32. For each slot: whether it has occurrences, a quarter of the
-    logarithm of their number, and the largest share of a candidate. Then an eighth of the logarithm
-    of the document's length, whether any corpus is seen, the share of the candidates' places that
-    are filled, and 1."""
+    logarithm of their number (among the nearest, the greatest likeness over 128), and the largest
+    share of a candidate. Then an eighth of the logarithm of the document's length, whether any
+    corpus is seen, the share of the candidates' places that are filled, 1, and any layout."""
     recent: Tensor
     """[..., recent], int32: the distinct tokens of the document, the latest first."""
 
-    def quotes_corpus(self) -> Tensor:
-        """Where the corpus has the first context, which is the most telling."""
-        return self.summary[..., SLOT_SUMMARY * slot_of(0, CORPUS)] > 0
+    def quotes_corpus(self, spec: RecallSpec) -> Tensor:
+        """Where the corpus has about the last dozen tokens."""
+        if not spec.nearest:
+            return self.summary[..., SLOT_SUMMARY * slot_of(0, CORPUS)] > 0
+        best = self.summary[..., SLOT_SUMMARY * slot_of(len(spec.contexts), CORPUS) + 1]
+        return best >= OF_A_QUOTATION / _LIKENESS_IN_A_SUMMARY
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Evidence":
         return Evidence(*(function(each) for each in self))
@@ -83,75 +94,103 @@ def no_evidence(spec: RecallSpec, *positions: int) -> Evidence:
     )
 
 
-Integers = npt.NDArray[np.int64]
-
-
 class _Occurrences(NamedTuple):
     """Of one slot, for N positions."""
 
     total: Integers
     successors: Integers
     """[N, the most that are counted], ending in -1."""
-    positions: Integers | None
-    """Likewise, in the document."""
+    positions: Integers
+    likeness: Integers
 
 
 def look_up(query: Query) -> Evidence:
+    evidence = _look_up_shared(query)
+    for row, echo in query.echoes.items():
+        own = query._replace(tokens=query.tokens[row, None], bounds=query.bounds[row, None])
+        found = _look_up_shared(own._replace(document=[echo, *query.document]))
+        for place, each in zip(evidence, found, strict=True):
+            place[row] = each[0]
+    return evidence
+
+
+def _look_up_shared(query: Query) -> Evidence:
     spec, (rows, length, _) = query.spec, query.bounds.shape
     evidence = no_evidence(spec, rows * length)
     candidates, hits, summary, recent = (each.numpy() for each in evidence)
     position, start, stop, *hidden = query.bounds.reshape(-1, 5).T
-    found, listed = _find_occurrences(query), {0: np.empty((rows * length, 0), np.int64)}
+    text = LastTokens(query.tokens, length, spec.reach, query.spelling)
+    found, first = _find_occurrences(query, text), np.empty((rows * length, 0), np.int64)
+    if spec.nearest:
+        found += [_nearest(found[x :: len(SOURCES)], spec.nearest) for x in SOURCES]
+        both = _joined(found[-len(SOURCES) :])
+        first = np.take_along_axis(both.successors, (-both.likeness).argsort(1, "stable"), 1)
+    rooms = np.repeat([*spec.places, spec.candidates], len(SOURCES)).tolist()
+    listed, adds = {0: first}, len(SOURCES) * len(spec.contexts)
     for room in dict.fromkeys(spec.places):
-        adding = [x.successors for slot, x in found.items() if _room(spec, slot) == room]
+        adding = [x.successors for x, own in zip(found[:adds], rooms, strict=False) if own == room]
         listed[room] = _first_distinct([listed[max(listed)], *adding], room)
     candidates[:] = listed[spec.candidates]
 
-    for slot, (total, successors, positions) in found.items():
-        room = _room(spec, slot)
-        placed, own = listed[room][..., None], hits[:, :room, slot]
+    for slot, (total, successors, positions, alike) in enumerate(found):
+        row, source = divmod(slot, len(SOURCES))
+        placed, own = listed[rooms[slot]][..., None], hits[:, : rooms[slot], slot]
         matches = (successors[:, None] == placed) & (placed >= 0)
         count, counted = matches.sum(2), (successors >= 0).sum(1, keepdims=True)
-        own[..., 0], own[..., 1] = count, counted * (count > 0)
-        if positions is not None:
-            own[..., 2] = later = matches.argmax(2)
+        own[..., 0], own[..., 1], later = count, counted * (count > 0), matches.argmax(2)
+        amount, share = np.log(total.clip(1)) / 4, (count / counted.clip(1)).max(1)
+        if row == len(spec.contexts):
+            amount = alike[:, 0] / _LIKENESS_IN_A_SUMMARY
+            nearness = np.take_along_axis(alike, later, 1) // _LIKENESS_IN_A_HIT
+            own[..., 2], own[..., 3] = later, nearness * (count > 0)
+        elif source == DOCUMENT:
             distances = position[:, None] - np.take_along_axis(positions, later, 1)
-            own[..., 3] = np.frexp(distances)[1] * (count > 0)
-        share = (count / counted.clip(1)).max(1)
-        columns = slice(SLOT_SUMMARY * slot, SLOT_SUMMARY * (slot + 1))
-        summary[:, columns] = np.c_[total > 0, np.log(total.clip(1)) / 4, share]
+            own[..., 2], own[..., 3] = later, np.frexp(distances)[1] * (count > 0)
+        summary[:, SLOT_SUMMARY * slot :][:, :SLOT_SUMMARY] = np.c_[total > 0, amount, share]
     sees_corpus = hidden[1] - hidden[0] < (0 if query.corpus is None else query.corpus.stop)
     overall = np.log1p(stop - start) / 8, sees_corpus, (candidates >= 0).mean(1), np.ones(len(stop))
-    summary[:, -OVERALL_SUMMARY:] = np.column_stack(overall)
+    rest = summary[:, SLOT_SUMMARY * spec.slots :]
+    rest[:, :OVERALL_SUMMARY] = np.column_stack(overall)
+    if spec.sees_layout:
+        rest[:, OVERALL_SUMMARY:] = layout_summary(text.bytes).reshape(len(rest), -1)
 
     for row, tokens in enumerate(unmarked(query.tokens).tolist()):
         for at, end in enumerate(range(len(tokens) - length + 1, len(tokens) + 1), row * length):
-            first = max(0, end - min(position[at] - start[at] + 1, spec.history))
-            written = tokens[first : max(0, end - position[at] + stop[at])]
+            oldest = max(0, end - min(position[at] - start[at] + 1, spec.history))
+            written = tokens[oldest : max(0, end - position[at] + stop[at])]
             latest = list(dict.fromkeys(reversed(written)))[: spec.recent]
             recent[at, : len(latest)] = latest
     return evidence.map(lambda each: each.unflatten(0, (rows, length)))
 
 
-def _find_occurrences(query: Query) -> dict[int, _Occurrences]:
-    """By slot, in the order of the slots."""
-    spec, found = query.spec, dict[int, _Occurrences]()
+def _find_occurrences(query: Query, text: LastTokens) -> list[_Occurrences]:
+    """For each context's slots, in their order."""
+    spec, contexts = query.spec, query.spec.contexts
     seen, hidden = np.split(query.bounds.reshape(-1, 5).T[1:], 2)
-    contexts, length = spec.contexts, query.bounds.shape[1]
-    for row, keys in context_keys(query.tokens, length, contexts, query.spelling):
-        keys = keys.ravel()
-        near = _in_document(query.document, row, keys, spec.from_document, seen)
-        far = _in_corpus(query.corpus, row, keys, spec.from_corpus, hidden)
-        found[slot_of(row, DOCUMENT)], found[slot_of(row, CORPUS)] = near, far
-        if row + 1 < len(contexts) and contexts[row].implies(contexts[row + 1]):
-            for source in SOURCES:  # Where only this one matches, it is a clash of hashes.
-                own, implied = found[slot_of(row, source)], found[slot_of(row + 1, source)]
-                own.total[implied.total == 0], own.successors[implied.total == 0] = 0, -1
-    return dict(sorted(found.items()))
+    search = _Search(hashes_of(text, spec).reshape(len(contexts), -1), text, spec)
+    sources = search.in_document(query.document, seen), search.in_corpus(query.corpus, hidden)
+    for total, successors, *_ in sources:
+        for row in reversed(range(len(contexts) - 1)):
+            if contexts[row].implies(contexts[row + 1]):  # Matching alone, it is a clash of hashes.
+                total[row, total[row + 1] == 0], successors[row, total[row + 1] == 0] = 0, -1
+    return [
+        _Occurrences(*(x[row] for x in each)) for row in range(len(contexts)) for each in sources
+    ]
 
 
-def _room(spec: RecallSpec, slot: int) -> int:
-    return spec.places[slot // len(SOURCES)]
+def _joined(slots: Sequence[_Occurrences]) -> _Occurrences:
+    totals, *lists = zip(*slots, strict=True)
+    return _Occurrences(np.sum(totals, 0), *map(np.hstack, lists))
+
+
+def _nearest(slots: Sequence[_Occurrences], most: int) -> _Occurrences:
+    """The distinct ones that are most alike, and of equals the latest."""
+    total, successors, positions, alike = _joined(slots)
+    ranks = alike << 54 | (positions - positions.min(1, keepdims=True)) << 24 | successors
+    ranks = -np.sort(-ranks)
+    ranks[:, 1:][ranks[:, 1:] == ranks[:, :-1]] = -1
+    ranks = -np.sort(-ranks)[:, :most]
+    return _Occurrences(total, np.where(ranks < 0, -1, ranks % 2**24), ranks, ranks.clip(0) >> 54)
 
 
 def _first_distinct(lists: Sequence[Integers], count: int) -> Integers:
@@ -163,43 +202,53 @@ def _first_distinct(lists: Sequence[Integers], count: int) -> Integers:
     return found
 
 
-def _entry_from(index: NgramIndex, row: int, keys: Integers, position: npt.ArrayLike) -> Integers:
-    """Where in the index each context's occurrences from a position onwards begin."""
-    place = np.subtract(position, index.first).clip(0, len(index.successors))
-    return index.keys[row].searchsorted(keys + place)
+class _Search:
+    """For all contexts at once, so its results have one more dimension, which comes first."""
 
+    def __init__(self, hashes: Integers, text: LastTokens, spec: RecallSpec) -> None:
+        self._hashes, self._spec = hashes, spec
+        self._present = latest_first(text) if spec.nearest else None
 
-def _read_entries(
-    index: NgramIndex, row: int, entries: Integers, exists: npt.NDArray[np.bool_]
-) -> tuple[Integers, Integers]:
-    """Their successors and their positions."""
-    places = index.keys[row][entries * exists] % MOST_POSITIONS
-    return np.where(exists, index.successors[places], -1), index.first + places
+    def in_document(self, indexes: Sequence[NgramIndex], seen: Integers) -> _Occurrences:
+        """The latest are counted, the latest first. `seen` is [2, N]: starts and stops."""
+        found = self._none(self._spec.from_document, seen[0])
+        for index in reversed(indexes):
+            low, high = index.entries_from(self._hashes, seen[:, None])[..., None]
+            entries = high - 1 - np.arange(self._spec.from_document) + found.total[..., None]
+            self._read(index, entries, (low <= entries) & (entries < high), seen[0], found)
+            found.total[:] += (high - low)[..., 0]
+        return found
 
+    def in_corpus(self, index: NgramIndex | None, hidden: Integers) -> _Occurrences:
+        """Those counted are spread evenly over the corpus. `hidden` is [2, N]: starts and stops."""
+        most, starts = self._spec.from_corpus, np.zeros_like(hidden[0])
+        found = self._none(most, starts)
+        if index is not None:
+            edges = np.array([starts, *hidden, starts + index.stop])[:, None]
+            low, gap_start, gap_stop, high = index.entries_from(self._hashes, edges)[..., None]
+            total, numbers = high - low - (gap_stop - gap_start), np.arange(most)
+            entries = low + numbers * total // total.clip(1, most)
+            entries += (entries >= gap_start) * (gap_stop - gap_start)
+            self._read(index, entries, numbers < total, starts, found)
+            found.total[:] = total[..., 0]
+        return found
 
-def _in_document(
-    indexes: Sequence[NgramIndex], row: int, keys: Integers, most: int, seen: Integers
-) -> _Occurrences:
-    """The latest `most` are counted, the latest first. `seen` is [2, N]: starts and stops."""
-    total, found = np.zeros_like(keys), np.full((2, len(keys), most), -1)
-    for index in reversed(indexes):
-        low, high = (_entry_from(index, row, keys, each)[:, None] for each in seen)
-        entries = high - 1 - np.arange(most) + total[:, None]
-        exists = (low <= entries) & (entries < high)
-        found = np.where(exists, _read_entries(index, row, entries, exists), found)
-        total += (high - low)[:, 0]
-    return _Occurrences(total, *found)
+    def _none(self, most: int, starts: Integers) -> _Occurrences:
+        zeros = np.zeros((*self._hashes.shape, most), np.int64)
+        return _Occurrences(0 * self._hashes, zeros - 1, zeros + starts[:, None], zeros)
 
-
-def _in_corpus(
-    index: NgramIndex | None, row: int, keys: Integers, most: int, hidden: Integers
-) -> _Occurrences:
-    """Those counted are spread evenly over the corpus. `hidden` is [2, N]: starts and stops."""
-    if index is None:
-        return _Occurrences(np.zeros_like(keys), np.full((len(keys), 1), -1), None)
-    edges = (0, *hidden, index.stop)
-    low, gap_start, gap_stop, high = (_entry_from(index, row, keys, x)[:, None] for x in edges)
-    total, numbers = high - low - (gap_stop - gap_start), np.arange(most)
-    entries = low + numbers * total // total.clip(1, most)
-    entries += (entries >= gap_start) * (gap_stop - gap_start)
-    return _Occurrences(total[:, 0], _read_entries(index, row, entries, numbers < total)[0], None)
+    def _read(
+        self,
+        index: NgramIndex,
+        entries: Integers,
+        exists: npt.NDArray[np.bool_],
+        starts: Integers,
+        found: _Occurrences,
+    ) -> None:
+        contexts, rows, _ = exists.nonzero()
+        places = index.places_of(contexts, entries[exists])
+        found.successors[exists] = index.successors[places]
+        found.positions[exists] = positions = index.first + places
+        if self._present is not None:
+            seen = positions - starts[rows] + 1
+            found.likeness[exists] = likeness(index, places, seen, self._present, rows)
