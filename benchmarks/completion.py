@@ -11,7 +11,10 @@ from benchmarks.page import Table, by_column
 DISTANCES = (100, 1000, 10_000, 50_000)
 """In characters, as are the next two."""
 LEAD_IN, PROMPT = 600, 2000
-CODE_LINES = ('{key}_owner = "{name}"\n', "{key}_port = {number}\n")
+CODE_LINES = (
+    *('{key}_owner = "{name}"\n', "{key}_port = {number}\n"),
+    *('    "{key}": {number},\n', 'register("{key}", handler={name})\n'),
+)
 PROSE_LINES = ("The heir of {Key} is {name}.\n", "The debt of {Key} is {number}.\n")
 DECOYS = 3
 
@@ -42,27 +45,29 @@ def completes_planted(
     return re.match(r"\w*", model.generate(prompt, temperature=0, max_tokens=12))[0] == value
 
 
-def loops(model: fastweight.Model, prompt: str, seed: int) -> bool:
+def loops(pieces: list[str]) -> bool:
     """Whether over half of a sample's 4-grams are repeats. A piece is nearly always one token."""
-    pieces = list(model.stream(prompt, seed=seed))
     grams = list(zip(pieces, pieces[1:], pieces[2:], pieces[3:], strict=False))
     return 2 * len(set(grams)) < len(grams)
 
 
-def figures_of(bench: Bench, corpus: Corpus, forms: tuple[str, ...]) -> dict[str, int]:
+def figures_of(bench: Bench, corpus: Corpus, forms: tuple[str, ...]) -> dict[str, object]:
     model, text = fastweight.load(bench.train(corpus).run), "".join(read_texts(corpus.held_out))
-    trials = [(form, distance) for form in forms for distance in DISTANCES] * bench.scaled(5, 1)
+    trials = [(form, distance) for form in forms for distance in DISTANCES]
+    trials *= bench.scaled(160 // len(trials), 1)
     rng, samples = random.Random(0), bench.scaled(40, 2)
 
-    def completed(decoys: int) -> int:
-        return sum(completes_planted(model, text, *trial, decoys, rng) for trial in trials)
+    def completed(decoys: int) -> str:
+        right = sum(completes_planted(model, text, *trial, decoys, rng) for trial in trials)
+        return f"{right / len(trials):.0%}"
 
     starts = (seed * (len(text) - PROMPT) // samples for seed in range(samples))
     return {
-        f"Values completed, of {len(trials)}": completed(0),
+        "Values completed": completed(0),
         f"Among {DECOYS} similar lines": completed(DECOYS),
         f"Samples that loop, of {samples}": sum(
-            loops(model, text[start : start + PROMPT], seed) for seed, start in enumerate(starts)
+            loops(list(model.stream(text[start : start + PROMPT], seed=seed)))
+            for seed, start in enumerate(starts)
         ),
     }
 

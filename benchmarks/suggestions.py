@@ -6,11 +6,13 @@ from benchmarks.page import Table
 
 
 def measure(bench: Bench) -> Table:
-    table = [["Code", "Shown", "Right", "Saved", "Lookup: right", "Lookup: saved"]]
+    table = [["Code", "Loss", "Shown", "Right", "Saved", "Lookup: right", "Lookup: saved"]]
     typing = ("--typing", "--cursors", bench.scaled(1000, 10))
     for corpus in (bench.library, bench.cyclopts, *bench.more_code):
-        result = command("eval", bench.train(corpus).run, corpus.held_out, *typing)
+        run = bench.train(corpus).run
+        result = command("eval", run, corpus.held_out, *typing)
         model, lookup = result["model"], result["line_lookup"]
         shares = (model["shown"], model["right"], model["saved"], lookup["right"], lookup["saved"])
-        table.append([corpus.name, *(f"{share:.0%}" for share in shares)])
+        loss = command("eval", run, corpus.held_out)["nats_per_byte"]
+        table.append([corpus.name, f"{loss:.3f}", *(f"{share:.1%}" for share in shares)])
     return table

@@ -28,7 +28,8 @@ QUICK_PAGE = Path("runs/quick-performance.md")
 PARTS = {
     "time": ("quality:time_to_a_good_model", 215),
     "compressors": ("compressors:measure", 250),
-    "completion": ("completion:measure", 50),
+    "completion": ("completion:measure", 90),
+    "stutter": ("small_corpora:measure", 240),
     "suggestions": ("suggestions:measure", 210),
     "base": ("pretrained_base:measure", 230),
     "latency": ("serving:measure", 70),
@@ -76,8 +77,8 @@ def missing(bench: Bench, parts: list[str]) -> Iterator[str]:
     users = [
         (bench.plays.train, {"time", "compressors", "completion", "mixers"}),
         (bench.plays.held_out, {"time", "compressors", "completion", "mixers"}),
-        (bench.novel.train, {"compressors", "completion"}),
-        (bench.novel.held_out, {"compressors", "completion"}),
+        (bench.novel.train, {"compressors", "completion", "stutter"}),
+        (bench.novel.held_out, {"compressors", "completion", "stutter"}),
         (bench.logs, {"alarms"}),
         (bench.bgl, {"ranking"}),
     ]
