@@ -63,7 +63,7 @@ def waits_in_a_step(corpus, run, runs_ahead, **settings):
         state=TrainingState(
             network, step.plan, Precision.FP32, len(trainer.job.windows), step.group
         ),
-        feed=BatchFeed(trainer.job.windows, trainer.job.recall, META),
+        feed=BatchFeed(trainer.job.plan, trainer.job.windows, trainer.job.recall, META),
         exchange=GradientExchange(),
         device=META,
         precision=mock.Mock(autocast=lambda device: contextlib.nullcontext()),

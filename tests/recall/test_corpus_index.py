@@ -89,6 +89,12 @@ def test_only_one_window_in_32_finds_a_twin_and_all_still_find_other_text(
     assert share_given_away(cache) > 0.6
 
 
+def test_a_document_that_the_index_has_no_room_for_does_not_see_its_twins(tmp_path, monkeypatch):
+    monkeypatch.setattr(RecallSpec, "most_indexed", 12_000)
+    texts = [f"{version}{noise(seed, 1000)}" for seed in range(8) for version in "123"]
+    assert share_given_away(make_cache(tmp_path, texts)) < 1 / len(LETTERS) + 1 / 20
+
+
 @pytest.mark.parametrize("spec", [FIRST_SPEC, DEFAULT_SPEC], ids=["first", "default"])
 @pytest.mark.parametrize("at_once", [100, 1 << 18])
 def test_the_files_hold_the_index_that_is_built_in_memory(tmp_path, monkeypatch, spec, at_once):

@@ -142,9 +142,11 @@ def test_best_has_both_losses_and_eval_finds_each(run):
     assert fastweight_json("info", run)["recall"] == "corpus"
 
 
-@pytest.mark.parametrize("rate", [0.0, 1e-3])
-def test_an_arithmetic_code_decodes_and_is_as_long_as_eval_says(run, rate):
+@pytest.mark.parametrize(("rate", "is_changed"), [(0.0, False), (1e-3, False), (0.0, True)])
+def test_an_arithmetic_code_decodes_and_is_as_long_as_eval_says(run, rate, is_changed):
     model, text, precision = api.load(run), ledger(99, 18), 32
+    if is_changed:
+        model = model._with_changes(added=f"a near copy\n{text}", removed=ledger(3))
     ids = model._tokenizer.encode(text)
 
     def code_with(choose):

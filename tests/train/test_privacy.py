@@ -34,7 +34,8 @@ def project(tmp_path_factory):
 @pytest.fixture(scope="module")
 def trained(project, tmp_path_factory):
     run, val = tmp_path_factory.mktemp("trained") / "run", tmp_path_factory.mktemp("val")
-    write_files(write_corpus(val, 9, seed=1), {"a.txt": TEXT[: len(TEXT) // 3], ".env": SECRETS[".env"]})
+    part = TEXT[: len(TEXT) // 3]  # With all of it, 0.cfg would not be trained on.
+    write_files(write_corpus(val, 9, seed=1), {"a.txt": part, ".env": SECRETS[".env"]})
     outcome = fastweight("train", project, "--val", val, "--out", run, *TINY, "--steps", 60)
     assert outcome.status == 0, outcome.stderr
     return run, outcome

@@ -18,7 +18,7 @@ from fastweight._model.costs import Work
 from fastweight._model.shape import Shape
 from fastweight._recall.spec import RecallSpec
 
-_BYTES_PER_TOKEN, _TOKENS_PER_ENTRY = 2.8, 300
+_BYTES_PER_TOKEN, _TOKENS_PER_ENTRY, _FEWEST_TOKENS_PER_ENTRY = 2.8, 300, 32
 _MOST_WEIGHTS_PER_DISTINCT_TOKEN = 3.0
 WORK_OF_A_CPU = 5e13
 """In FLOPs: several minutes on two recent cores."""
@@ -199,6 +199,11 @@ class Recipe:
         if epochs < _FEWEST_EPOCHS_FOR_DROPOUT:
             return 0.0
         return round(min(0.3, 0.05 * math.log2(epochs / 2)), 2)
+
+    def stray_share(self, epochs: float, tokens_per_entry: float) -> float:
+        """With recall, a model of very little text is at its best before it has learned much."""
+        is_scarce = tokens_per_entry < _FEWEST_TOKENS_PER_ENTRY and self.may_overfit(epochs)
+        return 0.15 if is_scarce and self.recall != "off" else 0.0
 
     def rates(
         self, size: Size, optimizer: str, steps: int, tokens_per_step: int

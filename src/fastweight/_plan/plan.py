@@ -60,6 +60,8 @@ class Plan:
     init_seed: int | None = None
     """That of the model of `init_from`, which gives the tensors that it does not store."""
     dropout: float = 0.0
+    stray_share: float = 0.0
+    """Of the inputs, which random tokens replace."""
     last_token_only: bool = False
 
     optimizer: str

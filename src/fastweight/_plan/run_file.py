@@ -22,6 +22,7 @@ _EARLIER_PLAN = {
     "indexed_tokens": 0,
     "echo_tokens": 0,
     "echo_one_in": 32,
+    "stray_share": 0.0,
     "init_seed": None,
     "validation_windows": None,
     "validation_tokens": None,

@@ -180,6 +180,7 @@ def _plan_for(recipe: Recipe, cache: TokenCache, size: Size) -> Plan:
         batch_size=batch_size,
         micro_batch=settings.micro_batch or batch_size,
         dropout=given.get("dropout", recipe.dropout(epochs)),
+        stray_share=recipe.stray_share(epochs, distinct / tokenizer.vocab_size),
         optimizer=optimizer,
         lr=lr,
         adamw_lr=adamw_lr,

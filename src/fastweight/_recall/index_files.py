@@ -5,8 +5,8 @@ piece once. The pieces of one *source* (a file or record) lie side by side, and 
 one *family* of twins, so that one span of positions hides either from its own lookups.
 """
 
+import functools
 import hashlib
-import itertools
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -44,25 +44,25 @@ def lay_out(cache: TokenCache, room: int) -> tuple[Table, Table, Integers]:
         (np.int64, 4),
     ).T
     # A piece that several sources share lies with the first of them.
-    kept = np.unique(number, return_index=True)[1]
-    kept = kept[_sample(sizes[kept], room, is_even=finds_twins(cache.reading))]
-    documents = opens.cumsum()[kept] - 1
+    firsts = np.unique(number, return_index=True)[1]
+    documents = opens.cumsum()[firsts] - 1
     keys, families = cache.training_sources()[documents], cache.training_families()[documents]
-    order = np.lexsort((keys, families))
-    kept, keys, families = kept[order], keys[order], families[order]
-    edges = np.append(0, sizes[kept].cumsum())
+    (kept,) = np.nonzero(_sample(sizes[firsts], room, is_even=finds_twins(cache.reading)))
+    kept = kept[np.lexsort((keys[kept], families[kept]))]
+    edges = np.append(0, sizes[firsts[kept]].cumsum())
+    sources = _sources(keys[kept], edges)
 
-    by_number = np.zeros(len(distinct), _PIECE)
-    by_number["position"] = -1
-    by_number["position"][number[kept]] = edges[:-1]
-    by_number["source_span"][number[kept]] = spans = _spans_of_equals(keys, edges)
-    by_number["family_span"][number[kept]] = _spans_of_equals(families, edges)
-    pieces = by_number[number]
+    pieces = np.zeros(len(firsts), _PIECE)
+    pieces["position"] = -1
+    pieces["position"][kept] = edges[:-1]
+    pieces["source_span"][kept] = sources["span"][sources["key"].searchsorted(keys[kept])]
+    # Even a piece that did not fit must not see its twins. It may see the rest of its own source.
+    hides = (pieces["position"] >= 0) | np.isin(families, families[keys != families])
+    ends = [families[kept].searchsorted(families, side) for side in ("left", "right")]
+    pieces["family_span"] = edges[np.column_stack(ends)] * hides[:, None]
+    pieces = pieces[number]
     pieces["in_stream"] = in_stream
-    source_keys, firsts = np.unique(keys, return_index=True)
-    sources = np.empty(len(source_keys), SOURCE)
-    sources["key"], sources["span"] = source_keys, spans[firsts]
-    return pieces, sources, np.c_[in_stream[kept], in_stream[kept] + sizes[kept]]
+    return pieces, sources, np.c_[in_stream, in_stream + sizes][firsts[kept]]
 
 
 def _digest(ids: npt.NDArray[np.int32]) -> bytes:
@@ -90,11 +90,12 @@ def _sample(sizes: Integers, room: int, is_even: bool) -> npt.NDArray[np.bool_]:
     return (sizes[order].cumsum() <= room)[order.argsort()]
 
 
-def _spans_of_equals(values: npt.NDArray[np.uint64], edges: Integers) -> Integers:
-    """For each piece, that of it and of its neighbours with the same value."""
-    is_new = np.append(True, values[1:] != values[:-1])
-    bounds, run = edges[np.append(is_new, True)], is_new.cumsum()
-    return np.c_[bounds[run - 1], bounds[run]]
+def _sources(keys: npt.NDArray[np.uint64], edges: Integers) -> Table:
+    """Of pieces that have these keys, and lie between these edges."""
+    is_new = np.append(True, keys[1:] != keys[:-1])
+    sources, bounds = np.empty(is_new.sum(), SOURCE), edges[np.append(is_new, True)]
+    sources["key"], sources["span"] = keys[is_new], np.c_[bounds[:-1], bounds[1:]]
+    return sources[sources["key"].argsort()]
 
 
 def write_tokens(path: Path, cache: TokenCache, parts: Integers, spec: RecallSpec) -> None:
@@ -129,13 +130,12 @@ def write_keys(
                 keys.sort()
                 cuts.append(runs.tell() + 8 * (keys >> format.bucket_shift).searchsorted(edges))
                 runs.write(keys.data)
+        read_keys = functools.partial(_read_keys, runs)
         _write_header(file, format.dtype, rows, size)
         for row, counts in enumerate(directory):
             own = np.array(cuts[row::rows]).T.tolist()
-            for (low, high), bounds in zip(
-                itertools.pairwise(edges), itertools.pairwise(own), strict=True
-            ):
-                keys = np.concatenate([_read_keys(runs, *x) for x in zip(*bounds, strict=True)])
+            for low, high, begins, ends in zip(edges, edges[1:], own, own[1:], strict=False):
+                keys = np.concatenate([*map(read_keys, begins, ends)])
                 keys.sort()
                 file.write(keys.astype(format.dtype).data)
                 in_range = (keys >> format.bucket_shift) - low

@@ -1,8 +1,7 @@
 """Recall's lookup for training windows, arranged so that they meet what held-out text will.
 
-A token sees the part of its document before it, and the corpus apart from its own source and that
-one's twins. What it finds depends only on the window's epoch and index, so any process gets
-the same.
+A token sees the part of its document before it, and the corpus apart from its own family of twins.
+What it finds depends only on the window's epoch and index, so any process gets the same.
 """
 
 from collections.abc import Sequence
@@ -55,13 +54,12 @@ class WindowRecall:
         for row, sample in enumerate(samples):
             number, for_echo = divmod(derive_seed("echo", self._seed, *sample), self._echo_one_in)
             if self._echo_tokens and not for_echo:
-                echoes[row] = self._echo(
-                    query, row, number % (self._windows.size - self._echo_tokens)
-                )
+                echoes[row] = self._echo(query, row, number)
         return look_up(query._replace(echoes=echoes))
 
-    def _echo(self, query: Query, row: int, first: int) -> NgramIndex:
-        """As if the window's document had also begun with this passage of the window."""
+    def _echo(self, query: Query, row: int, drawn: int) -> NgramIndex:
+        """As if the window's document had also begun with a passage of the window."""
+        first = drawn % (self._windows.size - self._echo_tokens)
         passage = query.tokens[row, self._spec.history + first :][: self._echo_tokens + 1]
         return build_index(passage, self._spec, self._spelling, int(query.bounds[row, first, 1]))
 

@@ -87,7 +87,7 @@ class Trainer:
         self._device, self._runs_ahead = device, runs_ahead(device)
         self._exchange = _exchange_for(network.to(device).train(), plan, group)
         self.state = TrainingState(network, plan, precision, len(job.windows), group)
-        feed = BatchFeed(job.windows, job.recall, device)
+        feed = BatchFeed(plan, job.windows, job.recall, device)
         self._take_step = TrainStep(
             plan, self.state, feed, self._exchange, group, device, precision, self._runs_ahead
         )

@@ -34,6 +34,7 @@ from fastweight._progress import log
 from fastweight._recall.lookup import Evidence
 from fastweight._recall.windows import WindowRecall
 from fastweight._train.stopping import note_loss
+from fastweight._train.stray_tokens import add_strays
 from fastweight._train.training_state import TrainingState
 
 Sample = tuple[int, int]
@@ -49,8 +50,10 @@ class MicroBatch(NamedTuple):
 
 
 class BatchFeed:
-    def __init__(self, windows: Windows, recall: WindowRecall | None, device: torch.device) -> None:
-        self.windows, self._recall, self._device = windows, recall, device
+    def __init__(
+        self, plan: Plan, windows: Windows, recall: WindowRecall | None, device: torch.device
+    ) -> None:
+        self._plan, self.windows, self._recall, self._device = plan, windows, recall, device
         self._worker: ThreadPoolExecutor | None = None
         self._coming: tuple[Sequence[Sample], Future[list[Tensor]]] | None = None
 
@@ -83,6 +86,8 @@ class BatchFeed:
     def _load(self, samples: Sequence[Sample]) -> list[Tensor]:
         windows = samples or [(0, 0)]
         inputs, targets = map(torch.from_numpy, self.windows.batch(windows))
+        if self._plan.stray_share:
+            add_strays(inputs.numpy(), windows, self._plan)
         if not samples:
             targets.fill_(IGNORED)
         evidence = () if self._recall is None else self._recall.evidence(windows)

@@ -109,6 +109,9 @@ class BaseRecipe(Recipe):
     def dropout(self, epochs: float) -> float:
         return 0.0
 
+    def stray_share(self, epochs: float, tokens_per_entry: float) -> float:
+        return 0.0
+
     def usual_rates(
         self, size: Size, optimizer: str, steps: int, tokens_per_step: int
     ) -> tuple[float, float]:
