@@ -28,7 +28,7 @@ QUICK_PAGE = Path("runs/quick-performance.md")
 PARTS = {
     "time": ("quality:time_to_a_good_model", 215),
     "compressors": ("compressors:measure", 250),
-    "completion": ("completion:measure", 90),
+    "completion": ("completion:measure", 80),
     "stutter": ("small_corpora:measure", 240),
     "suggestions": ("suggestions:measure", 210),
     "base": ("pretrained_base:measure", 230),
