@@ -19,7 +19,7 @@ from fastweight._recall.corpus_index import SOURCE
 from fastweight._recall.indexing import context_hashes
 from fastweight._recall.ngram_index import Integers, KeyFormat
 from fastweight._recall.spec import RecallSpec
-from fastweight._recall.spelling import spelling_of
+from fastweight._recall.spelling import MULTIPLIER, spelling_of
 from fastweight._tokens.reading_rules import finds_twins
 from fastweight._tokens.token_cache import TokenCache
 
@@ -86,7 +86,7 @@ def _sample(sizes: Integers, room: int, is_even: bool) -> npt.NDArray[np.bool_]:
     """Which pieces fit. A cache of an earlier release keeps its first ones, as it did then."""
     order = np.arange(len(sizes))
     if is_even:  # The multiples of the golden ratio leave no large gaps, wherever they stop.
-        order = (order.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)).argsort()
+        order = (order.astype(np.uint64) * MULTIPLIER).argsort()
     return (sizes[order].cumsum() <= room)[order.argsort()]
 
 

@@ -89,7 +89,7 @@ def _open_or_build(cache: TokenCache, spec: RecallSpec, progress: Progress) -> S
         checksums = {path.name: file_sha256(path) for path in sorted(staged.iterdir())}
         manifest = {"corpus": cache.digest} | _described(spec) | checksums
         write_versioned(staged / MANIFEST, FORMAT, VERSION, manifest)
-    if not (cache.has_sources and finds_twins(cache.reading)):
+    if not finds_twins(cache.reading):
         log.info(
             "This token cache is from an earlier release, so a file may recall a copy of itself, "
             "or a near copy. A run in a new --out folder does not have that fault."

@@ -7,7 +7,7 @@ import numpy.typing as npt
 
 from fastweight._text.compression import CHUNK_BYTES
 from fastweight._tokens.reading_rules import HELD_OUT_BOUNDS, finds_twins
-from fastweight._tokens.spool import Spans, Spool, Texts, span_sizes, total_bytes
+from fastweight._tokens.spool import GOLDEN_RATIO, Spans, Spool, Texts, span_sizes, total_bytes
 from fastweight._tokens.twins import Integers, counterparts, exact_copies, mostly_within
 
 VAL_SHARE = 0.05
@@ -23,7 +23,6 @@ _LEAST_LEFT = 0.25
 """If near copies of the validation text leave less, the corpus is simply repetitive."""
 _WORD = 8
 _FILTER_BITS = 23
-_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
 def split(spool: Spool, texts: Texts, heads: Integers, reading: int) -> tuple[Spans, Spans]:
@@ -145,7 +144,7 @@ def _hash_passages(data: bytes) -> npt.NDArray[np.uint64]:
     hashes = np.zeros(max(len(words) - PASSAGE_BYTES // _WORD + 1, 0), np.uint64)
     for offset in range(PASSAGE_BYTES // _WORD):
         hashes += words[offset : offset + len(hashes)]
-        hashes *= _MULTIPLIER
+        hashes *= GOLDEN_RATIO
     return hashes
 
 

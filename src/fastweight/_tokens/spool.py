@@ -16,6 +16,8 @@ Spans = npt.NDArray[np.int64]
 """Shape (n, 2): where stretches of text start and stop in the spool, in bytes."""
 
 LINE_SEARCH_BYTES = 512
+GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
+"""Its multiples leave no large gaps, so it spreads both samples and hashes."""
 
 
 @dataclass(frozen=True)
@@ -85,8 +87,7 @@ class Spool:
         """Cover the spans with excerpts, in an order whose every prefix is spread evenly."""
         counts = -(-span_sizes(spans) // excerpt_bytes)
         firsts = np.cumsum(counts) - counts
-        golden_ratio = np.uint64(0x9E3779B97F4A7C15)  # Its multiples leave no large gaps.
-        for number in np.argsort(np.arange(counts.sum(), dtype=np.uint64) * golden_ratio):
+        for number in np.argsort(np.arange(counts.sum(), dtype=np.uint64) * GOLDEN_RATIO):
             index = np.searchsorted(firsts, number, side="right") - 1
             first, last = spans[index].tolist()
             start = first + int(number - firsts[index]) * excerpt_bytes

@@ -177,7 +177,8 @@ class Manifest:
 def upgrade(content: dict[str, Any]) -> dict[str, Any]:
     """The fields of a manifest, as this release would have stored them."""
     lacking: Any = {"sources_sha256": None, "reading": 1, "summary": [], "val_overlap": None}
-    fields = lacking | {"families_sha256": None, "distinct_share": 1.0} | content
+    lacking |= {"families_sha256": None, "distinct_share": 1.0}
+    fields = lacking | content
     del fields["format"], fields["version"]
     if fields["reading"] < 3:  # Its summary may quote a secret.
         fields["summary"] = [re.sub(r": ['\"].*", "", line) for line in fields["summary"]]

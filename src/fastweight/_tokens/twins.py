@@ -10,13 +10,12 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from fastweight._tokens.spool import Spans, Spool, span_sizes, total_bytes
+from fastweight._tokens.spool import GOLDEN_RATIO, Spans, Spool, span_sizes, total_bytes
 
 Integers = npt.NDArray[np.int64]
 Prints = npt.NDArray[np.uint64]
 
 _PASSAGE, _WORD, _READ_AT_ONCE = 32, 8, 1 << 17
-_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 # One passage in so many is taken. A large corpus gets the wider spacing, to bound the memory.
 _SPACINGS, _ENOUGH_PRINTS = (16, 512), 1 << 19
 _FEWEST_SHARED = 3
@@ -144,9 +143,9 @@ def _fingerprints(
         text = np.concatenate([text[1 - _PASSAGE :], data[kept]])
         places = np.concatenate([places[1 - _PASSAGE :], edge + kept])
         words: Prints = np.ndarray(max(len(text) - _WORD + 1, 0), "<u8", text, strides=1)
-        beginnings = words[: max(len(text) - _PASSAGE + 1, 0)] * _MULTIPLIER
+        beginnings = words[: max(len(text) - _PASSAGE + 1, 0)] * GOLDEN_RATIO
         (taken,) = np.nonzero(beginnings <= np.uint64((2**64 - 1) // spacing))
         prints = beginnings[taken]
         for offset in range(_WORD, _PASSAGE, _WORD):
-            prints = (prints ^ prints >> np.uint64(32) ^ words[taken + offset]) * _MULTIPLIER
+            prints = (prints ^ prints >> np.uint64(32) ^ words[taken + offset]) * GOLDEN_RATIO
         yield prints, places[taken], places[taken + _PASSAGE - 1]
