@@ -18,13 +18,14 @@ import numpy as np
 
 import fastweight
 from benchmarks.commands import in_new_process, seconds_of
-from benchmarks.corpora import files_in, read_texts, standard_library
-from fastweight._inference.corpus_changes import with_changes
+from benchmarks.corpora import Corpus, files_in, read_texts, standard_library
 from fastweight._recall.document_memory import DocumentMemory
 from fastweight._recall.spec import DEFAULT_SPEC
 from fastweight._recall.spelling import spelling_of
 from fastweight._recall.stored_index import ensure_index
 from fastweight._tokens.token_cache import TokenCache
+from fastweight._workspace.text_file import TextFile
+from fastweight._workspace.tree_recall import TreeRecall
 
 COMMON_TOKENS, BLOCK, FILE = 128, 1024, 50_000
 
@@ -98,15 +99,18 @@ def lookup_costs(run: Path, sizes: list[int], held_out: Path) -> list[float]:
     return (np.median(seconds, 0) * 1e6 / BLOCK).tolist()
 
 
-def replacing_seconds(run: Path, held_out: Path) -> list[float]:
+def replacing_seconds(run: Path, corpus: Corpus) -> list[float]:
     """The held-out modules are added first, and then halves of them, until there are 10 MB."""
-    model, texts = fastweight.load(run)._stored, read_texts(held_out)
+    texts = read_texts(corpus.held_out)
     text = next(each for each in texts if len(each) >= FILE)[:FILE]
-    model = with_changes(model, [text, *texts, *(each[: 2 * len(each) // 3] for each in texts)])
-    seconds = []
+    texts += [*(each[: 2 * len(each) // 3] for each in texts), *read_texts(corpus.train)]
+    files = {str(number): TextFile(each) for number, each in enumerate(texts)}
+    model, seconds = fastweight.load(run), []
+    recall = TreeRecall(model._starting_point(None, False), None)
+    recall = recall.following(files | {"edited": TextFile(text)})
     for edit in range(21):
-        began, before, text = time.perf_counter(), text, f"# {edit}\n{text}"
-        model = with_changes(model, [text], [before])
+        began, text = time.perf_counter(), f"# {edit}\n{text}"
+        recall = recall.following(files | {"edited": TextFile(text)})
         seconds.append(time.perf_counter() - began)
     return seconds
 
@@ -118,7 +122,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         corpus = standard_library(Path(folder))
         run = fastweight.train(corpus.train, Path(folder, "run"), steps=1, vocab_size=2048).run
-        seconds = replacing_seconds(run, corpus.held_out)
+        seconds = replacing_seconds(run, corpus)
         median, most = 1000 * statistics.median(seconds), 1000 * max(seconds)
         print(f"Replacing 50 kB in 10 MB: {median:.0f} ms, and at most {most:.0f}", flush=True)
         for size in sizes:

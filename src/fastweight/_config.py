@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import math
+import numbers
 import os
 import re
 import tomllib
@@ -260,6 +261,11 @@ def _parse_all(given: Mapping[str, Any], label: Callable[[str], str]) -> dict[st
                 expected = f"at most {error}" if is_large else kinds[name].expected
                 raise InputError(f"{label(key)} cannot be {value!r}. Give {expected}.") from None
     return values
+
+
+def check_confidence(value: object) -> None:
+    if value is not None and not (isinstance(value, numbers.Real) and 0 <= float(value) <= 1):
+        raise InputError(f"--min-confidence must be a number from 0 to 1, not {value!r}.")
 
 
 def _read_toml(path: Path) -> dict[str, Any]:

@@ -22,6 +22,8 @@ from fastweight._recall import document_memory
 from fastweight._recall.cursors import RecallCursor
 from fastweight._recall.spec import DEFAULT_SPEC, FIRST_SPEC
 from fastweight._storage.tensor_files import read_noted_tensors
+from fastweight._workspace.text_file import TextFile
+from fastweight._workspace.tree_recall import TreeRecall
 from support.commands import fastweight, fastweight_json, fastweight_process, refusal
 from support.forms import using_kernels
 from support.models import plain_logits, random_model
@@ -30,7 +32,6 @@ from support.tolerances import MEAN_LOSS_ROUNDING, SUM_ROUNDING, TOKEN_ROUNDING
 from support.warm import warm_python
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-GITHUB_TOKEN = "ghp_" + "".join(random.Random(0).choices("abcdefXYZ0123456789", k=36))
 SMALL = {"d_model": 32, "layers": 1, "window": 32, "batch_size": 16, "vocab_size": 257}
 
 
@@ -76,26 +77,6 @@ def test_it_completes_what_it_read_once_long_ago_and_what_its_corpus_holds(run):
     prompts, answers = zip(*((line[:8], line[8:-1]) for line in SHARED[:20]), strict=True)
     assert model.generate(prompts, **greedy) == list(answers)
     assert not set(api.load(run, recall="document").generate(prompts, **greedy)) & set(answers)
-
-
-def test_documents_are_added_replaced_and_removed_while_it_is_in_use(run):
-    model, greedy = api.load(run), {"temperature": 0, "max_tokens": 7}
-    memory, files = model.read(text=SHARED[0]), {x: x.read_bytes() for x in run.rglob("*.npy")}
-    first, second = (f"{SHARED[0]}zqxjkvw={value}\n" for value in ("plmokni", "bhuvgyc"))
-    added = model._with_changes([first, f"token={GITHUB_TOKEN}\n"])
-    replaced = added._with_changes([second], [first])
-    removed = replaced._with_changes(removed=[second])
-    found = [x.generate("zqxjkvw=", memory=memory, **greedy) for x in (added, replaced, removed)]
-    assert found == ["plmokni", "bhuvgyc", model.generate("zqxjkvw=", memory=memory, **greedy)]
-    assert [x.suggest("zqxjkvw=", min_confidence=0).text for x in (added, replaced)] == found[:2]
-    assert GITHUB_TOKEN not in model._tokenizer.decode(added._stored.corpus.ngrams.tokens)
-
-    without = model._with_changes(removed=[ledger(seed) for seed in range(60)])
-    alone = api.load(run, recall="document")
-    assert without.evaluate(text=ledger(99)) == alone.evaluate(text=ledger(99))
-    assert files == {path: path.read_bytes() for path in files}
-    with pytest.raises(api.InputError, match="recalls no corpus"):
-        alone._with_changes([first])
 
 
 def test_it_copies_tokens_that_its_corpus_lacks(run):
@@ -145,9 +126,11 @@ def test_best_has_both_losses_and_eval_finds_each(run):
 @pytest.mark.parametrize(("rate", "is_changed"), [(0.0, False), (1e-3, False), (0.0, True)])
 def test_an_arithmetic_code_decodes_and_is_as_long_as_eval_says(run, rate, is_changed):
     model, text, precision = api.load(run), ledger(99, 18), 32
+    ids, stored = model._tokenizer.encode(text), model._stored
     if is_changed:
-        model = model._with_changes(added=f"a near copy\n{text}", removed=ledger(3))
-    ids = model._tokenizer.encode(text)
+        recall = TreeRecall(model._starting_point(None, False), None)
+        corpus = recall.following({"copy": TextFile(f"a near copy\n{text}")}).corpus
+        model = api.Model(dataclasses.replace(stored, corpus=corpus))
 
     def code_with(choose):
         """Narrow an interval once for each token. The model sees only those chosen so far."""
@@ -238,9 +221,6 @@ def test_an_export_holds_the_corpus_only_if_asked(run, tmp_path, monkeypatch, fo
     model = transformers.AutoModelForCausalLM.from_pretrained(out, trust_remote_code=True)
     ids = torch.tensor([[ours._tokenizer.start_token, *ours._tokenizer.encode(text)]])
     expected = ours.evaluate(text=text).loss
-    if recall == "corpus":
-        with pytest.raises(api.InputError, match="cannot tell its documents apart"):
-            api.load(out)._with_changes(text)._with_changes(removed=ledger(7))
     assert model(ids, labels=ids).loss.item() == pytest.approx(expected, abs=MEAN_LOSS_ROUNDING)
     continued = model.generate(ids, max_new_tokens=40, do_sample=False)[0, ids.shape[1] :]
     assert ours._tokenizer.decode(continued) == ours.generate(text, max_tokens=40, temperature=0)

@@ -48,8 +48,8 @@ class Server(NamedTuple):
 
 
 @contextlib.contextmanager
-def serving(*arguments, is_cold=False, **variables):
-    """At the end, the server must have written nothing more, such as a traceback."""
+def serving(*arguments, is_cold=False, says_more=False, **variables):
+    """At the end, the server must have written no traceback. Unless it `says_more`, nothing."""
     command = [*(COMMAND if is_cold else warm_command()), "serve", *map(str, arguments), "--port=0"]
     options = {"stderr": subprocess.PIPE, "text": True, "env": os.environ | variables}
     with subprocess.Popen(command, **options) as process:
@@ -63,4 +63,5 @@ def serving(*arguments, is_cold=False, **variables):
             yield Server(process, int(found[1]))
         finally:
             process.terminate()
-        assert process.stderr.read() == ""
+        rest = process.stderr.read()
+        assert "Traceback" not in rest if says_more else rest == ""

@@ -1,6 +1,5 @@
 """A trained model, and what can be done with it."""
 
-import copy
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
@@ -21,7 +20,6 @@ from fastweight._api.sources import (
 )
 from fastweight._errors import InputError
 from fastweight._files import expand_home
-from fastweight._inference.corpus_changes import with_changes
 from fastweight._inference.generation.continuation import generate
 from fastweight._inference.generation.memory import (
     Memory,
@@ -247,14 +245,6 @@ class Model:
     def load_memory(self, path: StrPath) -> Memory:
         """Open what `Memory.save` wrote for this model."""
         return load_memory(Path(expand_home(path)), self._stored)
-
-    def _with_changes(self, added: Texts = (), removed: Texts = ()) -> "Model":
-        """One that recalls other documents, and takes this one's memories."""
-        changed = copy.copy(self)
-        changed._stored = with_changes(self._stored, as_tuple(added), as_tuple(removed))
-        for name in ("_suggester", "_all_normal"):
-            vars(changed).pop(name, None)
-        return changed
 
     def _generate(self, prompts: Sequence[str], settings: Generating) -> Iterator[tuple[int, str]]:
         check_keywords(settings, Generating.__annotations__)

@@ -16,9 +16,10 @@ import numpy as np
 
 from fastweight._api.model import Model
 from fastweight._api.sources import Sources
+from fastweight._config import check_confidence
 from fastweight._errors import InputError
 from fastweight._inference.scoring.spans import find_own_copy
-from fastweight._inference.suggesting.suggester import Suggester, check_confidence
+from fastweight._inference.suggesting.suggester import Suggester
 from fastweight._progress import log
 from fastweight._text.credentials import blank
 from fastweight._text.documents import Document

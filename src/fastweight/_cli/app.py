@@ -22,6 +22,7 @@ COMMANDS = {
     "eval": ("_cli.score:evaluate", "Measure a model's loss on held-out text."),
     "generate": ("_cli.generate:generate", "Continue a prompt."),
     "score": ("_cli.score:score", "Rank files and lines by how much they surprise a model."),
+    "lsp": ("_cli.lsp:lsp", "Suggest text in an editor, from the folder that it has open."),
     "serve": ("_cli.serve:serve", "Complete text for editors and other programs, over HTTP."),
     "info": ("_cli.results:info", "Show where a run stands."),
     "report": ("_cli.results:report", "Write an HTML page about one run or several."),

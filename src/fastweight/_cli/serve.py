@@ -1,19 +1,31 @@
 """`fastweight serve`"""
 
+import contextlib
+import dataclasses
 import os
+from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fastweight._cli import flags
-from fastweight._cli.terminal import say
+from fastweight._cli.terminal import say, terminal_progress
+from fastweight._config import check_confidence
 from fastweight._errors import InputError
+from fastweight._progress import log
 from fastweight._startup import quick_imports
+from fastweight._text.read_options import ReadOptions
+
+if TYPE_CHECKING:
+    from fastweight._inference.generation.memory import Memory
+    from fastweight._inference.generation.token_healing import TokenHealer
 
 
 def serve(
     model: Path,
     /,
     *,
+    watch: Path | None = None,
     port: int = 8012,
     host: str = "127.0.0.1",
     api_key: str | None = None,
@@ -27,7 +39,9 @@ def serve(
     """Complete text for editors and other programs, through OpenAI's and llama.cpp's routes.
 
     Args:
-        model: A run folder, a model folder or an Axiom .bin file.
+        model: A run folder, a model folder or an Axiom .bin file. Any other folder is a project,
+            for which it trains a model by itself, and whose changes it follows.
+        watch: Recall this folder as it changes, in place of the model's own corpus.
         port: 0 takes any free one.
         host: The address to listen on. Any but loopback needs an API key.
         api_key: What clients must send as their bearer token. FASTWEIGHT_API_KEY also gives it.
@@ -35,28 +49,71 @@ def serve(
         context: Files and folders to read once, before every prompt.
         memory: Start from what `generate --save-memory` stored.
     """
-    if not all(map(find_spec, ("pydantic", "starlette", "uvicorn"))):
+    if not all(map(find_spec, ("platformdirs", "pydantic", "starlette", "uvicorn", "watchfiles"))):
         raise InputError("serve needs more packages: pip install 'fastweight[serve]'")
     from fastweight._serve.listening import KEY_VARIABLE, listen, run_server, url_of
 
+    check_confidence(min_confidence)
     key = os.environ.get(KEY_VARIABLE) or None if api_key is None else api_key
     listener, access = listen(host, port, key, allow_host)
-    with listener:
+    with listener, contextlib.ExitStack() as stack:
         with quick_imports():
-            from fastweight._inference.suggesting.suggester import check_confidence
             from fastweight._serve.completer import Completer
             from fastweight._serve.routes import Application
 
-        check_confidence(min_confidence)
-        loaded = using.load(model)
-        known = loaded._starting_point(loaded.load_memory(memory) if memory else None, False)
-        if known._scorer.evaluator:
+        start = None
+        if not _holds_sources(model):
+            start = _load(model, using, bool(watch), context, memory, reading)
+        elif watch or context or memory or using != flags.DEFAULT_LOADING:
             raise InputError(
-                f"{memory} was made with --adapt, which serve cannot do. Make another."
+                f"{model} is not a model. As a folder of sources, it takes no --watch, --context, "
+                "--memory, --recall, --device, --precision or --tokenizer."
             )
-        if context:
-            known = loaded.read(context, memory=known, **reading.keywords())
-        completer = Completer(known, loaded._healer, min_confidence)
+        if start and not watch:
+            fixed = Completer(*start, min_confidence)
+            completer, about = lambda: fixed, f"recall: {start[0]._stored.recall}"
+        else:
+            from fastweight._serve.tree_completer import following
+            from fastweight._workspace.tree_recall import TreeRecall
+            from fastweight._workspace.workspace import Workspace
+
+            options, given = ReadOptions(**reading.keywords()), start and TreeRecall(*start)
+            workspace = Workspace(watch or model, options, terminal_progress(), log.warning, given)
+            stack.callback(workspace.close)
+            workspace.start()
+            completer, about = following(workspace, min_confidence), f"following {workspace.root}"
         application = Application(completer, model.resolve().name, access)
-        say(f"Serving {model} at {url_of(listener)} (recall: {loaded.recall}). Ctrl-C stops it.")
+        say(f"Serving {model} at {url_of(listener)} ({about}). Ctrl-C stops it.")
         run_server(application, listener, application.stop)
+
+
+def _holds_sources(path: Path) -> bool:
+    """What is left of a damaged model must not pass for a project."""
+    from fastweight._storage.model_paths import find_model_folder
+
+    has_weights = any((path / name).exists() for name in ("model.safetensors", "model.bin"))
+    return find_model_folder(path) is None and path.is_dir() and not has_weights
+
+
+def _load(
+    path: Path,
+    using: flags.LoadingFlags,
+    is_watching: bool,
+    context: Sequence[str],
+    memory: Path | None,
+    reading: flags.ContextFlags,
+) -> "tuple[Memory, TokenHealer | None]":
+    if is_watching and using.recall == "document":
+        raise InputError("--watch recalls the folder, and --recall document would leave it out.")
+    # The folder takes the corpus's place.
+    model = (dataclasses.replace(using, recall="document") if is_watching else using).load(path)
+    if is_watching and model._network.recall_mode != "corpus":
+        raise InputError(
+            f"{path} was not trained to recall a corpus, so it cannot follow a folder."
+        )
+    known = model._starting_point(model.load_memory(memory) if memory else None, False)
+    if known._scorer.evaluator:
+        raise InputError(f"{memory} was made with --adapt, which serve cannot do. Make another.")
+    if context:
+        known = model.read(context, memory=known, **reading.keywords())
+    return known, model._healer

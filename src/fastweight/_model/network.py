@@ -94,6 +94,8 @@ class Network(nn.Module, abc.ABC):
     """The type of the products when it scores text or reads a prompt. The weights stay float32."""
     reach: int | None = 256
     """How many of the last tokens it reads for a suggestion. Its state keeps little of the rest."""
+    is_well_read = False
+    """Whether it knows much besides its corpus, such as the names in well-known libraries."""
     absorbs_evidence = False
     """Whether its state depends on what recall finds."""
 

@@ -13,6 +13,7 @@ import math
 import os
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -22,6 +23,8 @@ from fastweight._plan.control_groups import cpu_quota
 
 _COUNT_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 _SECONDS_BETWEEN_LOOKS = 0.1
+_IDLE_SECONDS = 0.002
+"""A server that worked less than this since the last look is idle, and is spared the next."""
 _CONTENDED_SHARE = 0.2
 """Of that time, for which the threads between them were ready to run but had no core."""
 
@@ -81,7 +84,11 @@ def _seconds_without_a_core() -> dict[str, float]:
 
 def _watch(stop: threading.Event) -> None:
     before, release = _seconds_without_a_core(), None
+    worked = 0.0
     while not stop.wait(_SECONDS_BETWEEN_LOOKS):
+        worked, earlier = time.process_time(), worked
+        if worked - earlier < _IDLE_SECONDS and release is None:
+            continue
         now = _seconds_without_a_core()
         waited = sum(seconds - before.get(thread, 0) for thread, seconds in now.items())
         before, is_contended = now, waited > _CONTENDED_SHARE * _SECONDS_BETWEEN_LOOKS

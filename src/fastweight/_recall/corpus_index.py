@@ -26,6 +26,10 @@ class CorpusIndex:
     sources: npt.NDArray[Any] = dataclasses.field(default_factory=lambda: np.empty(0, SOURCE))
     """In the order of their keys."""
 
+    @classmethod
+    def empty(cls, spec: RecallSpec, spelling: Spelling) -> "CorpusIndex":
+        return cls(build_index(np.array([-1], np.int32), spec, spelling), spec)
+
     def __deepcopy__(self, memo: object) -> "CorpusIndex":
         return self
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 
 import numpy as np
 from torch import Tensor
@@ -43,7 +43,7 @@ class Completer:
         self, memory: Memory, healer: TokenHealer | None, min_confidence: float | None = None
     ) -> None:
         """Every prompt follows `memory`."""
-        self.suggester, self._min_confidence = Suggester(memory, healer), min_confidence
+        self._suggester, self._min_confidence = Suggester(memory, healer), min_confidence
         self.tokenizer, self._healer = memory._stored.tokenizer, healer
         self._start, self._tail = memory._scorer.fork(), memory._tail
         self._tail_ids = self.tokenizer.encode(self._tail)
@@ -75,7 +75,7 @@ class Completer:
         else:
             self.check_ids(prompt, "prompt")
             sure, cuts, count = self._tail_ids + self._without_start(prompt), [], len(prompt)
-        asides = self.suggester.asides(extra, suffix)
+        asides = self._suggester.asides(extra, suffix)
         return Prompt(sure, cuts, asides, count + sum(each.ngrams.stop for each in asides))
 
     def _without_start(self, ids: list[int]) -> list[int]:
@@ -123,10 +123,13 @@ class Completer:
         except FloatingPointError as error:
             raise scorer.overflow() from error
 
+    def place(self, prefix: str, suffix: str, extra: str, stops: Sequence[str]) -> Place:
+        return self._suggester.read(prefix, suffix, extra, stops)
+
     def suggest(
         self, place: Place, max_tokens: int, count: int
     ) -> Generator[None, None, list[Suggestion]]:
-        return self.suggester.search(place, self._min_confidence, max_tokens, count)
+        return self._suggester.search(place, self._min_confidence, max_tokens, count)
 
 
 def check_length(tokens: int) -> None:

@@ -39,7 +39,7 @@ def infill_replies(completer: Completer, body: InfillBody) -> Work[dict[str, Any
     started = time.monotonic()
     settings = body.sampling(MOST_TOKENS if body.n_predict < 0 else body.n_predict, body.n_cmpl)
     prefix, extra = body.input_prefix + body.prompt, "\n".join(x.text for x in body.input_extra)
-    place = completer.suggester.read(prefix, body.input_suffix, extra, settings.stop)
+    place = completer.place(prefix, body.input_suffix, extra, settings.stop)
     read = _timings("prompt", place.tokens - place.cached_tokens, started)
     started = time.monotonic()
     for suggestion in (yield from completer.suggest(place, settings.max_tokens, body.n_cmpl)):

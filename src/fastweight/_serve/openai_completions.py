@@ -101,7 +101,7 @@ def _suggestion_chunks(
     max_tokens = body.max_tokens if "max_tokens" in body.model_fields_set else MOST_TOKENS
     prompt_tokens, generated, cached = 0, 0, 0
     for number, surroundings in enumerate(cursors):
-        place = completer.suggester.read(*surroundings, stops)
+        place = completer.place(*surroundings, stops)
         prompt_tokens, cached = prompt_tokens + place.tokens, cached + place.cached_tokens
         suggestions = yield from completer.suggest(place, max_tokens, body.n)
         for index, each in enumerate(suggestions, number * body.n):

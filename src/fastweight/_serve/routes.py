@@ -3,7 +3,7 @@
 import asyncio
 import json
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
 from starlette.applications import Starlette
@@ -31,7 +31,8 @@ from fastweight._serve.scheduler import Scheduler, Work
 
 
 class Application:
-    def __init__(self, completer: Completer, model_name: str, access: Access) -> None:
+    def __init__(self, completer: Callable[[], Completer], model_name: str, access: Access) -> None:
+        """`completer` gives the present one, which then serves a request to its end."""
         self._completer, self._model_name, self._access = completer, model_name, access
         self._scheduler, self._started, self._open_requests = Scheduler(), int(time.time()), 0
         self._routes = [
@@ -82,7 +83,7 @@ class Application:
 
     async def _complete(self, request: Request) -> Response:
         body = CompletionBody.parse(await _read_body(request))
-        work, common = completion_chunks(self._completer, body), envelope(self._model_name)
+        work, common = completion_chunks(self._completer(), body), envelope(self._model_name)
         if not body.stream:
             return _json_response(common | join_chunks(await self._gather(request, work)))
         turns = self._turns(request, work)
@@ -107,13 +108,13 @@ class Application:
 
     async def _infill(self, request: Request) -> Response:
         body = InfillBody.parse(await _read_body(request))
-        replies = await self._gather(request, infill_replies(self._completer, body))
+        replies = await self._gather(request, infill_replies(self._completer(), body))
         # Given an empty suggestion, llama.vim would show its statistics and swallow the Tab key.
         is_for_vim_to_drop = bool(body.response_fields) and not replies[0]["content"]
         return _json_response(replies if body.n_cmpl > 1 else replies[0], spaced=is_for_vim_to_drop)
 
     async def _tokenize(self, request: Request) -> Response:
-        text, completer = TokenizeBody.parse(await _read_body(request)).prompt, self._completer
+        text, completer = TokenizeBody.parse(await _read_body(request)).prompt, self._completer()
 
         def work() -> Iterator[Json]:
             # lm-eval finds the end token's id by asking for its spelling alone.
@@ -125,12 +126,12 @@ class Application:
 
     async def _detokenize(self, request: Request) -> Response:
         ids = DetokenizeBody.parse(await _read_body(request)).tokens
-        self._completer.check_ids(ids, "tokens")
-        text = self._completer.tokenizer.decode(ids)
+        (completer := self._completer()).check_ids(ids, "tokens")
+        text = completer.tokenizer.decode(ids)
         return _json_response({"prompt": text, "content": text})
 
     async def _tokenizer_info(self, request: Request) -> Response:
-        spelling = self._completer.tokenizer.start_spelling
+        spelling = self._completer().tokenizer.start_spelling
         return _json_response({f"{role}_token": spelling for role in ("bos", "eos", "pad")})
 
     async def _models(self, request: Request) -> Response:
@@ -138,6 +139,7 @@ class Application:
         return _json_response({"object": "list", "data": [model | {"created": self._started}]})
 
     async def _health(self, request: Request) -> Response:
+        self._completer()  # Refuses while there is no model yet.
         return _json_response({"status": "ok"})
 
     async def _gather(self, request: Request, work: Work[Json]) -> list[Json]:

@@ -26,6 +26,8 @@ _FOLDER_MARKERS = (
     ({"pyvenv.cfg"}, "virtual environments"),
     ({"conda-meta"}, "virtual environments"),
 )
+RULE_FILES = frozenset({".git", ".gitignore"}).union(*(names for names, _ in _FOLDER_MARKERS))
+"""Each of them has a say in what is read beside it and below."""
 _GENERATED_NAMES = re.compile(
     r"""
     .*\.lock(b|file)? | .*[-.]lock\.(json|ya?ml|hcl) | npm-shrinkwrap\.json | go(\.work)?\.sum

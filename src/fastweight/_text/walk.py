@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from fastweight._errors import InputError
@@ -28,7 +28,7 @@ def find_sources(
     paths: Sequence[str | Path], options: ReadOptions, skip_log: SkipLog, avoid: Path | None = None
 ) -> list[Source]:
     """List each file once, however many paths or links lead to it. `avoid` is not entered."""
-    walker = _Walker(options, skip_log, [os.path.realpath(path) for path in paths])
+    walker = Walker(options, skip_log, [os.path.realpath(path) for path in paths])
     if avoid is not None:
         walker.seen.add(os.path.realpath(avoid))
     sources = [source for path in paths for source in walker.expand(os.fspath(path))]
@@ -50,7 +50,7 @@ def _warn_of_named_splits(sources: list[Source], skip_log: SkipLog) -> None:
             )
 
 
-class _Walker:
+class Walker:
     def __init__(self, options: ReadOptions, skip_log: SkipLog, roots: list[str]) -> None:
         self.seen: set[str] = set()
         self._options, self._skip_log, self._roots = options, skip_log, roots
@@ -75,6 +75,12 @@ class _Walker:
             return []
         return [self._describe(path, path, status, is_named=True)] if self._is_new(real) else []
 
+    def entries_to_visit(
+        self, folder: str, entries: list[os.DirEntry[str]]
+    ) -> Iterable[os.DirEntry[str]]:
+        """A subclass may walk only a part of a tree."""
+        return entries
+
     def _walk(self, root: str, real_root: str) -> Iterator[tuple[str, Source]]:
         # Links wait until the end, so that a file is found under its own name if it has one.
         folders = [(root, real_root, "", inherited_rules(Path(real_root)))]
@@ -83,13 +89,14 @@ class _Walker:
             folder, real_folder, prefix, rules = folders.pop() if folders else linked_folders.pop()
             entries = self._list(folder) if self._is_new(real_folder) else []
             names = {entry.name for entry in entries}
+            visited = self.entries_to_visit(folder, entries)
             if rule := rule_against_folder(names):
                 self._skip_log.leave_out(rule, folder)
                 continue
             if names & {".git", ".gitignore"}:
                 rules = rules + rules_of(Path(folder), prefix)
             subfolders: list[_Folder] = []
-            for entry in entries:
+            for entry in visited:
                 try:
                     is_folder = entry.is_dir()
                     relative = prefix + entry.name + "/" * is_folder

@@ -3,8 +3,11 @@
 Nothing here knows a language. Where that leaves a doubt, a suggestion ends too early.
 """
 
+import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+from fastweight._text.names import NAME, mentions
 
 _WORD = rb"[\w\x80-\xff]"
 _CLOSER_OF = {pair[:1]: pair[1:] for pair in (b"()", b"[]", b"{}", b"<>", b'""', b"''", b"``")}
@@ -12,7 +15,7 @@ _QUOTES = (b'"', b"'", b"`")
 _TRAILING_COMMENT = re.compile(rb"\s(?:#|//|/\*|--)\s.*")
 # Braces are left out, since a block may have been opened above all that an editor sends.
 _ROUND_OR_SQUARE = re.compile(rb"[][()]")
-_NEARBY = 1 << 14
+_NEARBY, _LONGEST_NAME = 1 << 14, 256
 # Read backwards: three times a longer piece, or six times a short one. A ruled line is no loop.
 _LOOP = re.compile(rb"(?!([-=*#~/_\s])\1{5})(?:(.{3,}?)\2{2,}|(..?)\3{5,})")
 _SHORTEST_LOOP, _LONGEST_LOOP = 12, 240
@@ -88,7 +91,17 @@ class SpareClosers:
 class Gap:
     """Texts are UTF-8 here, since a token may hold a part of a character."""
 
-    def __init__(self, prefix: str, suffix: str, stops: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        prefix: str,
+        suffix: str,
+        stops: Sequence[str] = (),
+        has_name: Callable[[str], bool] | None = None,
+    ) -> None:
+        """With `has_name`, a name can be inserted only if that or the text around knows it."""
+        self._is_known = has_name and functools.cache(
+            lambda name: has_name(name) or mentions(prefix, name) or mentions(suffix, name)
+        )
         rest, _, below = suffix[:_NEARBY].encode().partition(b"\n")
         self._above, self.lines_below = prefix[-_NEARBY:].encode(), below
         self.lines_above, _, self.typed = self._above.rpartition(b"\n")
@@ -125,12 +138,21 @@ class Gap:
         is_text = bool(text.strip()) and "\ufffd" not in text.decode(errors="replace")
         if not is_text or (self._rest and self._rest.is_left_open_by(text)):
             return False
-        return not self.rules_out(text) and not self.repeats_a_line(text)
+        return not (self.rules_out(text) or self.repeats_a_line(text) or self._invents_a_name(text))
 
     def repeats_a_line(self, text: bytes) -> bool:
         """Whether it ends by completing a copy of the line below, or of one of its own."""
         *earlier, last = self._lines(text + (self._rest.text if self._rest else b""))
         return bool(last) and last in (self._line_below, *earlier)
+
+    def _invents_a_name(self, text: bytes) -> bool:
+        if not self._is_known:
+            return False
+        typed, rest = self.typed[-_LONGEST_NAME:], self._rest.text if self._rest else b""
+        before, own, after = (x.decode(errors="replace") for x in (typed, text, rest))
+        start, stop = len(before), len(before + own)
+        found = NAME.finditer(before + own + after[:_LONGEST_NAME])
+        return not all(self._is_known(x[0]) for x in found if x.end() > start and x.start() < stop)
 
     def _lines(self, text: bytes) -> list[bytes]:
         return [line.strip() for line in (self.typed + text).split(b"\n")]

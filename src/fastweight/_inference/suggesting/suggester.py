@@ -2,14 +2,13 @@
 
 import dataclasses
 import functools
-import numbers
 import re
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from fastweight._errors import InputError
+from fastweight._config import check_confidence
 from fastweight._inference.generation.continuation import split_prompt
 from fastweight._inference.generation.memory import Memory, continue_reading
 from fastweight._inference.generation.token_healing import Cut, TokenHealer, common_beginning
@@ -23,6 +22,7 @@ from fastweight._inference.suggesting.choice import (
     odds_of_copies,
 )
 from fastweight._inference.suggesting.gap import Gap
+from fastweight._recall.corpus_index import CorpusIndex
 from fastweight._recall.document_memory import Aside
 
 MOST_CHARACTERS = 1 << 18
@@ -34,6 +34,16 @@ _WIDEST_BEAM, _NARROWEST_BEAM, _PARAMETERS_IN_A_ROUND = 8, 2, 200_000_000
 _LEAST_BRANCH, _COPIES = 0.03, 8
 # The line below is weak evidence, since those between may be still to be written.
 _RIVALS, _TOKENS_BELOW, _TRUST_IN_THE_LINE_BELOW = 4, 8, 0.3
+
+
+class Recalled(NamedTuple):
+    """What a suggestion draws on, besides the text around its cursor."""
+
+    corpus: CorpusIndex | None
+    hidden: tuple[int, int] = (0, 0)
+    """The span of the corpus that holds a copy of that text."""
+    has_name: Callable[[str], bool] | None = None
+    """If it is given, no other name is offered, unless that text has it."""
 
 
 class _Above(NamedTuple):
@@ -68,6 +78,7 @@ class Suggester:
         self._memory, self._healer, self._tokenizer = memory, healer, memory._stored.tokenizer
         affordable = _PARAMETERS_IN_A_ROUND // memory._scorer.network.count_parameters()
         self._width = max(_NARROWEST_BEAM, min(_WIDEST_BEAM, affordable))
+        self._usual = self._recalled = Recalled(memory._scorer.corpus, memory._scorer.own_copy)
         self._encode_segment = functools.lru_cache(_KEPT_PARAGRAPHS)(self._encode_new_segment)
         self._read_above = functools.lru_cache(_KEPT_TEXTS)(self._read_new_above)
         self._index = functools.lru_cache(_KEPT_TEXTS)(self._index_new_aside)
@@ -84,8 +95,21 @@ class Suggester:
             except StopIteration as end:
                 return end.value[0]
 
-    def read(self, prefix: str, suffix: str, extra: str = "", stops: Sequence[str] = ()) -> Place:
+    def read(
+        self,
+        prefix: str,
+        suffix: str,
+        extra: str = "",
+        stops: Sequence[str] = (),
+        recalled: Recalled | None = None,
+    ) -> Place:
         """`extra` is other text that may be relevant. No suggestion holds one of the `stops`."""
+        earlier, self._recalled = self._recalled, recalled or self._usual
+        is_same = (
+            earlier.corpus is self._recalled.corpus and earlier.hidden == self._recalled.hidden
+        )
+        if self._memory._scorer.network.absorbs_evidence and not is_same:
+            self._read_above.cache_clear()
         around = prefix[-MOST_CHARACTERS:] + suffix[:MOST_CHARACTERS]
         line_end = "\r\n" if 2 * around.count("\r\n") > around.count("\n") else "\n"
         prefix, suffix, extra, *stops = map(_as_in_training, (prefix, suffix, extra, *stops))
@@ -93,7 +117,7 @@ class Suggester:
         hits = self._read_above.cache_info().hits
         above = self._read_above(prefix[max(0, start - MOST_CHARACTERS) : start])
         cached_tokens = above.tokens * (self._read_above.cache_info().hits > hits)
-        scorer, typed = above.scorer.fork(), above.tail + prefix[start:]
+        scorer, typed = self._recalling(above.scorer), above.tail + prefix[start:]
         if scorer.document is not None:
             scorer.document = scorer.document.with_asides(self.asides(extra, suffix))
         ids = self._tokenizer.encode(typed)
@@ -103,11 +127,11 @@ class Suggester:
         continue_reading(scorer, sure[:at_once])
         scorer.pending = np.array([*scorer.pending, *sure[at_once:]], np.int64)
         return Place(
-            above.scorer,
+            self._recalling(above.scorer),
             typed,
             scorer,
             cuts,
-            Gap(prefix, suffix, stops),
+            Gap(prefix, suffix, stops, self._recalled.has_name),
             line_end,
             tokens=above.tokens + len(ids),
             cached_tokens=cached_tokens,
@@ -172,13 +196,19 @@ class Suggester:
             if len(self._tokenizer.encode(rest.decode())) <= most_tokens:
                 forecast.add_line(rest + b"\n", odds[rest] * total, gap.end_of(rest + b"\n"))
 
+    def _recalling(self, scorer: Scorer) -> Scorer:
+        scorer = scorer.fork()
+        scorer.corpus, scorer.own_copy, _ = self._recalled
+        return scorer
+
     def _read_new_above(self, text: str) -> _Above:
         *segments, tail = self._segments(self._memory._tail + text) or [""]
-        scorer, ids = self._memory._scorer.fork(), self._encode(segments)
+        scorer, ids = self._recalling(self._memory._scorer), self._encode(segments)
         continue_reading(scorer, [])
         skimmed = max(0, len(ids) - (scorer.network.reach or len(ids)))
         scorer.skim(ids[:skimmed])
         continue_reading(scorer, ids[skimmed:].tolist())
+        scorer.corpus = None  # It may be kept for longer than the corpus is.
         return _Above(scorer, tail, len(ids))
 
     def _index_new_aside(self, text: str) -> Aside:
@@ -196,11 +226,6 @@ class Suggester:
 
     def _encode_new_segment(self, segment: str) -> Ids:
         return np.array(self._tokenizer.encode_segments([segment])[0], np.int64)
-
-
-def check_confidence(value: object) -> None:
-    if value is not None and not (isinstance(value, numbers.Real) and 0 <= float(value) <= 1):
-        raise InputError(f"--min-confidence must be a number from 0 to 1, not {value!r}.")
 
 
 def _as_in_training(text: str) -> str:

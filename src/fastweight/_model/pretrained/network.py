@@ -29,6 +29,7 @@ class PretrainedNetwork(Network):
     shape: PretrainedShape
     spelling: Tensor
     reach = None
+    is_well_read = True
 
     def __init__(self, shape: PretrainedShape, base: FrozenBase) -> None:
         super().__init__()

@@ -1,0 +1,1 @@
+"""A folder that is being edited: its files, its model, and recall that keeps up with both."""
