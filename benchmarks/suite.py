@@ -33,6 +33,7 @@ PARTS = {
     "suggestions": ("suggestions:measure", 210),
     "base": ("pretrained_base:measure", 230),
     "latency": ("serving:measure", 70),
+    "workspace": ("workspace:measure", 700),
     "alarms": ("logs:alarms", 120),
     "ranking": ("logs:ranking", 40),
     "mixers": ("quality:mixers", 240),
