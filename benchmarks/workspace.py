@@ -17,7 +17,7 @@ from fastweight._api.typing_trial import Cursor, draw_cursors
 from tests.support.editor import Editor, eventually
 
 REQUESTS, SECONDS_BETWEEN_KEYS, IDLE_SECONDS = 300, 0.05, 20
-CHECKED_OUT_FILES, CHECKED_OUT_BYTES = 2000, 2000
+CHECKOUTS, CHECKED_OUT_BYTES = {"wombatden": 200, "quokkaherd": 2000}, 2000
 
 
 def lay_out(bench: Bench, size: int) -> Path:
@@ -57,9 +57,14 @@ def seconds_to_recall(editor: Editor, root: Path, files: dict[Path, str], word: 
     *_, last = files
     call = f"settings = load_{word}_settings(path)\n"
     for path, text in (files | {last: files[last] + 3 * call}).items():
-        path.parent.mkdir(exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8")
     return seconds_until(lambda: word[3:] in editor.suggest(root / "new.py", call[:19]))
+
+
+def checkout(folder: Path, text: str, count: int) -> dict[Path, str]:
+    places = np.linspace(0, len(text) - CHECKED_OUT_BYTES, count).astype(int)
+    return {folder / f"{x % 40}" / f"{x}.py": text[x : x + CHECKED_OUT_BYTES] for x in places}
 
 
 def figures_of(bench: Bench, size: int) -> dict[str, object]:
@@ -82,9 +87,10 @@ def figures_of(bench: Bench, size: int) -> dict[str, object]:
         time.sleep(idle := bench.scaled(IDLE_SECONDS, 1))
         busy = (sum(server.cpu_times()[:2]) - busy) / idle
         saved = seconds_to_recall(editor, root, {root / "saved.py": ""}, "zebrafinch")
-        places = np.linspace(0, len(text) - CHECKED_OUT_BYTES, CHECKED_OUT_FILES).astype(int)
-        files = {root / f"{x % 40}" / f"{x}.py": text[x:][:CHECKED_OUT_BYTES] for x in places}
-        checkout = seconds_to_recall(editor, root, files, "quokkaherd")
+        checkouts = [
+            seconds_to_recall(editor, root, checkout(root / word, text, count), word)
+            for word, count in CHECKOUTS.items()
+        ]
     return {
         "First suggestion, s": f"{first:.1f}",
         "On a second opening, s": f"{second:.1f}",
@@ -94,7 +100,9 @@ def figures_of(bench: Bench, size: int) -> dict[str, object]:
         ),
         "Afterwards, ms": "{:.0f}, {:.0f}".format(*1000 * np.percentile(full, (50, 95))),
         "A save is recalled after, s": f"{saved:.1f}",
-        f"{CHECKED_OUT_FILES:,} new files of 2 kB, s": f"{checkout:.1f}",
+        "{:,} and {:,} new files of 2 kB, s".format(*CHECKOUTS.values()): ", ".join(
+            f"{each:.1f}" for each in checkouts
+        ),
         "Idle, share of a core": f"{busy:.2%}",
         "Server, MiB": mebibytes,
     }

@@ -4,10 +4,13 @@ import copy
 import functools
 import os
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, islice
 from pathlib import Path
 from typing import Self
 
 import numpy as np
+import numpy.typing as npt
 import torch
 
 from fastweight._inference.generation.memory import Memory
@@ -54,10 +57,10 @@ class TreeRecall:
         changed, start_token = copy.copy(self), self._network.shape.start_token
         vars(changed).pop("_pairs", None)
         removed += map(_key, added)
-        for batch in _batches(added, files):
-            ids = dict(zip(map(_key, batch), self._encode([files[x] for x in batch]), strict=True))
-            changed.corpus = changed.corpus.changed(self._spelling, start_token, ids, removed)
-            removed = []
+        with ThreadPoolExecutor(1) as ahead:  # It tokenizes while this thread indexes.
+            for ids in ahead.map(self._encode, _batches(added, files)):
+                changed.corpus = changed.corpus.changed(self._spelling, start_token, ids, removed)
+                removed = []
         changed._files, changed._names = files, np.sort(joined(x.names for x in files.values()))
         return changed
 
@@ -70,10 +73,13 @@ class TreeRecall:
         recalled = Recalled(self.corpus, hidden, None if self._network.is_well_read else has_name)
         return self.suggester.read(prefix, suffix, "", stops, recalled)
 
-    def _encode(self, files: list[TextFile]) -> list[list[int]]:
-        segments = [self._tokenizer.split(file.text) for file in files]
-        encoded = iter(self._tokenizer.encode_segments([x for own in segments for x in own]))
-        return [[id for _ in own for id in next(encoded)] for own in segments]
+    def _encode(self, files: Files) -> dict[int, npt.NDArray[np.int32]]:
+        segments = {_key(path): self._tokenizer.split(file.text) for path, file in files.items()}
+        encoded = iter(self._tokenizer.encode_segments([*chain(*segments.values())]))
+        return {
+            key: np.fromiter(chain(*islice(encoded, len(own))), np.int32)
+            for key, own in segments.items()
+        }
 
     def _has_name(self, hidden: TextFile | None, name: str) -> bool:
         first, stop = self._names.searchsorted([hash(name), hash(name) + 1])
@@ -122,13 +128,13 @@ def _key(path: str) -> int:
     return content_key([os.fsencode(path).hex()])
 
 
-def _batches(paths: list[str], files: Files) -> Iterator[list[str]]:
+def _batches(paths: list[str], files: Files) -> Iterator[Files]:
     """At least one."""
-    batch, size = list[str](), 0
+    batch, size = dict[str, TextFile](), 0
     for path in paths:
         if size > _CHARACTERS_AT_ONCE:
             yield batch
-            batch, size = [], 0
-        batch.append(path)
+            batch, size = {}, 0
+        batch[path] = files[path]
         size += len(files[path].text)
     yield batch
