@@ -21,6 +21,8 @@ from benchmarks.corpora import read_texts
 from tests.support.editor import eventually, has_ended
 
 MANUAL = Path(__file__).parents[1] / "docs" / "editors.md"
+OTHER_KEYS = {"<Left>": "{} _", "?": "{}_? ", "<CR>": "{}_| "}
+BUFFER = r"substitute(join(getline(1, '$'), '|'), '\s\+', ' ', 'g')"
 GREY_TEXT = """
     (nvim_buf_get_extmarks(0, nvim_get_namespaces()['nvim.lsp.inline_completion'], 0, -1,
     {'details': v:true}) + [[0, 0, 0, {'virt_text': [['']]}]])[0][3].virt_text[0][0]
@@ -49,7 +51,7 @@ class Neovim:
 
     def suggestion_for(self, line: str) -> str:
         """Types the line anew. Neovim asks 200 ms after the last key."""
-        self.type(f"<Esc>cc{line}")
+        self.type(f"<Esc>ggcG{line}")
         time.sleep(0.35)
         return self.value(GREY_TEXT)
 
@@ -77,6 +79,12 @@ def try_it(editor: Neovim, root: Path, old: str, opened: float) -> None:
     eventually(lambda: editor.value("getline('.')") == typed + grey, 5)
     assert grey.startswith(ending)
     print("Tab accepts it, even straight after another key.")
+    for keys, lines in OTHER_KEYS.items():
+        eventually(lambda: editor.suggestion_for(typed))
+        editor.type(f"{keys}<Tab>")
+        time.sleep(0.2)
+        assert editor.value(BUFFER) == lines.format(typed[:-1]), keys
+    print("After other keys, Tab is a tab.")
 
     subprocess.run(["sed", "-i", rf"s/\b{old}\b/{new}/g", *root.rglob("*.py")], check=True)
     seconds = seconds_of(
