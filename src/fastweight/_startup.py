@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import importlib
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -17,6 +18,12 @@ def mark_start(started: float | None) -> None:
 
 def command_started() -> float:
     return _started
+
+
+def keep_few_matrix_kernels() -> None:
+    """oneDNN and torch keep one for each of 1,024 shapes, which a server fills with over 100 MB."""
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, "64")
 
 
 @contextlib.contextmanager

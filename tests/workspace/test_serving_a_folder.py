@@ -20,7 +20,8 @@ def infill(server, **fields):
 
 def test_a_folder_is_followed_on_every_route_and_stale_extras_are_ignored(run, root, cache):
     write_files(root, {"uses.py": calls(OLD), "b.txt": calls(OLD)})
-    put_in_cache(cache, root, run, exclude=("*.txt",))
+    others = {"config.json": "{}", "tokenizer.json": "{}", "model.bin": "", ".git/HEAD": ""}
+    put_in_cache(cache, write_files(root, others), run, exclude=("*.txt",))
     with serving(root, "--exclude", "*.txt", says_more=True) as server:
         eventually(lambda: infill(server).startswith(OLD[6:]))
         write_files(root, {"uses.py": calls(NEW)})
@@ -63,6 +64,8 @@ def test_mistakes_in_the_command(run, root, tmp_path, monkeypatch):
     assert "cannot follow a folder" in refused(alone, "--watch", root)
     assert "would leave it out" in refused(run, "--watch", root, "--recall", "document")
     assert "is not a folder" in refused(run, "--watch", root / "absent")
+    write_files(alone, {".git/HEAD": ""})
+    assert "cannot follow a folder" in refused(alone, "--watch", root)
     assert "takes no --watch" in refused(root, "--watch", root)
     assert "is not a model" in refused(write_files(tmp_path / "part", {"model.safetensors": ""}))
     monkeypatch.setenv("HOME", str(root))

@@ -9,6 +9,7 @@ from cyclopts import Parameter
 from fastweight._cli import flags
 from fastweight._config import check_confidence
 from fastweight._errors import InputError
+from fastweight._startup import keep_few_matrix_kernels
 from fastweight._text.read_options import ReadOptions
 
 
@@ -32,6 +33,7 @@ def lsp(
     if not all(map(find_spec, ("platformdirs", "pygls", "watchfiles"))):
         raise InputError("lsp needs more packages: pip install 'fastweight[lsp]'")
     check_confidence(min_confidence)
+    keep_few_matrix_kernels()
     from fastweight._serve.language_server import SuggestionServer
 
     options = ReadOptions(include=include, exclude=exclude, keep_secrets=keep_secrets)

@@ -13,7 +13,7 @@ from fastweight._cli.terminal import say, terminal_progress
 from fastweight._config import check_confidence
 from fastweight._errors import InputError
 from fastweight._progress import log
-from fastweight._startup import quick_imports
+from fastweight._startup import keep_few_matrix_kernels, quick_imports
 from fastweight._text.read_options import ReadOptions
 
 if TYPE_CHECKING:
@@ -54,6 +54,7 @@ def serve(
     from fastweight._serve.listening import KEY_VARIABLE, listen, run_server, url_of
 
     check_confidence(min_confidence)
+    keep_few_matrix_kernels()
     key = os.environ.get(KEY_VARIABLE) or None if api_key is None else api_key
     listener, access = listen(host, port, key, allow_host)
     with listener, contextlib.ExitStack() as stack:
@@ -88,11 +89,21 @@ def serve(
 
 
 def _holds_sources(path: Path) -> bool:
-    """What is left of a damaged model must not pass for a project."""
+    """What is left of a damaged model must not pass for a project, nor a project for a model."""
     from fastweight._storage.model_paths import find_model_folder
 
+    if not path.exists():
+        raise InputError(f"There is no model or project at {path}: it does not exist.")
+    if (path / ".git").exists() and not _has_our_model(path):
+        return True
     has_weights = any((path / name).exists() for name in ("model.safetensors", "model.bin"))
     return find_model_folder(path) is None and path.is_dir() and not has_weights
+
+
+def _has_our_model(folder: Path) -> bool:
+    """A repository may well have another program's weights and config.json."""
+    configs = filter(os.path.isfile, (folder / "config.json", folder / "best" / "config.json"))
+    return any(b'"fastweight' in each.read_bytes() for each in configs)
 
 
 def _load(
