@@ -46,6 +46,8 @@ def chosen(lines, typed="x = ", suffix="", min_confidence=None, count=1):
         ({"one\ntwo\n": 0.6, "one\nsix\n": 0.35}, "one"),
         ({"one\ntwo\ntwo\n": 1.0}, "one\ntwo"),
         ({"a be be be be be be be\n": 1.0}, "a be be be"),
+        ({'"db://shop:***@host"\n': 1.0}, '"db://shop:'),
+        ({"1 /**** a ** b\n": 1.0}, "1 /**** a ** b"),
     ],
 )
 def test_a_suggestion_ends_with_the_last_word_that_is_sure(lines, expected):

@@ -76,11 +76,16 @@ def test_no_text_passes_between_folders_and_a_home_is_refused(run, root, cache, 
     flags = {"command": warm_command(), "HOME": str(home)}
     with Editor([root, home], cache, "--min-confidence=0", "--stdio", **flags) as editor:
         comes_to_offer(editor, root, OLD)
+        editor.show(root / "uses.py", calls(OLD))
+        (root / "uses.py").write_text(calls(THIRD))  # The buffer is now older than its file.
+        comes_to_offer(editor, root, THIRD)
         assert offered(editor, other) is offered(editor, home) is None
         event = {"added": [as_folder(other)], "removed": []}
         editor.notify("workspace/didChangeWorkspaceFolders", event=event)
         comes_to_offer(editor, other, NEW)
-        assert offered(editor, root) == OLD
+        write_files(root, {"later.py": calls(later := made_up("later"))})
+        eventually(lambda: later[6:] in editor.suggest(root / "new.py", beginning(later)))
+        assert offered(editor, root) == THIRD
         for line in TEXT.splitlines():
             assert not leaks(editor.suggest(root / "new.py", line[: len(line) // 4]))
         event = {"added": [], "removed": [as_folder(root)]}

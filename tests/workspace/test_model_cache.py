@@ -19,9 +19,10 @@ def numbered(start, stop, indent=""):
 
 
 @pytest.mark.parametrize("size", [200, 50_000])
-def test_drift_is_the_share_of_the_lines_that_are_new(size):
+def test_drift_is_the_share_of_the_lines_that_are_new_or_gone(size):
     record = Record.of(numbered(0, size), is_quick=False)
-    assert record.drift(numbered(0, size // 2, "\t")) == 0
+    assert record.drift(numbered(0, size, "\t")) == 0
+    assert record.drift(numbered(0, size // 2)) == pytest.approx(0.5, abs=0.05)
     assert record.drift(numbered(0, 2 * size)) == pytest.approx(0.5, abs=0.05)
     assert record.drift(numbered(size // 5, size + size // 5)) == pytest.approx(0.2, abs=0.05)
     assert record.drift(numbered(size, 2 * size)) > 0.99

@@ -97,6 +97,8 @@ def test_a_name_that_only_the_weights_know_is_not_offered(run):
         ("fresh", "(known)", "", True),
         ("größe = ", "größe", "", True),
         ("# ", "新しい文です", "", True),
+        ("a = 4929", "1", "", False),
+        ("a = 4929", "1", ", 49291", True),
         ("fresh", "er", "", False),
         ("a = ", "known + other", "", False),
         ("a = ", "know", "", False),
@@ -106,6 +108,9 @@ def test_only_the_names_that_a_text_adds_to_must_be_known(typed, text, rest, is_
     assert Gap(typed, rest, has_name="known".__eq__).takes(text.encode()) == is_taken
 
 
-@given(st.text("ab1_é 日.", max_size=12), st.from_regex("[ab_é][ab1]?", fullmatch=True))
+@given(
+    st.lists(st.sampled_from([*"ab1_é 日.", "1111"]), max_size=12).map("".join),
+    st.from_regex("[ab_é][ab1]?|1{5}", fullmatch=True),
+)
 def test_a_text_mentions_just_the_names_that_are_found_in_it(text, name):
     assert mentions(text, name) == (name in NAME.findall(text))

@@ -87,7 +87,7 @@ class SuggestionServer(LanguageServer):
         self._folders: dict[str, Workspace | None] = {}
         """By their real paths. Each starts with its first buffer, and is None if it is refused."""
         self._handle(lsp.INITIALIZE, self._initialize)
-        self._handle(lsp.INITIALIZED, self._update_folders)
+        self._handle(lsp.INITIALIZED, lambda _: self._start_a_lone_folder())
         self._handle(lsp.WORKSPACE_DID_CHANGE_WORKSPACE_FOLDERS, self._update_folders)
         self._handle(lsp.TEXT_DOCUMENT_DID_OPEN, self._open)
         self._handle(lsp.TEXT_DOCUMENT_DID_CHANGE, lambda x: self._pass_on(x.text_document.uri))
@@ -127,15 +127,20 @@ class SuggestionServer(LanguageServer):
     def _roots(self) -> set[str]:
         return {path for each in self.workspace.folders.values() if (path := _path_of(each.uri))}
 
-    def _update_folders(self, _: object) -> None:
-        roots = self._roots()
-        for root in self._folders.keys() - roots:
+    def _start_a_lone_folder(self) -> None:
+        if len(roots := self._roots()) == 1:
+            self._workspace_at(*roots)
+
+    def _update_folders(self, params: lsp.DidChangeWorkspaceFoldersParams) -> None:
+        for root in self._folders.keys() - self._roots():
             if workspace := self._folders.pop(root):
                 workspace.close()
-        if len(roots) == 1:
-            self._workspace_at(*roots)
+        self._start_a_lone_folder()
+        # No others, since one that is older than its file would pass for an edited one.
+        moved = [_path_of(each.uri) for each in (*params.event.added, *params.event.removed)]
         for buffer in self.workspace.text_documents.values():
-            self._pass_on(buffer.uri)
+            if any(map(Path(_path_of(buffer.uri)).is_relative_to, moved)):
+                self._pass_on(buffer.uri)
 
     def _workspace_at(self, root: str) -> Workspace | None:
         if root not in self._folders:

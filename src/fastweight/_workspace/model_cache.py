@@ -7,6 +7,7 @@ the holder of its lock writes to it. Others read a model at any time, since each
 import contextlib
 import dataclasses
 import json
+import math
 import os
 import shutil
 import time
@@ -27,7 +28,7 @@ from fastweight._workspace.text_file import Files, Hashes, joined, size_of
 FORMAT, VERSION = "fastweight folder model", 1
 MOST_BYTES = 500_000_000
 FAR = 0.25
-"""The share of a tree's lines that a model has not seen, past which another is trained."""
+"""The drift past which another model is trained."""
 _RECORD, _SAMPLED_LINES = "trained-on.json", 1024
 
 
@@ -57,11 +58,11 @@ class Record:
         write_versioned(folder / _RECORD, FORMAT, VERSION, dataclasses.asdict(self))
 
     def drift(self, files: Files) -> float:
-        """The share of these files' lines that it lacked."""
-        now = _sampled_lines(files)
-        if len(self.lines) == _SAMPLED_LINES:
-            now = now[now <= self.lines[-1]]
-        return float(np.isin(now, self.lines, invert=True).mean()) if len(now) else 0.0
+        """The share of these files' lines that are new, or of its own that are gone if more."""
+        samples = set(self.lines), set(_sampled_lines(files).tolist())
+        limit = min((max(x) for x in samples if len(x) == _SAMPLED_LINES), default=math.inf)
+        then, now = ({line for line in sample if line <= limit} for sample in samples)
+        return 1 - len(then & now) / max(len(then), len(now), 1)
 
 
 def _sampled_lines(files: Files) -> Hashes:

@@ -42,7 +42,8 @@ class Trainer:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             cwd=entry.path,
-            env=modest | os.environ,
+            env=os.environ | modest,
+            process_group=0,  # Ctrl-C is for the server, which would take it for a failure here.
             text=True,
             errors="replace",
         )

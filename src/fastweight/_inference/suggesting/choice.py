@@ -8,6 +8,7 @@ import unicodedata
 
 from fastweight._inference.suggesting.beam_search import Forecast
 from fastweight._inference.suggesting.gap import Gap
+from fastweight._text.credentials import BLANK
 
 # The odds of a copy are a product of powers, fitted by likelihood on choice.py's code bases.
 _ODDS, _BY_LINE_ABOVE, _BY_LINE_BELOW, _BY_LENGTH = 0.3, 0.5, 0.85, -0.75
@@ -19,6 +20,8 @@ _LEAST_FOR_FINISHED = 0.9
 _RIGHT, _FINISHED, _WRONG = 1, 3, 5
 # A logistic fit of being right to the log-odds, on cyclopts, ripgrep, gin and llama.vscode.
 _SLOPE, _INTERCEPT = 0.9, -0.05
+_BLANK = BLANK.encode()
+_LONE_BLANK = re.compile(rb"(?<!\*)%b(?!\*)" % re.escape(_BLANK))  # More stars are a ruled line.
 
 
 def odds_of_copies(gap: Gap) -> dict[bytes, float]:
@@ -66,10 +69,12 @@ def choose(
     forecast: Forecast, gap: Gap, min_confidence: float | None, count: int
 ) -> list[Suggestion]:
     """The best suggestion, and then the likeliest other whole lines. Empty ones make up `count`."""
-    ranked = sorted(forecast.fills, key=lambda text: -forecast.fills[text])
-    lines = [
-        x for x in ranked if gap.takes(x) and _confidence(x, forecast) >= (min_confidence or 0)
-    ]
+
+    def can_be_shown(text: bytes) -> bool:
+        return gap.takes(text) and not _reaches_a_blank(text, forecast)
+
+    ranked = filter(can_be_shown, sorted(forecast.fills, key=lambda text: -forecast.fills[text]))
+    lines = [x for x in ranked if _confidence(x, forecast) >= (min_confidence or 0)]
     if forecast.fills.get(b"", 0) >= _LEAST_FOR_FINISHED * forecast.total and min_confidence == 0:
         best = b""
     elif min_confidence == 0 and lines:
@@ -77,12 +82,20 @@ def choose(
     else:
         least = LEAST_CONFIDENCE if min_confidence is None else min_confidence
         worths = {text: _worth(text, forecast) for text in _cuts(forecast, gap, least)}
-        best = max(filter(gap.takes, worths), key=worths.__getitem__, default=b"")
+        best = max(filter(can_be_shown, worths), key=worths.__getitem__, default=b"")
         if best and min_confidence is None and worths[best] <= 0:
             best = b""
     # An editor would show the second in place of an empty first.
     texts = [best, *(text for text in lines if best and text != best), *[b""] * count]
     return [Suggestion(text.decode(), _confidence(text, forecast)) for text in texts[:count]]
+
+
+def _reaches_a_blank(text: bytes, forecast: Forecast) -> bool:
+    """Or a part of one. The model has read it in place of each secret, but nobody types it."""
+    begins, whole = forecast.begins, text.rstrip(b"*") + _BLANK
+    as_a_blank = begins.get(whole, 0) - begins.get(whole + b"*", 0)
+    is_inside = text.endswith(b"*") and as_a_blank > begins.get(text, 0) / 2
+    return is_inside or bool(_LONE_BLANK.search(text))
 
 
 def _confidence(text: bytes, forecast: Forecast) -> float:
