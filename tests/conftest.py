@@ -19,6 +19,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+gc.set_threshold(50_000)  # At the usual 700, collecting takes a twentieth of the tests' time.
 atexit.register(gc.unfreeze)  # Triton would report its frozen objects as leaks.
 
 

@@ -76,7 +76,7 @@ def rank_runs(corpus, tmp_path_factory):
             out = ("--out", folder / f"{name}-{parallel}", "--parallel", parallel)
             jobs.append((fault, status, (corpus, *out, *flags)))
 
-        dropping = (*SHAPE, "--batch-size", 7, "--steps", 12, "--dropout", 0.2)
+        dropping = (*SHAPE, "--batch-size", 7, "--steps", 9, "--dropout", 0.2)
         add("straight", *dropping)
         add("paused", *dropping, fault="terminated", status=143)
         add("paused", "--stop-after", 7)

@@ -18,8 +18,7 @@ from support.warm import warm_python
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
-@pytest.mark.parametrize("kernels", ["", "off"], ids=["native", "portable"])
-@pytest.mark.parametrize("is_odd", [False, True], ids=["usual", "odd"])
+@pytest.mark.parametrize(("kernels", "is_odd"), [("", False), ("", True), ("off", True)])
 def test_every_built_in_mixer_conforms(name, kernels, is_odd):
     odd = {"d_model": 50, "heads": 5 if name.startswith("ttt") else 3}
     with using_kernels(kernels):

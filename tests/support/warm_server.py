@@ -21,6 +21,7 @@ import torch._dynamo  # noqa: E402 (DDP, FSDP and transformers all import it)
 
 del sys.modules["triton"]
 gc.freeze()
+gc.set_threshold(50_000)  # As in conftest.py.
 gc.enable()
 
 
