@@ -1,5 +1,6 @@
 """`serve FOLDER` and `serve RUN --watch FOLDER`."""
 
+import shutil
 import signal
 
 import fastweight
@@ -66,6 +67,8 @@ def test_mistakes_in_the_command(run, root, tmp_path, monkeypatch):
     assert "is not a folder" in refused(run, "--watch", root / "absent")
     write_files(alone, {".git/HEAD": ""})
     assert "cannot follow a folder" in refused(alone, "--watch", root)
+    shutil.rmtree(alone / "best")
+    assert "has no model yet" in refused(alone, "--watch", root)
     assert "takes no --watch" in refused(root, "--watch", root)
     assert "is not a model" in refused(write_files(tmp_path / "part", {"model.safetensors": ""}))
     monkeypatch.setenv("HOME", str(root))

@@ -61,9 +61,10 @@ def serve(
         with quick_imports():
             from fastweight._serve.completer import Completer
             from fastweight._serve.routes import Application
+            from fastweight._storage.model_paths import is_project
 
         start = None
-        if not _holds_sources(model):
+        if not is_project(model):
             start = _load(model, using, bool(watch), context, memory, reading)
         elif watch or context or memory or using != flags.DEFAULT_LOADING:
             raise InputError(
@@ -86,24 +87,6 @@ def serve(
         application = Application(completer, model.resolve().name, access)
         say(f"Serving {model} at {url_of(listener)} ({about}). Ctrl-C stops it.")
         run_server(application, listener, application.stop)
-
-
-def _holds_sources(path: Path) -> bool:
-    """What is left of a damaged model must not pass for a project, nor a project for a model."""
-    from fastweight._storage.model_paths import find_model_folder
-
-    if not path.exists():
-        raise InputError(f"There is no model or project at {path}: it does not exist.")
-    if (path / ".git").exists() and not _has_our_model(path):
-        return True
-    has_weights = any((path / name).exists() for name in ("model.safetensors", "model.bin"))
-    return find_model_folder(path) is None and path.is_dir() and not has_weights
-
-
-def _has_our_model(folder: Path) -> bool:
-    """A repository may well have another program's weights and config.json."""
-    configs = filter(os.path.isfile, (folder / "config.json", folder / "best" / "config.json"))
-    return any(b'"fastweight' in each.read_bytes() for each in configs)
 
 
 def _load(

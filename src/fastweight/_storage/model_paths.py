@@ -84,6 +84,23 @@ def find_model_folder(path: Path) -> Path | None:
     )
 
 
+def is_project(path: Path) -> bool:
+    """What is left of a damaged model must not pass for a project, nor a project for a model."""
+    if not path.exists():
+        raise InputError(f"There is no model or project at {path}: it does not exist.")
+    if (path / ".git").exists() and not _is_ours(path):
+        return True
+    has_weights = any((path / name).exists() for name in (WEIGHTS, "model.bin"))
+    return find_model_folder(path) is None and path.is_dir() and not has_weights
+
+
+def _is_ours(folder: Path) -> bool:
+    """A repository may well have another program's weights and config.json."""
+    run = RunFolder(folder)
+    configs = filter(os.path.isfile, (folder / CONFIG, run.best / CONFIG))
+    return run.is_run or any(b'"fastweight' in each.read_bytes() for each in configs)
+
+
 def _open_other(path: Path, tokenizer: Path | None) -> StoredModel:
     with _explaining_read_errors(path):
         if model := pkgutil.resolve_name(_OTHER_OPENER)(path, tokenizer):
