@@ -9,15 +9,7 @@ from typing import TypedDict, Unpack, overload
 import numpy as np
 import torch
 
-from fastweight._api.sources import (
-    Paths,
-    Reading,
-    Sources,
-    Texts,
-    as_tuple,
-    check_keywords,
-    text_document,
-)
+from fastweight._api.sources import Paths, Reading, Sources, Texts, as_tuple, check_keywords
 from fastweight._errors import InputError
 from fastweight._files import expand_home
 from fastweight._inference.generation.continuation import generate
@@ -41,7 +33,6 @@ from fastweight._inference.scoring.lines import (
     percentile_of,
     split_lines,
 )
-from fastweight._inference.scoring.log_lines import score_logs, with_held_out_lines
 from fastweight._inference.scoring.scorer import Scorer
 from fastweight._inference.scoring.spans import (
     Scored,
@@ -53,12 +44,14 @@ from fastweight._inference.scoring.spans import (
 )
 from fastweight._inference.suggesting.choice import Suggestion
 from fastweight._inference.suggesting.suggester import Suggester
+from fastweight._logs.normal_lines import NormalLines, trained_lines
+from fastweight._logs.places import Tally
+from fastweight._logs.watcher import Watcher
 from fastweight._model.architectures import architecture_of
 from fastweight._model.network import Network
 from fastweight._ops.device import choose_device
 from fastweight._optim.precision import reading_precision
 from fastweight._progress import SILENT, Progress, log
-from fastweight._recall.corpus_index import CorpusIndex
 from fastweight._storage.model_folder import StoredModel
 from fastweight._storage.model_paths import StrPath, open_model, with_recall
 from fastweight._storage.run_folder import RunFolder, find_run
@@ -189,32 +182,37 @@ class Model:
     ) -> Iterator[Line]:
         """Every line of files and folders, or of `text`, with its surprise, as it is read.
 
-        With `log`, each line is judged alone, and its timestamps, ids and counters do not count.
+        With `log`, a line of a kind that the model was trained on has no surprise.
         """
-        results = self._score(Sources(paths, text, reading), adapt, log)
+        sources = Sources(paths, text, reading, is_log=log)
+        results = self._watch(sources, adapt) if log else self._score(sources, adapt)
         return (result.plain() for result in results if isinstance(result, ShadedLine))
 
     def calibrate(
         self, percentile: float, *, adapt: bool | float = False, log: bool = False
     ) -> float:
-        """The bits per byte within which this percentage of the run's validation lines stay."""
+        """The bits per byte within which this percentage of the run's validation lines stay.
+
+        With `log` they are all of normal kinds, so it is 0.
+        """
         if isinstance(percentile, str) or not 0 <= percentile <= 100:
             raise InputError(f"A percentile must be a number from 0 to 100, not {percentile!r}.")
+        if log:
+            _refuse_to_adapt(adapt)
+            if not self._trained_lines.shapes:
+                raise InputError(
+                    "This model holds no normal lines. Give its run folder, or --normal; or give a "
+                    "number of bits per byte."
+                )
+            return 0.0
         try:
             validation = self._validation(CALIBRATION_TOKENS)
         except _NoValidationError as error:
             raise InputError(
                 f"{error} To calibrate, give the run folder; or give a number of bits per byte."
             ) from error
-        tokenizer, scorer = self._scoring_tokenizer, self._line_scorer(adapt, log)
-        if log:
-            documents = (
-                text_document(span.name, tokenizer.decode(span.ids)) for span in validation
-            )
-            results = score_logs(documents, tokenizer, scorer, self._progress)
-        else:
-            scored = score_spans(([span] for span in validation), scorer)
-            results = split_lines(watched(scored, self._progress), tokenizer)
+        scored = score_spans(([span] for span in validation), self._line_scorer(adapt))
+        results = split_lines(watched(scored, self._progress), self._scoring_tokenizer)
         return percentile_of((each for each in results if isinstance(each, Line)), percentile)
 
     def read(
@@ -289,22 +287,28 @@ class Model:
     def _evaluate(self, sources: Sources, adapt: bool | float) -> Evaluation:
         return add_up(self._scored(sources, self._scorer(adapt)), self._scoring_tokenizer)
 
-    def _score(
-        self, sources: Sources, adapt: bool | float, is_log: bool = False
+    def _score(self, sources: Sources, adapt: bool | float) -> Iterator[ShadedLine | FileScore]:
+        return split_lines(self._scored(sources, self._line_scorer(adapt)), self._scoring_tokenizer)
+
+    def _watch(
+        self,
+        sources: Sources,
+        adapt: bool | float,
+        normal_paths: Sequence[str] = (),
+        threshold: float = 0.0,
     ) -> Iterator[ShadedLine | FileScore]:
-        tokenizer, scorer = self._scoring_tokenizer, self._line_scorer(adapt, is_log)
-        if is_log:
-            documents, progress = sources.documents(self._network.conventions), self._progress
-            return score_logs(
-                documents, tokenizer, scorer, progress, sources.live, self._all_normal
-            )
-        return split_lines(self._scored(sources, scorer), tokenizer)
+        _refuse_to_adapt(adapt)
+        if not break_tokens(self._tokenizer):
+            raise InputError("This model's tokenizer has no line break, which --log needs.")
+        normal = NormalLines(self._trained_lines, normal_paths, sources.options)
+        if normal.current().is_empty:
+            log.warning("This model holds no normal lines, so every kind is new. Give --normal.")
+        watcher = Watcher(normal, self._scoring_tokenizer, self._scorer(False), threshold)
+        return watcher.watch(sources.documents(self._network.conventions), self._progress)
 
     @functools.cached_property
-    def _all_normal(self) -> CorpusIndex | None:
-        if self._run is None or (corpus := self._stored.corpus) is None:
-            return None
-        return with_held_out_lines(corpus, TokenCache.open(self._run.data))
+    def _trained_lines(self) -> Tally:
+        return trained_lines(self._run, self._stored.corpus, self._tokenizer, self._progress)
 
     def _scored(self, sources: Sources, scorer: Scorer) -> Iterator[Scored]:
         tokenizer, corpus = self._scoring_tokenizer, scorer.corpus
@@ -312,14 +316,9 @@ class Model:
         batches = encode_documents(documents, tokenizer, sources.live, corpus)
         return noting_near_copies(watched(score_spans(batches, scorer), self._progress))
 
-    def _line_scorer(self, adapt: bool | float, is_log: bool = False) -> Scorer:
-        if is_log and _checked(adapt):
-            raise InputError("--adapt would learn an incident as normal. Leave it out with --log.")
-        breaks = break_tokens(self._tokenizer)
-        if is_log and not breaks:
-            raise InputError("This model's tokenizer has no line break, which --log needs.")
+    def _line_scorer(self, adapt: bool | float) -> Scorer:
         scorer = self._scorer(adapt)
-        if breaks:
+        if breaks := break_tokens(self._tokenizer):
             scorer.breaks = torch.tensor(breaks, device=self._network.device)
         return scorer
 
@@ -355,6 +354,11 @@ def _automatic_device(network: Network, only_scores: bool) -> torch.device:
     if size <= _MOST_BYTES_DECODED_ON_THE_CPU and not only_scores:
         return torch.device("cpu")
     return architecture.automatic_device(choose_device())
+
+
+def _refuse_to_adapt(adapt: bool | float) -> None:
+    if _checked(adapt):
+        raise InputError("--adapt would learn an incident as normal. Leave it out with --log.")
 
 
 def _checked(adapt: object) -> bool | float:

@@ -53,6 +53,7 @@ class Sources:
         output: Path | None = None,
         *,
         keep_secrets: bool = True,
+        is_log: bool = False,
     ) -> None:
         """`output` is a file that the command writes, and that an earlier run may have left.
 
@@ -68,7 +69,7 @@ class Sources:
         self._texts = [text] if isinstance(text, str | bytes) else text
         self._output = output
         lists = {name: as_tuple(reading.get(name) or ()) for name in _REPEATABLE}  # type: ignore[arg-type]
-        self._options = ReadOptions(**{**reading, **lists}, keep_secrets=keep_secrets)  # type: ignore[arg-type]
+        self.options = ReadOptions(**{**reading, **lists}, keep_secrets=keep_secrets, is_log=is_log)  # type: ignore[arg-type]
         self._is_raw_given = "raw" in reading
         self.skipped: list[Skipped] = []
         self.live = any(not (os.path.isfile(each) or os.path.isdir(each)) for each in self._paths)
@@ -76,7 +77,7 @@ class Sources:
 
     def documents(self, conventions: Conventions) -> Iterator[Document]:
         """As a network with these conventions reads them, unless the options say otherwise."""
-        options = self._options
+        options = self.options
         if not self._is_raw_given:
             options = dataclasses.replace(options, raw=conventions.keeps_line_ends)
         if self._texts is None:

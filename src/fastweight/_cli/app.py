@@ -19,7 +19,7 @@ COMMANDS = {
     "train": ("_cli.train:train", "Prepare, train and resume: the same command does all three."),
     "preview": ("_cli.preview:preview", "Show what would be read from a corpus, and how."),
     "prepare": ("_cli.train:prepare", "Only train the tokenizer and fill the token cache."),
-    "eval": ("_cli.score:evaluate", "Measure a model's loss on held-out text."),
+    "eval": ("_cli.evaluate:evaluate", "Measure a model's loss on held-out text."),
     "generate": ("_cli.generate:generate", "Continue a prompt."),
     "score": ("_cli.score:score", "Rank files and lines by how much they surprise a model."),
     "lsp": ("_cli.lsp:lsp", "Suggest text in an editor, from the folder that it has open."),

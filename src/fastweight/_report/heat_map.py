@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator
 
 from fastweight._escaping import harmless
-from fastweight._inference.scoring.lines import Line, Ranking, ShadedLine, is_ranked, runs
+from fastweight._inference.scoring.lines import Line, Ranking, ShadedLine, runs
 from fastweight._report.html_file import head
 
 LEVELS = (3, 5, 7, 10)
@@ -90,7 +90,7 @@ class HeatMap:
         yield "</html>\n"
 
     def _figure(self, line: Line) -> str:
-        figure = f"{line.bits_per_byte:.2f}" if is_ranked(line) else ""
+        figure = f"{line.bits_per_byte:.2f}" if self._ranking.is_ranked(line) else ""
         return f'<td class="n{" above" * self._ranking.is_above(line)}">{figure}'
 
     def _text(self, line: ShadedLine) -> str:

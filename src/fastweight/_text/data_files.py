@@ -19,6 +19,8 @@ from fastweight._text.source import COLUMNAR_FORMATS, DATA_FORMATS, SourceFile, 
 SAMPLE_RECORDS, SAMPLE_CHARS = 200, 16 << 20
 SETTINGS_FILE_BYTES = 64 << 10
 """Nobody needs to be told that a JSON file as small as this, in a folder, is read as text."""
+_TIME_NAMES = {"ts", "time", "timestamp", "@timestamp", "@t", "asctime", "datetime", "time_local"}
+_LEVEL_NAMES = {"level", "lvl", "@l", "levelname", "level_name", "loglevel", "severity"}
 
 
 class DataFile(NamedTuple):
@@ -41,6 +43,8 @@ def open_data_file(file: SourceFile) -> DataFile | None:
         return _choose_fields(file, read_json_lines(file.text(), file.name), wanted)
     pieces = file.text()
     head = read_at_least(pieces, 1)
+    if not wanted and _is_json_log(file, head):
+        return None
     pieces_again = itertools.chain([head], pieces)
     if file.suffix in (".csv", ".tsv") or (file.is_pipe and head.lstrip()[:1] not in ("[", "{")):
         return _choose_fields(file, read_table(pieces_again, file), wanted)
@@ -52,6 +56,21 @@ def open_data_file(file: SourceFile) -> DataFile | None:
         array = fields.list_fields([opened.array])
         file.notice("wrapped arrays", f"Reading the items of {array} in {file.name}.")
     return chosen
+
+
+def _is_json_log(file: SourceFile, head: str) -> bool:
+    """In a log the level and the status matter as much as the message, so its lines stay whole."""
+    first, _ = parse_json(head.lstrip().partition("\n")[0])
+    if not isinstance(first, dict):
+        return False
+    if file.options.is_log:
+        return True
+    names = {fields.fold(name).rpartition(".")[2] for name in first}
+    has_status = isinstance(first.get("status"), int)
+    if not (names & _TIME_NAMES and (names & _LEVEL_NAMES or has_status)):
+        return False
+    file.notice("JSON logs", f"Reading {file.name} as a log. For one field, give --text-field.")
+    return True
 
 
 def _is_json_lines_by_content(file: SourceFile) -> bool:

@@ -28,6 +28,8 @@ class ReadOptions:
     """Read the files that hold secrets, and blank none in other text."""
     splits: tuple[str, ...] | None = None
     """Those to read of a data set. With None, a data set is a folder like any other."""
+    is_log: bool = False
+    """Whether the files are known to be logs, whatever their names."""
 
     @property
     def text_fields(self) -> tuple[str, ...]:
@@ -50,5 +52,5 @@ class ReadOptions:
             ) from error
 
 
-FLAGS = tuple(field.name for field in fields(ReadOptions) if field.name != "splits")
+FLAGS = tuple(field.name for field in fields(ReadOptions) if field.name not in ("splits", "is_log"))
 """The options that users set."""

@@ -31,6 +31,8 @@ DATA_FORMATS = {
 IN_MEMORY_BYTES = 16 * compression.CHUNK_BYTES
 _PIPE_BYTES = 64 << 10
 
+_LOG_NAME = re.compile(r"(?:\.log|(?<![^/])(?:syslog|messages))(?:[.-][^/]*)?$", re.I)
+_HOLE = re.compile(rb"\0\0\0\0\0\0+")  # Longer than any in UTF-16 or UTF-32.
 _LFS_POINTER = re.compile(
     rb"version https://git-lfs\S+\s+(ext-.*\n)*oid sha256:\w+\s+size \d+\s*\Z"
 )
@@ -99,8 +101,11 @@ class SourceFile:
         return compression.has_magic(next(self._stored_chunks(), b""))
 
     def text(self) -> Generator[str, None, None]:
-        findings = Findings()
-        for piece in decode(self.chunks(), self.options, findings):
+        findings, chunks = Findings(), self.chunks()
+        if self.options.is_log or _LOG_NAME.search(self.source.path):
+            # A log that was emptied under its writer, or cut off by a crash, has a run of NULs.
+            chunks = filter(None, (_HOLE.sub(b"", chunk) for chunk in chunks))
+        for piece in decode(chunks, self.options, findings):
             self.encoding = findings.encoding
             if findings.is_guess:
                 self.notice(

@@ -239,10 +239,24 @@ class Ranking:
             return
         self.line_count += 1
         self.lines_above += self.is_above(result)
-        if is_ranked(result):
-            heapq.heappush(self._lines, (result.bits_per_byte, -self.line_count, result))
-            if len(self._lines) > self._top:
-                heapq.heappop(self._lines)
+        if self.is_ranked(result):
+            self._rank(result)
+
+    def _rank(self, line: ShadedLine) -> None:
+        heapq.heappush(self._lines, (line.bits_per_byte, -self.line_count, line))
+        if len(self._lines) > self._top:
+            heapq.heappop(self._lines)
+
+    def is_ranked(self, line: Line) -> bool:
+        return is_ranked(line)
+
+    def count_of(self, line: Line) -> int | None:
+        """How many lines a ranked one stands for, if it can stand for others."""
+        return None
+
+    def details(self, line: Line) -> dict[str, object]:
+        """What JSON says of a line beside its fields."""
+        return {}
 
     def is_above(self, line: Line) -> bool:
         threshold = math.inf if self.threshold is None else self.threshold

@@ -1,0 +1,1 @@
+"""Watching a log: which kinds of line are normal, and what to say of the others."""

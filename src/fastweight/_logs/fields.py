@@ -1,0 +1,112 @@
+"""Parts a log's line into words, which tell its kind, and values: times, ids and numbers."""
+
+import functools
+import json
+import re
+from typing import NamedTuple
+
+EDGE = ""
+"""The word before a line's first, and after its last."""
+ANY = "*"
+
+# Whatever else is learned, what `grep -i error` would have shown is never taken for a name or id.
+_TROUBLE = re.compile(
+    r"error|exception|fail|fatal|panic|warn|denied|refused|rejected|killed|abort|crash|corrupt"
+    r"|timeout|expired|invalid|unreachable|unavailable|unhealthy|critical|severe"
+    r"|^(?:err|crit|emerg|alert|no|not|never|down|dead|lost)$"
+)
+# The second and third spellings of an escape are rsyslog's and JSON's.
+_COLOURS = re.compile(
+    r"(?:\x1b|#033|\\u001[bB])(?:\[[0-?]*+[ -/]*+[@-~]|\([AB0]|\][^\a\x1b]{0,999}(?:\a|\x1b\\))|\0"
+)
+_JSON_ESCAPES = re.compile(r"(?:\\u[0-9a-fA-F]{4}|\\[nrt\"\\/])++")
+
+_UNSPACED = r"\u3040-\u30ff\u3400-\u9fff"  # Chinese and Japanese: each character is a word.
+_LETTER = rf"[^\x00-\x20\"'(),:;<=>\[\]{{|}}*#!?`~^&\s\u3000-\u303f\uff00-\uff65{_UNSPACED}]"
+# In any language, a month or a weekday is known by where it stands. A level is in capitals.
+_NAME = r"[^\W\d_][^\W\d_A-Z]{1,12}+\.?"
+_WEEKDAY = r"(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)(?:(?:|s|nes|rs|ur)day)?\b"
+_MONTH = r"""(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)
+    (?:uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?\b"""
+_DATE = rf"""
+    (?: (?<![^\[]) (?!err|Err|warn|Warn) {_NAME} ,?\ ++ )?
+    (?: {_NAME} \ ++ \d\d? (?: ,?\ \d{{4}} )?
+      | \d\d? \.?[ /] (?:de\ )? {_NAME} (?: [ /] (?:de\ )? \d{{4}} )?
+      | \d{{4}} \ \d\d? \ \d\d?
+      | \d\d?月\ ++ \d\d?
+    ) (?= [,:]?\ *+ \d\d?:\d\d )"""
+_VALUE = rf"""
+    {_DATE} | {_WEEKDAY} | {_MONTH} (?: \ ++\d\d?\b(?![:.]\d) )? | \d\d?\ {_MONTH}
+    | \d\d?:\d\d?(?::\d\d?)? (?:[.,]\d++)?+ (?![\w:]) (?: \ [AaPp][Mm]\b )?
+      (?: \ (?: [CEMW]ES?T | A?[CEMP][SD]T | [BI]ST | GMT | NZ[SD]T )\b )?
+    | \d++[年月日时時分秒] | 星期. | .曜日 | [上下]午 | 午[前後]
+    | [0-9a-fA-F]{{0,4}}+ (?: :[0-9a-fA-F]{{0,4}}+ ){{2,}}+ (?!\w)  # A hardware or IPv6 address.
+    | (?<=\w) (?: \[\d++\] | :\d++(?![\w.]) )  # A process, a port or a line of source.
+    | [\w-]{{1,64}}+ (?: \.[\w-]{{1,64}}+ ){{1,9}}+ :\d++
+    | [a-f]{{8,}}+\b | "Mozilla/[^"]{{0,500}}+"
+"""
+_PATH = r"""(?: [a-z]{2,9}:/ )? / [^\s"',;()\[\]<>|\u3000-\u9fff\uff00-\uff65]*+"""
+FIELD = re.compile(rf"({_VALUE}) | ({_PATH} | {_LETTER}++ | [{_UNSPACED}])", re.VERBOSE)
+_NUMBERED_PART = re.compile(r"(?<![^/])[^/?\d]*+\d[^/?]*+|\?.*")
+_DIGITS = re.compile(r"\d+")
+_HAS_MEANING = re.compile(r"[^\x00-@\[-`{-\x7f]")
+
+
+class Shape(NamedTuple):
+    """What is left of a line without its values."""
+
+    words: tuple[str, ...]
+    """From EDGE to EDGE."""
+    has_values: tuple[bool, ...]
+    """After each word."""
+
+
+class Fields(NamedTuple):
+    shape: Shape
+    values: list[tuple[int, int, str]]
+    """Each with the index of the word before it, and how many values lie between them."""
+
+
+def means_trouble(word: str) -> bool:
+    return _TROUBLE.search(word.lower()) is not None
+
+
+def without_colours(line: str) -> str:
+    return _COLOURS.sub("", line)
+
+
+def tidied(line: str) -> str:
+    """With single spaces, and with the characters that JSON's escapes stand for."""
+    if "\\" in line and line.lstrip().startswith("{"):
+        line = _JSON_ESCAPES.sub(lambda found: json.loads(f'"{found[0]}"'), line)
+        line = line.encode(errors="replace").decode()
+    return " ".join(line.split())
+
+
+@functools.lru_cache(1 << 12)
+def word_in(field: str) -> str | None:
+    """None for a value, and "" for mere punctuation."""
+    field = field.rstrip(".:")
+    if not _DIGITS.search(field):
+        return field if _HAS_MEANING.search(field) and "?" not in field else _path_in(field) or ""
+    if field[0] == "/" or "://" in field:
+        return _path_in(field)
+    return _DIGITS.sub(ANY, field) if means_trouble(field) else None
+
+
+def _path_in(field: str) -> str | None:
+    path = _NUMBERED_PART.sub(ANY, field)
+    return path if _HAS_MEANING.search(path) or path == "/" else None
+
+
+def split_fields(line: str) -> Fields:
+    words, has_values, values, between = [EDGE], [], [], 0
+    for value, field in FIELD.findall(line):
+        if word := None if value else word_in(field):
+            words.append(word)
+            has_values.append(between > 0)
+            between = 0
+        elif word is None:
+            values.append((len(words) - 1, between, value or field.rstrip(".")))
+            between += 1
+    return Fields(Shape((*words, EDGE), (*has_values, between > 0, False)), values)
