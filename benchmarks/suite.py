@@ -36,6 +36,7 @@ PARTS = {
     "workspace": ("workspace:measure", 700),
     "alarms": ("logs:alarms", 120),
     "ranking": ("logs:ranking", 40),
+    "piping": ("log_pipe:measure", 180),
     "mixers": ("quality:mixers", 240),
     "peak": ("peak:measure", 65),
     "costs": ("costs:measure", 60),
@@ -80,7 +81,7 @@ def missing(bench: Bench, parts: list[str]) -> Iterator[str]:
         (bench.plays.held_out, {"time", "compressors", "completion", "mixers"}),
         (bench.novel.train, {"compressors", "completion", "stutter"}),
         (bench.novel.held_out, {"compressors", "completion", "stutter"}),
-        (bench.logs, {"alarms"}),
+        (bench.logs, {"alarms", "piping"}),
         (bench.bgl, {"ranking"}),
     ]
     yield from (str(path) for path, own in users if own.intersection(parts) and not path.exists())
@@ -91,6 +92,8 @@ def missing(bench: Bench, parts: list[str]) -> Iterator[str]:
         yield "the program zpaq"
     if "compressors" in parts and not find_spec("pyppmd"):
         yield "the Python package pyppmd"
+    if "alarms" in parts and not find_spec("drain3"):
+        yield "the Python package drain3"
 
 
 def parse_options() -> argparse.Namespace:

@@ -78,4 +78,5 @@ class NewKinds:
 
 
 def _may_be_name(word: str, normal_words: Container[str]) -> bool:
-    return not (word == ANY or word in normal_words or word.isdigit() or means_trouble(word))
+    is_known = word in normal_words and "/" not in word
+    return not (word == ANY or is_known or word.isdigit() or means_trouble(word))
