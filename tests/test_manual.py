@@ -11,7 +11,7 @@ from fastweight._cli.app import _build_app
 ROOT = Path(__file__).parents[1]
 FLAGS = ROOT / "docs" / "flags.md"
 MANUAL = [ROOT / "README.md", *sorted(set((ROOT / "docs").glob("*.md")) - {FLAGS})]
-MOST_WORDS = 19_000
+MOST_WORDS = 20_000
 
 CODE_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import fastweight
 from fastweight._api.model import Model
-from fastweight._inference.scoring.lines import KEPT_BYTES, Line, Ranking, runs, split_lines
+from fastweight._inference.scoring.lines import KEPT_BYTES, Line, Ranking, split_lines
 from fastweight._inference.scoring.spans import encode_documents, score_spans
 from fastweight._text.documents import Document
 from fastweight._tokens.tokenizer import Tokenizer
@@ -34,7 +34,7 @@ def test_lines_hold_all_the_text_and_all_the_loss(pieces):
     lines, total = list(model.score(text=text)), model.evaluate(text=text)
     assert [(line.number, line.text) for line in lines] == list(enumerate(text.split("\n"), 1))
     shaded = live_lines(model, [text])
-    assert ["".join(part for part, _ in runs(line)) for line in shaded] == text.split("\n")
+    assert ["".join(part for part, _ in line.runs()) for line in shaded] == text.split("\n")
     assert sum(line.bytes for line in lines) == total.bytes
     assert sum(line.bits for line in lines) == pytest.approx(
         total.nats / math.log(2), rel=SUM_ROUNDING
@@ -112,13 +112,13 @@ def lossy_model(tmp_path_factory):
     return Model(dataclasses.replace(trained_model()._stored, tokenizer=Tokenizer.load(path)))
 
 
-@pytest.mark.parametrize("is_log", [False, True])
 @pytest.mark.parametrize("odd", ["\U00046131" * 9, "\x04" * 20, "\U00046131" * 2000], ids=range(3))
-def test_a_line_that_cannot_be_spelled_is_shown_ranked_and_gated(lossy_model, is_log, odd):
+def test_a_line_that_cannot_be_spelled_is_shown_ranked_and_gated(lossy_model, odd):
     text = f"{prose(2)}{odd}\ncafe\u0301\n{prose(1)}{odd}"
-    lines = list(lossy_model.score(text=text, log=is_log))
+    lines = list(lossy_model.score(text=text))
     written = [line.encode()[:KEPT_BYTES].decode() for line in text.split("\n")]
     assert [line.text for line in lines] == written
     assert lines[2].bytes == len(odd.encode()) + 1
     assert lines[3].bytes == len("café\n".encode())
     assert [line.number for line in lines if Ranking(None, 4.0).is_above(line)] == [3, 6]
+    assert next(lossy_model.score(text=odd, log=True)).bits_per_byte >= 8

@@ -110,7 +110,7 @@ def test_a_memory_recalls_what_the_base_no_longer_sees(model, adapt, tmp_path):
 def test_the_other_commands_work(run, text, tmp_path):
     assert "recall on the frozen" in fastweight("info", run).stdout
     assert fastweight("report", run, "--out", tmp_path / "page.html").stderr == ""
-    assert len(fastweight_json("score", run, text / "1.txt", "--log")["lines"]) == 20
+    assert len(fastweight_json("score", run, text / "1.txt", "--log", "--all")["lines"]) == 20
     fastweight_json("export", run, "--format", "fastweight", "--out", tmp_path / "shared")
     shared = fastweight_json("eval", tmp_path / "shared", text / "1.txt")
     assert shared == fastweight_json("eval", run, text / "1.txt", "--recall", "document")

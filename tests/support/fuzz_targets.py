@@ -121,14 +121,14 @@ def parse_compressed(variant, data):
 
 
 def parse_text(variant, data):
-    from fastweight._inference.scoring.log_lines import variable_bytes
+    from fastweight._logs.fields import split_fields, tidied
 
     encoding, separator = (None, "utf-16", "shift-jis", "utf-7")[variant & 3], (None, "<eos>")
-    assert len(variable_bytes(data)) == len(data)
     for text in read(
         "a.txt", data, ReadOptions(encoding=encoding, separator=separator[variant >> 2])
     ):
         assert "\r" not in text
+        assert all(split_fields(tidied(text)).shape.words[1:-1])
         assert "".join(cut_at(GPT2_BOUNDARY, in_chunks(text, 5))) == text
 
 

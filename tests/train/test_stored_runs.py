@@ -79,3 +79,11 @@ def test_a_saved_memory_goes_on_as_a_new_one_does(name, version):
     found, expected = (each._scorer.predict() for each in (saved, new))
     # Adam turns the rounding of a gradient near zero into a step of a visible size.
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-2)
+
+
+@pytest.mark.parametrize("name", ["run-v1/ttt", "run-v8/recall"])
+def test_a_stored_run_watches_a_log(name):
+    model = api.load(FIXTURES / name)
+    text = TEXT.read_text().splitlines()[0] + "\nKilled\n"
+    limit = model.calibrate(99, log=True)
+    assert [x.bits_per_byte > limit for x in model.score(text=text, log=True)] == [False, True]

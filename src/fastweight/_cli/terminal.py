@@ -20,6 +20,7 @@ from fastweight._progress import Progress, Update, log
 JsonFlag = Annotated[bool, Parameter(name="--json", help="Print the result as one JSON object.")]
 
 _SECONDS_BETWEEN_LINES = 5.0
+_JSON = json.JSONEncoder(allow_nan=False)
 
 
 def is_rank_zero() -> bool:
@@ -62,7 +63,7 @@ def show_styled(text: str, end: str = "\n") -> None:
 
 
 def show_json(result: Mapping[str, Any]) -> None:
-    print(json.dumps(result, allow_nan=False))
+    sys.stdout.write(_JSON.encode(result) + "\n")
 
 
 @contextlib.contextmanager

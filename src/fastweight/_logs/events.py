@@ -27,7 +27,9 @@ _FRAME = re.compile(
 _EXCEPTION = re.compile(
     r"(?:Uncaught |Unhandled exception\. )?[\w.$]*(?:Error|Exception|Throwable)(?::|\s*$)"
 )
-_OWN_START = re.compile(r"\s*+(?:\[?\s*+\d|[A-Z]{4,5}\b|[A-Z][a-z]{2} +\d)")
+_OWN_START = re.compile(
+    r"\s*+(?:\[?\s*+\d|(?:TRACE|DEBUG|INFO|WARN|ERROR|FATAL)|[A-Z][a-z]{2} +\d)"
+)
 
 
 class Role(enum.Enum):

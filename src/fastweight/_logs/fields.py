@@ -28,25 +28,30 @@ _NAME = r"[^\W\d_][^\W\d_A-Z]{1,12}+\.?"
 _WEEKDAY = r"(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)(?:(?:|s|nes|rs|ur)day)?\b"
 _MONTH = r"""(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)
     (?:uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?\b"""
-_DATE = rf"""
-    (?: (?<![^\[]) (?!err|Err|warn|Warn) {_NAME} ,?\ ++ )?
-    (?: {_NAME} \ ++ \d\d? (?: ,?\ \d{{4}} )?
-      | \d\d? \.?[ /] (?:de\ )? {_NAME} (?: [ /] (?:de\ )? \d{{4}} )?
-      | \d{{4}} \ \d\d? \ \d\d?
-      | \d\d?月\ ++ \d\d?
-    ) (?= [,:]?\ *+ \d\d?:\d\d )"""
-_VALUE = rf"""
-    {_DATE} | {_WEEKDAY} | {_MONTH} (?: \ ++\d\d?\b(?![:.]\d) )? | \d\d?\ {_MONTH}
-    | \d\d?:\d\d?(?::\d\d?)? (?:[.,]\d++)?+ (?![\w:]) (?: \ [AaPp][Mm]\b )?
+_BEFORE_CLOCK = r"(?= [,:]?\ *+ \d\d?:\d\d )"
+_DAY_FIRST = rf"\d\d? \.?[ /] (?:de\ )? {_NAME} (?: [ /] (?:de\ )? \d{{4}} )? {_BEFORE_CLOCK}"
+_MONTH_FIRST = rf"{_NAME} \ ++ \d\d? (?: ,?\ \d{{4}} )? {_BEFORE_CLOCK}"
+_FROM_A_DIGIT = rf"""
+    (?: \d{{4}}-\d\d-\d\d[T ] )? \d\d?:\d\d?(?::\d\d?)? (?:[.,]\d++)?+ (?: Z | \ ?[+-]\d\d:?\d\d )?
+      (?![\w:]) (?: \ [AaPp][Mm]\b )?
       (?: \ (?: [CEMW]ES?T | A?[CEMP][SD]T | [BI]ST | GMT | NZ[SD]T )\b )?
-    | \d++[年月日时時分秒] | 星期. | .曜日 | [上下]午 | 午[前後]
+    | {_DAY_FIRST} | \d\d?\ {_MONTH} | (?: \d{{4}}\ \d\d? | \d\d?月 ) \ ++\d\d? {_BEFORE_CLOCK}
+    | \d++[年月日时時分秒]
+"""
+_VALUE = rf"""
+    (?=\d) (?:{_FROM_A_DIGIT})
+    | (?<![^\[]) (?![Ee]rr|[Ww]arn) {_NAME} ,?\ ++ (?: {_MONTH_FIRST} | {_DAY_FIRST} )
+    | {_MONTH_FIRST} | {_WEEKDAY} | {_MONTH} (?: \ ++\d\d?\b(?![:.]\d) )?
+    | 星期. | [日月火水木金土]曜日 | [上下]午 | 午[前後]
     | [0-9a-fA-F]{{0,4}}+ (?: :[0-9a-fA-F]{{0,4}}+ ){{2,}}+ (?!\w)  # A hardware or IPv6 address.
-    | (?<=\w) (?: \[\d++\] | :\d++(?![\w.]) )  # A process, a port or a line of source.
+    | \[(?<=\w\[)\d++\] | :(?<=\w:)\d++(?![\w.])  # A process, a port or a line of source.
     | [\w-]{{1,64}}+ (?: \.[\w-]{{1,64}}+ ){{1,9}}+ :\d++
     | [a-f]{{8,}}+\b | "Mozilla/[^"]{{0,500}}+"
 """
 _PATH = r"""(?: [a-z]{2,9}:/ )? / [^\s"',;()\[\]<>|\u3000-\u9fff\uff00-\uff65]*+"""
-FIELD = re.compile(rf"({_VALUE}) | ({_PATH} | {_LETTER}++ | [{_UNSPACED}])", re.VERBOSE)
+_PLAIN = r"""(?<=[ "]) [g-z][a-z]*+ [ "=][^\d ]"""  # Most fields are such, and need no more tests.
+_WORD = rf"{_PATH} | {_LETTER}++ | [{_UNSPACED}]"
+FIELD = re.compile(rf"(?: (?!{_PLAIN}) ({_VALUE}) | ({_WORD}) ) [ ,=()\]]*+", re.VERBOSE)
 _NUMBERED_PART = re.compile(r"(?<![^/])[^/?\d]*+\d[^/?]*+|\?.*")
 _DIGITS = re.compile(r"\d+")
 _HAS_MEANING = re.compile(r"[^\x00-@\[-`{-\x7f]")

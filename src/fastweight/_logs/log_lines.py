@@ -34,11 +34,13 @@ def is_json(line: str) -> bool:
 
 
 def message_of(line: str) -> str:
-    """The field of a JSON record that training would have taken for its text, or else all of it."""
-    record, _ = parse_json(line)
-    chosen = isinstance(record, dict) and fields.guess_fields(fields.sample_fields([record]))
-    text = chosen and fields.text_of(record, chosen)
-    return tidied(without_colours(text).encode(errors="replace").decode()) if text else line
+    """For a model that was trained on one field of JSON records: that which holds their text."""
+    texts = fields.sample_fields([parse_json(line)[0]])
+    usual = [path for path in texts if fields.is_usual(path) or path[-1:] in (("msg",), ("log",))]
+    if not (paths := usual or fields.prose_fields(texts)):
+        return line
+    text = max((texts[path][0] for path in paths), key=len)
+    return tidied(without_colours(text).encode(errors="replace").decode())
 
 
 def add_lines(tally: Tally, lines: Iterable[str]) -> None:

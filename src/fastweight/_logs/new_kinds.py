@@ -14,6 +14,8 @@ _FEWEST_SHARED_WORDS = 4
 _FLOOD = 20
 """So many kinds that differ in the same one or two words become one."""
 
+_Position = tuple[int, int, str]
+"""How many words a kind has, the index of one, and that word."""
 Key = TypeVar("Key")
 Value = TypeVar("Value")
 
@@ -44,37 +46,44 @@ class NewKind:
 class NewKinds:
     def __init__(self) -> None:
         self._kinds: Recent[tuple[str, ...], NewKind] = Recent()
-        self._latest_with: Recent[str, NewKind] = Recent()
+        self._first_with: Recent[_Position, NewKind] = Recent()
         self._variants: Recent[tuple[str, ...], int] = Recent()
 
     def find(self, news: tuple[str, ...], normal_words: Container[str]) -> NewKind:
         """Nothing normal shows where a new kind has its names, so its next lines have to."""
-        kind = self._kinds.get(news)
-        if kind is None:
-            may_vary = [_may_be_name(word, normal_words) for word in news]
-            kind = self._relative(news, may_vary) or self._flood(news, may_vary) or NewKind(news)
-        for word in kind.news:
-            self._latest_with.keep(word, kind)
+        kind = (
+            self._kinds.get(news)
+            or self._relative(news, normal_words)
+            or self._flood(news, normal_words)
+            or NewKind(news)
+        )
+        if kind.news not in self._kinds:
+            for position in _positions(kind.news):
+                self._first_with.keep(position, self._first_with.get(position, kind))
         return self._kinds.keep(kind.news, kind)
 
-    def _relative(self, news: tuple[str, ...], may_vary: list[bool]) -> NewKind | None:
-        for kind in dict.fromkeys(filter(None, map(self._latest_with.get, news))):
-            if len(kind.news) == len(news):
-                others = [at for at, word in enumerate(news) if word != kind.news[at]]
-                shared = sum(a == b != ANY for a, b in zip(news, kind.news, strict=True))
-                is_alike = shared >= max(_FEWEST_SHARED_WORDS, 2 * len(others))
-                if is_alike and all(may_vary[at] or news[at] == ANY for at in others):
-                    return kind
+    def _relative(self, news: tuple[str, ...], normal_words: Container[str]) -> NewKind | None:
+        for kind in dict.fromkeys(filter(None, map(self._first_with.get, _positions(news)))):
+            others = [a for a, b in zip(news, kind.news, strict=True) if a != b]
+            shared = len(news) - len(others) - news.count(ANY) + others.count(ANY)
+            is_alike = shared >= max(_FEWEST_SHARED_WORDS, 2 * len(others))
+            if is_alike and all(x == ANY or _may_be_name(x, normal_words) for x in others):
+                return kind
         return None
 
-    def _flood(self, news: tuple[str, ...], may_vary: list[bool]) -> NewKind | None:
-        is_fresh = [x and news[at] not in self._latest_with for at, x in enumerate(may_vary)]
-        if not 1 <= sum(is_fresh) <= 2:
+    def _flood(self, news: tuple[str, ...], normal_words: Container[str]) -> NewKind | None:
+        unseen = (position[2] for position in _positions(news) if position not in self._first_with)
+        fresh = {word for word in unseen if _may_be_name(word, normal_words)}
+        if not 1 <= len(fresh) <= 2:
             return None
-        outline = tuple(ANY if x else word for word, x in zip(news, is_fresh, strict=True))
+        outline = tuple(ANY if word in fresh else word for word in news)
         if self._variants.keep(outline, self._variants.get(outline, 0) + 1) < _FLOOD:
             return None
         return self._kinds.get(outline) or NewKind(outline)
+
+
+def _positions(news: tuple[str, ...]) -> list[_Position]:
+    return [(len(news), index, word) for index, word in enumerate(news)]
 
 
 def _may_be_name(word: str, normal_words: Container[str]) -> bool:

@@ -9,7 +9,7 @@ import functools
 import itertools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from fastweight._logs.fields import ANY, EDGE, Fields, Shape, means_trouble
@@ -42,7 +42,7 @@ class Normal:
         self.has_json = any(tally.has_json for tally in tallies)
         self.vocabulary = {word for shape in shapes for word in shape.words}
         self._neighbours = {pair for shape in shapes for pair in _neighbours(shape)}
-        self._around_names, names = varying_places(shapes)
+        self._after_names, names = varying_places(shapes)
         self._names = {name for name in names if not means_trouble(name)}
         self.usual_name = min(self._names, default="0")
         self._values: defaultdict[Place, Counter[str]] = defaultdict(Counter)
@@ -51,6 +51,7 @@ class Normal:
                 before, word = (ANY if word in self._names else word for word in words)
                 self._values[place_of(before, word, between)].update(seen)
         self._codes = code_places(self._values, shapes)
+        self._before_codes = {place.word for place in self._codes}
         self._judge_words = functools.lru_cache(_CACHED_SHAPES)(self._judge_words)  # type: ignore[method-assign]
 
     def judge(self, fields: Fields) -> Verdict:
@@ -58,10 +59,11 @@ class Normal:
         if news:
             return verdict
         for index, between, value in fields.values:
-            place = place_of(words[index - 1], words[index], between)
-            if (codes := self._codes.get(place)) and value not in codes:
-                news += (*filter(None, place[:2]), *[ANY] * between, value)
-        return Verdict(words, kind, news)
+            if words[index] in self._before_codes:
+                place = place_of(words[index - 1], words[index], between)
+                if (codes := self._codes.get(place)) and value not in codes:
+                    news += (*filter(None, place[:2]), *[ANY] * between, value)
+        return Verdict(words, kind, news) if news else verdict
 
     def usual_value(self, words: tuple[str, ...], index: int, between: int) -> str:
         seen = self._values.get(place_of(words[index - 1], words[index], between))
@@ -70,25 +72,27 @@ class Normal:
     def _judge_words(self, shape: Shape) -> Verdict:
         is_known = [pair in self._neighbours for pair in _neighbours(shape)]
         words = [ANY if word in self._names else word for word in shape.words]
-        for start, stop in itertools.chain.from_iterable(
-            ((start, stop) for stop in range(start, min(start + LONGEST_NAME + 1, len(words))))
-            for start in range(1, len(words))
-        ):
-            if not all(is_known[start - 1 : stop]) and self._is_name(shape.words, start, stop):
+        for start, stop in self._possible_names(shape.words) if False in is_known else ():
+            if False in is_known[start - 1 : stop]:
                 is_known[start - 1 : stop] = [True] * (stop - start + 1)
                 words[start:stop] = [ANY] * (stop - start)
         is_news = [not (a and b) for a, b in itertools.pairwise([True, *is_known, True])]
-        kind = " ".join(_spelled(words, shape.has_values, [True] * len(words)))
-        news = _spelled(words, shape.has_values, is_news) if any(is_news) else ()
-        return Verdict(tuple(words), kind, news)
+        is_new = any(is_news)
+        parts = _spelled(words, shape.has_values, is_news if is_new else [True] * len(words))
+        return Verdict(tuple(words), " ".join(parts), parts if is_new else ())
 
-    def _is_name(self, words: tuple[str, ...], start: int, stop: int) -> bool:
+    def _possible_names(self, words: tuple[str, ...]) -> Iterator[tuple[int, int]]:
         """An empty one is a value, such as a user with a digit."""
-        before, name, after = words[start - 1], words[start:stop], words[stop]
-        if (before, after) not in self._around_names:
-            has_held_values = (before, True, after) in self._neighbours
-            is_host = has_held_values and len(name) == 1 and _HOST.fullmatch(name[0]) is not None
-            return is_host and not means_trouble(name[0])
+        for start, (before, first) in enumerate(itertools.pairwise(words), 1):
+            is_host = "." in first and _HOST.fullmatch(first) and not means_trouble(first)
+            if is_host and (before, True, words[start + 1]) in self._neighbours:
+                yield start, start + 1  # It stands where an address did.
+            if followers := self._after_names.get(before):
+                for stop, after in enumerate(words[start : start + LONGEST_NAME + 1], start):
+                    if after in followers and self._is_name(words[start:stop], after):
+                        yield start, stop
+
+    def _is_name(self, name: tuple[str, ...], after: str) -> bool:
         if any(map(means_trouble, name)):
             return False
         # In "bob never logged in", the name is known and the rest is news.
@@ -103,8 +107,11 @@ def _spelled(
     words: Sequence[str], has_values: Sequence[bool], is_shown: Sequence[bool]
 ) -> tuple[str, ...]:
     """One ANY stands for each run of values, names and hidden words that lies between the rest."""
-    parts = []
+    parts = [ANY]
     for word, has_value, shown in zip(words, has_values, is_shown, strict=True):
-        parts += [word if shown else ANY] * (word != EDGE) + [ANY] * has_value
-    parts = [x for part, run in itertools.groupby(parts) for x in ([ANY] if part == ANY else run)]
-    return tuple(parts[parts[:1] == [ANY] : len(parts) - (parts[-1:] == [ANY])]) or (ANY,)
+        is_plain = shown and word not in (ANY, EDGE)
+        if is_plain:
+            parts.append(word)
+        if (has_value or not is_plain) and parts[-1] != ANY:
+            parts.append(ANY)
+    return tuple(parts[1:-1]) or (ANY,)

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from fastweight._errors import InputError
+from fastweight._inference.scoring.spans import cached_spans
 from fastweight._inference.scoring.token_rows import Ids
 from fastweight._logs.log_lines import add_lines, batches
 from fastweight._logs.normal import Normal
@@ -23,7 +24,7 @@ from fastweight._text.source import STDIN
 from fastweight._tokens.token_cache import TokenCache
 from fastweight._tokens.tokenizer import Tokenizer
 
-_TOKENS_AT_ONCE = 1 << 16
+_TOKENS_AT_ONCE, _MOST_REJOINED_TOKENS = 1 << 16, 1 << 20
 # What `score` prints around a line, so that an alert can be pasted as it is.
 _PRINTED = re.compile(r" *(?:\d+\.\d\d!|\+[\d,]+ ) .*?:\d+  +(.*?)(?:  \([\d,]+ times\))?$")
 
@@ -36,11 +37,7 @@ def trained_lines(
     if run is not None and run.data.is_dir():
         cache = TokenCache.open(run.data)
         tokenizer, total = cache.tokenizer, cache.tokens
-        parts = (
-            stream.read(start, start + _TOKENS_AT_ONCE)
-            for stream in (cache.train, cache.val)
-            for start in range(0, len(stream), _TOKENS_AT_ONCE)
-        )
+        parts = _cached_tokens(cache)
     elif corpus is not None:
         log.info(
             "Without its run's data folder, the model lacks the lines held out for validation."
@@ -64,6 +61,19 @@ def trained_lines(
         text = codecs.iterdecode(spelled(), "utf-8", "replace")
         add_lines(tally, itertools.chain.from_iterable(batches(text)))
     return tally
+
+
+def _cached_tokens(cache: TokenCache) -> Iterator[Ids]:
+    streams, start_token = (cache.train, cache.val), cache.tokenizer.start_token
+    for stream in streams:
+        for start in range(0, len(stream), _TOKENS_AT_ONCE):
+            yield stream.read(start, start + _TOKENS_AT_ONCE)
+    # Where there is little text, each document's end is held out, from the middle of a line.
+    is_all_cut = cache.is_val_held_out and cache.train.documents == cache.val.documents
+    if is_all_cut and start_token is not None and cache.tokens <= _MOST_REJOINED_TOKENS:
+        heads, ends = (cached_spans(stream, start_token, len(stream)) for stream in streams)
+        for head, end in zip(heads, ends, strict=False):
+            yield np.concatenate([[start_token], head.ids, end.ids])
 
 
 class NormalLines:

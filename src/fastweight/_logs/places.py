@@ -63,25 +63,27 @@ def place_of(word_before: str, word: str, values_between: int) -> Place:
 
 
 def may_be_one_name(words: Sequence[str]) -> bool:
-    """Several words must be capitalised, or of a script that has no capitals."""
-    return len(words) == 1 or all(x.istitle() or x.lower() == x.upper() for x in words)
+    """Several words must be capitalised, or be characters of Chinese or Japanese."""
+    return len(words) == 1 or all(x.istitle() or (len(x) == 1 and x >= "\u3040") for x in words)
 
 
-def varying_places(shapes: Counter[Shape]) -> tuple[set[tuple[str, str]], set[str]]:
-    """The pairs of words between which any name may stand, and the names that were seen there."""
+def varying_places(shapes: Counter[Shape]) -> tuple[dict[str, set[str]], set[str]]:
+    """For each word that any name may follow, the words that may come next. Also the names seen."""
     gaps: defaultdict[tuple[str, str], Counter[tuple[str, ...]]] = defaultdict(Counter)
     followers = defaultdict(set)
     for shape, count in shapes.items():
         for before, name, after in _possible_names(shape.words):
             gaps[before, after][name] += count
             followers[before, name].add(after)
-    pairs, names = set(), set()
+    after_names: dict[str, set[str]] = {}
+    names = set()
     for (before, _), seen in gaps.items():
         if _varies(seen) and not _BEFORE_NEWS.search(before):
             # What has followed one host or user may follow any.
-            pairs |= {(before, after) for name in seen for after in followers[before, name]}
+            after_names.setdefault(before, set()).update(*(followers[before, x] for x in seen))
             names |= {name[0] for name in seen if len(name) == 1}
-    return pairs - {(EDGE, EDGE)}, names
+    after_names.get(EDGE, set()).discard(EDGE)  # A whole line is no name.
+    return after_names, names
 
 
 def _possible_names(words: tuple[str, ...]) -> Iterator[tuple[str, tuple[str, ...], str]]:
@@ -93,6 +95,8 @@ def _possible_names(words: tuple[str, ...]) -> Iterator[tuple[str, tuple[str, ..
 
 def _varies(seen: Counter[tuple[str, ...]]) -> bool:
     """By Good and Turing, the share that was seen only once is the chance that the next is new."""
+    if any(len({name[end] for name in seen}) == 1 for end in (0, -1)):
+        return False  # As in "User Ada Left", the place is a narrower one.
     once = sum(count == 1 for count in seen.values())
     is_ever_new = once >= max(_FEWEST_SEEN_ONCE, _SHARE_SEEN_ONCE * seen.total())
     return is_ever_new or len(seen) >= _MANY_NAMES

@@ -22,7 +22,7 @@ class Surprise(NamedTuple):
     bits: float
     bytes: int
     tokens: int
-    shades: dict[str, float]
+    word_bits: dict[str, float]
     """The bits per byte of each new word."""
 
 
@@ -39,9 +39,10 @@ def as_read(line: str, verdict: Verdict, normal: Normal) -> Iterator[Piece]:
         if word == "":
             continue
         yield Piece(line[end : found.start()], counts=False)
+        field = found[1] or found[2]
         if word is None:
-            is_news = found[0].rstrip(".") in verdict.news
-            text = found[0] if is_news else normal.usual_value(verdict.words, index, between)
+            is_news = field.rstrip(".") in verdict.news
+            text = field if is_news else normal.usual_value(verdict.words, index, between)
             between += 1
         else:
             index, between = index + 1, 0
@@ -49,7 +50,7 @@ def as_read(line: str, verdict: Verdict, normal: Normal) -> Iterator[Piece]:
             is_news = not is_name and word in verdict.news
             text = normal.usual_name if is_name else word.replace(ANY, "0")
         yield Piece(text, is_news)
-        if (end := found.end()) > _MOST_CHARS_READ:
+        if (end := found.start() + len(field)) > _MOST_CHARS_READ:
             return
     yield Piece(line[end:][:_MOST_CHARS_READ], counts=not verdict.words[1])
 
@@ -75,14 +76,14 @@ def _add_up(
     token_bits = np.append(0, losses[1:]) / math.log(2)
     byte_bits = np.repeat(token_bits / np.maximum(sizes, 1), sizes)
     byte_bits = byte_bits[tokenizer.token_bytes(ids[0]).find(b"\n") + 1 :]
-    bits, size, start, shades = 0.0, 0, 0, {}
+    bits, size, start, word_bits = 0.0, 0, 0, {}
     for text, counts in pieces:
         stop = start + len(text.encode())
         if counts and text:
-            shades[text] = byte_bits[start:stop].sum() / (stop - start)
+            word_bits[text] = float(byte_bits[start:stop].sum()) / (stop - start)
             bits, size = bits + byte_bits[start:stop].sum(), size + stop - start
         start = stop
     # A byte that has no token is one that the model cannot predict.
     written = unicodedata.normalize("NFKC", "".join(piece.text for piece in pieces)).encode()
     lost = max(0, min(start, len(written)) - len(byte_bits))
-    return Surprise(max(float(bits) + 8 * lost, _LEAST_BITS), max(size, 1), len(ids), shades)
+    return Surprise(max(float(bits) + 8 * lost, _LEAST_BITS), max(size, 1), len(ids), word_bits)

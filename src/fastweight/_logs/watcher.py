@@ -10,7 +10,6 @@ import numpy as np
 from fastweight._inference.scoring.evaluation import NO_TEXT, Evaluation, NoTextError
 from fastweight._inference.scoring.lines import KEPT_BYTES, FileScore, ShadedLine
 from fastweight._inference.scoring.scorer import Scorer
-from fastweight._inference.scoring.token_rows import Losses
 from fastweight._logs.events import Events, Role
 from fastweight._logs.fields import split_fields, tidied
 from fastweight._logs.log_lines import LONGEST_LINE, batches, is_json, message_of
@@ -23,7 +22,7 @@ from fastweight._text.credentials import blank
 from fastweight._text.documents import Document
 from fastweight._tokens.tokenizer import Tokenizer
 
-_UNSHADED = np.zeros(KEPT_BYTES, np.float32)
+_NO_BITS = np.empty(0, np.float32)
 
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
@@ -35,6 +34,16 @@ class LogLine(ShadedLine):
     """Whether it is only a part of an earlier line's event, whose kind it then has."""
     count: int = 0
     """How many alarms its kind has raised, with this one. 0 if it raises none."""
+    word_bits: dict[str, float]
+    """In place of `byte_bits`, which would cost time for each line that is never coloured."""
+
+    def runs(self) -> Iterator[tuple[str, float]]:
+        rest = self.text
+        for word, bits in self.word_bits.items():
+            if word in rest:
+                before, _, rest = rest.partition(word)
+                yield from ((before, 0.0), (word, bits))
+        yield rest, 0.0
 
 
 class _Judged(NamedTuple):
@@ -118,7 +127,11 @@ class _Alarms:
     def add(self, judged: _Judged) -> LogLine:
         self._number += 1
         written = judged.text.encode()
-        text = judged.text if len(written) <= KEPT_BYTES else _start_of(written)
+        text = (
+            judged.text
+            if len(written) <= KEPT_BYTES
+            else written[:KEPT_BYTES].decode(errors="ignore")
+        )
         new, event = judged.new, self._event
         is_folded = self._is_folded(judged)
         surprise, count = Surprise(0.0, len(written) + 1, 0, {}), 0
@@ -134,7 +147,8 @@ class _Alarms:
             text=text,
             bytes=surprise.bytes,
             bits=surprise.bits,
-            byte_bits=_shades(written[:KEPT_BYTES], surprise),
+            byte_bits=_NO_BITS,
+            word_bits=surprise.word_bits,
             kind=event.kind if event and is_folded else judged.kind,
             is_folded=is_folded,
             count=count,
@@ -150,17 +164,3 @@ class _Alarms:
             return judged.role is Role.FRAME
         alarms = self._event.count
         return judged.new is None or alarms == 1 or (alarms > 1 and judged.new.is_told)
-
-
-def _start_of(written: bytes) -> str:
-    return written[:KEPT_BYTES].decode(errors="ignore")
-
-
-def _shades(written: bytes, surprise: Surprise) -> Losses:
-    shades = _UNSHADED[: len(written)]
-    if surprise.shades:
-        shades, end = shades.copy(), 0
-        for word, bits in surprise.shades.items():
-            if (start := written.find(spelled := word.encode(), end)) >= 0:
-                shades[start : (end := start + len(spelled))] = bits
-    return shades

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator
 
 from fastweight._escaping import harmless
-from fastweight._inference.scoring.lines import Line, Ranking, ShadedLine, runs
+from fastweight._inference.scoring.lines import Line, Ranking, ShadedLine
 from fastweight._report.html_file import head
 
 LEVELS = (3, 5, 7, 10)
@@ -39,7 +39,7 @@ tr { scroll-margin-top: 30vh }
 
 def levelled(line: ShadedLine) -> Iterator[tuple[str, int]]:
     """The line's text in parts, each with a level from 0 to `len(LEVELS)`."""
-    for level, parts in itertools.groupby(runs(line), lambda run: bisect.bisect(LEVELS, run[1])):
+    for level, parts in itertools.groupby(line.runs(), lambda run: bisect.bisect(LEVELS, run[1])):
         yield "".join(text for text, _ in parts), level
 
 

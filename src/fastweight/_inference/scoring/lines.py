@@ -48,6 +48,16 @@ class ShadedLine(Line):
 
     byte_bits: Losses
 
+    def runs(self) -> Iterator[tuple[str, float]]:
+        """The text in parts of whole characters, about a token each, with their bits per byte."""
+        text, bits = self.text, self.byte_bits
+        if not text.isascii():
+            sizes = np.array([len(character.encode()) for character in text])
+            padded = np.pad(bits, (0, sizes.sum()))[: sizes.sum()]
+            bits = np.add.reduceat(padded, sizes.cumsum() - sizes) / sizes
+        cuts = [0, *(np.flatnonzero(np.diff(bits[: len(text)])) + 1), len(text)]
+        return ((text[a:b], float(bits[a])) for a, b in itertools.pairwise(cuts) if a < b)
+
     def plain(self) -> Line:
         return Line(**{field.name: getattr(self, field.name) for field in dataclasses.fields(Line)})
 
@@ -92,17 +102,6 @@ class FileScore(NamedTuple):
 
 def is_ranked(line: Line) -> bool:
     return min(len(line.text.strip()), line.bytes) >= SHORTEST_RANKED or line.bytes > KEPT_BYTES
-
-
-def runs(line: ShadedLine) -> Iterator[tuple[str, float]]:
-    """The text in parts of whole characters, about a token each, with their bits per byte."""
-    bits = line.byte_bits
-    if not line.text.isascii():
-        sizes = np.array([len(character.encode()) for character in line.text])
-        padded = np.pad(bits, (0, sizes.sum()))[: sizes.sum()]
-        bits = np.add.reduceat(padded, sizes.cumsum() - sizes) / sizes
-    cuts = [0, *(np.flatnonzero(np.diff(bits[: len(line.text)])) + 1), len(line.text)]
-    return ((line.text[a:b], float(bits[a])) for a, b in itertools.pairwise(cuts) if a < b)
 
 
 def break_tokens(tokenizer: Tokenizer) -> list[int]:
