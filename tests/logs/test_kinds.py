@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastweight._logs.fields import split_fields, tidied
-from fastweight._logs.log_lines import add_lines
+from fastweight._logs.fields import split_fields
+from fastweight._logs.log_lines import Contents, add_lines
 from fastweight._logs.new_kinds import MOST_KINDS, NewKinds
 from fastweight._logs.normal import Normal
 from fastweight._logs.places import Tally
@@ -23,7 +23,7 @@ def learned(lines):
 
 
 def news(normal, line):
-    return normal.judge(split_fields(tidied(line))).news
+    return normal.judge(split_fields(Contents(False).of(line)[1])).news
 
 
 def new_among(normal, lines):
@@ -40,6 +40,11 @@ def gibberish(rng):
         ("web: GET /cart {} 41 ms", [200], [500, 404]),
         ('10.0.0.1 - - "GET /cart HTTP/1.1" {} 5120 "-"', [200, 200, 304, 404], [502]),
         ('{{"path":"/cart","status":{},"took":3}}', [200, 201], [503, '"200 OK"']),
+        (
+            '"GET /cart HTTP/1.1" {} 5120',
+            [200, 201, 204, 206, *range(301, 305), *range(400, 406)],
+            [502],
+        ),
         ("job exited, rc={}", [0, 1, 2], [137, -9]),
         ("query done, sqlcode={}", ["00000"], ["40P01"]),
         ("backup ended with {} skipped files", [0], [3]),
@@ -50,6 +55,28 @@ def test_a_new_value_where_there_were_few_is_news(usual, ordinary, odd):
     normal = learned(lines_of(lambda rng: f"{stamp(rng)} {usual.format(rng.choice(ordinary))}"))
     lines = [said(usual.format(value)) for value in (*ordinary, *odd)]
     assert new_among(normal, lines) == lines[len(ordinary) :]
+
+
+def test_a_status_is_the_same_news_on_a_rare_page():
+    normal = learned([said("GET /cart 200 3 ms")] * 50 + [said("POST /pay 200 3 ms")])
+    assert (
+        news(normal, said("POST /pay 502 3 ms")) == news(normal, said("GET /cart 502 1 ms")) != ()
+    )
+
+
+def test_the_level_of_glog_counts():
+    normal = learned(["I0303 10:00:00.123456 1 sync.go:12] synced"] * 50)
+    lines = [f"{x}0404 11:00:00.654321 1 sync.go:13] synced" for x in "IEF"]
+    assert new_among(normal, lines) == lines[1:]
+
+
+def test_the_frames_in_a_record_do_not_count():
+    def line(place, error):
+        trace = f'Traceback (most recent call last):\n  File "a.py", line 1, in {place}\n{error}'
+        return json.dumps({"exc": trace, "app": "shop"})
+
+    lines = [line("pay", "KeyError"), line("price", "MemoryError")]
+    assert new_among(learned([line("price", "KeyError")]), lines) == lines[1:]
 
 
 def test_a_status_is_news_on_a_page_that_is_not():
@@ -80,7 +107,7 @@ def test_processes_lines_measures_and_counters_are_no_codes(usual, ordinary):
     ("usual", "strangers"),
     [
         ("gate[7]: Unknown visitor {} at 192.0.2.1", ["kajo", "liza poko", "Mary O'Neil", "u77"]),
-        ("login accepted, user={}", ["zoë", "Mary Jane", "x@mail.example"]),
+        ("login accepted, user={}", ["zoë", "Mary Jane", "o'neil@mail.example"]),
         ("{} cron[81]: session opened", ["storage-b", "db.internal"]),
         ('{{"msg":"signed in","user":"{}","via":"web"}}', ["kajo", "Ada Byron"]),
     ],
@@ -172,7 +199,7 @@ def test_other_languages(encode, usual, names, stranger, odd):
 def test_every_line_that_was_learned_is_normal(lines):
     tally = Tally()
     for line in lines * 20:
-        tally.add(split_fields(tidied(line)))
+        tally.add(split_fields(Contents(False).of(line)[1]))
     assert not new_among(Normal([tally]), lines)
 
 
@@ -198,12 +225,21 @@ def test_different_news_stay_apart():
     messages = ["Killed", "FATAL", "Aborted", "disk full", "disk slow", "disk gone"]
     messages += [f"ERROR ledger: nightly replica sync {x}" for x in ("stalled", "failed")]
     messages += [f"INFO web: GET /shop/cart {status} 3 ms" for status in (500, 502)]
+    messages += [f"WARN raid: the array on this host is {x}" for x in ("rebuilding", "degraded")]
+    messages += [f"WARN http: the call to billing returned {x}" for x in (404, 500)]
     assert len(set(kinds_of(learned(lines_of(shop)), map(said, messages)))) == len(messages)
 
 
 def test_a_scan_of_pages_becomes_one_kind():
     scan = lines_of(lambda rng: said(f"INFO web: GET /{gibberish(rng)} 200 3 ms"))
     assert len(set(kinds_of(learned(lines_of(shop)), scan))) == 20
+
+
+def test_free_text_after_one_start_becomes_one_kind():
+    def line(rng):
+        return said("ERROR mail: cannot deliver " + f"{gibberish(rng)} " * rng.randrange(3, 9))
+
+    assert len(set(kinds_of(learned(lines_of(shop)), lines_of(line)))) == 20
 
 
 def test_only_so_many_kinds_are_remembered():

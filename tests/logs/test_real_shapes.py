@@ -94,6 +94,8 @@ def test_a_model_of_the_messages_alone_judges_the_messages(tmp_path):
     run = trained_on(tmp_path / "good.jsonl", lines_of(record), text_field="message")
     new = write(tmp_path / "new.jsonl", odd_records())
     assert alarms(run, new) == [2]
+    quiet = write(tmp_path / "quiet.log", odd_records()[1:2])
+    assert alarms(run, new, "--normal", quiet) == []
     by_field = scored(run, new, "--text-field", "message")
     assert [line["text"] for line in by_field if line["above"]] == ["disk is full"]
 
@@ -123,7 +125,6 @@ JAVA = [
 ]
 TRACES = {
     "Java": JAVA,
-    "Java in a syslog": [said(f"app[1]: {line}") for line in JAVA[1:]],
     "Python": python_trace(KeyError("tariff")),
     "Node": [
         "TypeError: tariff is undefined",
@@ -131,6 +132,8 @@ TRACES = {
         "    at async Promise.all (index 0)",
         "    at /srv/shop/main.js:3:1",
     ],
+    "Node with details": ["Error: boom", "    at /srv/b.js:3:4 {", "  code: 'EPIPE'", "}"],
+    "a group of Python's": python_trace(ExceptionGroup("both", [KeyError(1), OSError(2)])),
     "Go": [
         "",
         "goroutine 1 [running]:",
@@ -155,6 +158,35 @@ def test_a_stack_trace_is_one_event(run, tmp_path, name):
     assert len(fastweight("score", run, path, "--alerts").stdout.splitlines()) == 4
 
 
+@pytest.mark.parametrize("name", ["Java", "Python", "Node with details"])
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        "web-1  | {}".format,
+        "Jan  2 10:00:00 host app[81]: {}".format,
+        "2027-01-02T10:00:00.123456789Z stderr F {}".format,
+        lambda line: json.dumps({"log": f"{line}\n", "stream": "stderr"}, separators=(",", ":")),
+    ],
+)
+def test_a_trace_is_one_event_inside_what_wraps_each_line(run, tmp_path, name, wrap):
+    normal = write(tmp_path / "ok.log", map(wrap, ORDINARY))
+    lines = [ORDINARY[0], *TRACES[name], "Killed"]
+    first, last = alarms(run, write(tmp_path / "new.log", map(wrap, lines)), "--normal", normal)
+    assert re.search("Error|Exception", lines[first - 1])
+    assert last == len(lines)
+
+
+def test_lines_that_only_look_like_parts_of_a_trace(run, tmp_path):
+    lines = [
+        said("INFO config: reloaded"),
+        said("FATAL db: cannot start. Caused by: disk is full"),
+        said("FATAL db: corrupt  at db.js:10"),
+        "web-1  | Traceback (most recent call last):",
+        "db-1   |   FATAL: could not write block",
+    ]
+    assert alarms(run, write(tmp_path / "new.log", lines)) == [1, 2, 3, 5]
+
+
 def test_a_new_exception_is_news_under_a_line_that_is_not(run, tmp_path):
     usual, other = ([ORDINARY[0], *python_trace(x)] for x in (KeyError("a"), OSError("disk full")))
     path, normal = write(tmp_path / "new.log", usual + other), write(tmp_path / "ok.log", usual)
@@ -164,7 +196,7 @@ def test_a_new_exception_is_news_under_a_line_that_is_not(run, tmp_path):
 
 
 def test_a_line_without_end_is_cut_with_a_warning(run, tmp_path):
-    path = write(tmp_path / "new.log", ["a-b.c:/ " * 300_000, ORDINARY[0]])
+    path = write(tmp_path / "new.log", ["ab:" * 21_000 + "x " * 300_000, ORDINARY[0]])
     outcome = fastweight("score", run, path, "--log", "--jsonl")
     assert "Only the first 65,536 characters" in outcome.stderr
     lines = map(json.loads, outcome.stdout.splitlines())

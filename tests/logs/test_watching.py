@@ -18,7 +18,7 @@ from fastweight._api.sources import Sources
 from fastweight._logs import alerts
 from support import models
 from support.commands import fastweight, fastweight_json, refusal, warm_command
-from support.logs import alarms, joined, lines_of, said, scored, shop, write
+from support.logs import PEOPLE, alarms, joined, lines_of, said, scored, shop, write
 from support.tolerances import TOKEN_ROUNDING
 
 ORDINARY = lines_of(shop, 10, seed=1)
@@ -144,13 +144,37 @@ def test_alerts_can_be_pasted_into_several_normal_files(run, tmp_path):
     assert fastweight("score", run, path, "--alerts", *normal).stdout == f"{third}\n"
 
 
-def test_an_alert_comes_at_once_and_its_count_on_ctrl_c(run):
+def test_an_alert_hides_secrets_and_can_be_pasted_as_json(run, tmp_path):
+    path = write(tmp_path / "new.log", [said("ERROR db: lost postgres://shop:swordfish@db/x")])
+    printed = fastweight("score", run, path, "--alerts", "--jsonl").stdout
+    assert "postgres://shop:***@db" in printed
+    assert "swordfish" not in printed
+    assert alarms(run, path, "--normal", write(tmp_path / "ok.log", [printed])) == []
+
+
+def test_a_kind_with_names_stays_one_kind_until_three_of_them_silence_it(run, tmp_path):
+    lines = [said(f"WARN http: retrying the upload for {x} in photos") for x in PEOPLE]
+    path, quiet = write(tmp_path / "new.log", [*lines, lines[1]]), tmp_path / "ok.log"
+    shown = fastweight("score", run, path, "--alerts", "--normal", write(quiet, lines[:1])).stdout
+    assert [row.partition("  2027")[2] for row in shown.splitlines()] == [
+        lines[1][4:],
+        lines[-1][4:],
+    ]
+    assert alarms(run, path, "--normal", write(quiet, lines[:3])) == []
+
+
+def test_a_log_that_was_just_rotated_passes(run, tmp_path):
+    assert alarms(run, write(tmp_path / "new.log", [])) == []
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
+def test_an_alert_comes_at_once_and_its_count_when_the_watch_is_stopped(run, ending):
     with following(run, "--alerts") as (process, send):
         assert send(*ORDINARY, INCIDENT)["count"] == 1
         assert send(INCIDENT, INCIDENT, "Killed")["text"] == "Killed"
-        process.send_signal(signal.SIGINT)
+        process.send_signal(ending)
         assert send()["count"] == 3
-    assert process.returncode == 130
+    assert process.returncode == 128 + ending
 
 
 def test_counts_come_while_the_log_is_silent_and_ever_more_seldom(model, monkeypatch):

@@ -121,14 +121,15 @@ def parse_compressed(variant, data):
 
 
 def parse_text(variant, data):
-    from fastweight._logs.fields import split_fields, tidied
+    from fastweight._logs.fields import split_fields
+    from fastweight._logs.log_lines import Contents
 
     encoding, separator = (None, "utf-16", "shift-jis", "utf-7")[variant & 3], (None, "<eos>")
     for text in read(
         "a.txt", data, ReadOptions(encoding=encoding, separator=separator[variant >> 2])
     ):
         assert "\r" not in text
-        assert all(split_fields(tidied(text)).shape.words[1:-1])
+        assert all(split_fields(Contents(False).of(text)[1]).shape.words[1:-1])
         assert "".join(cut_at(GPT2_BOUNDARY, in_chunks(text, 5))) == text
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -87,7 +88,8 @@ def score(
         results = loaded._watch(sources, using.adaptation, normal_paths, threshold or 0.0)
     else:
         results = loaded._score(sources, using.adaptation)
-    if threshold is not None and paths == ("-",):
+    is_just_rotated = is_log and all(os.path.isfile(x) and not os.path.getsize(x) for x in paths)
+    if is_just_rotated or (paths == ("-",) and (is_log or threshold is not None)):
         results = _unless_empty(results)
 
     shown = _SHOWN_BY_DEFAULT if top is None and not json else top
@@ -133,7 +135,7 @@ def _unless_empty(
     try:
         yield from results
     except NoTextError:
-        log.info("Standard input has no text to score.")
+        log.info("There is no text to score.")
 
 
 def _parse_limit(text: str | None) -> tuple[float | None, bool]:

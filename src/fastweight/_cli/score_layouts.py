@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -49,8 +50,12 @@ def alerts(ranking: Ranking, jsonl: bool) -> Iterator[ShowLine]:
             told.add(line)
 
     told = Alerts(tell)
-    with told.counting():
-        yield show
+    usual = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        with told.counting():
+            yield show
+    finally:
+        signal.signal(signal.SIGTERM, usual)
     say(ranking.summary())
 
 

@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterator
 
 from fastweight._logs.new_kinds import MOST_KINDS
 from fastweight._logs.watcher import LogLine
+from fastweight._text.credentials import blank
 
 FIRST_WAIT_SECONDS, LONGEST_WAIT_SECONDS = 10.0, 3600.0
 """A kind's wait doubles with each count, so one that never stops is told of once an hour."""
 
 Tell = Callable[[LogLine, int], None]
-"""Takes a kind's latest line, and how many of them are newly told of."""
+"""Takes a line with its kind's count so far, and how many of those are newly told of."""
 
 
 @dataclasses.dataclass(slots=True)
@@ -34,10 +35,13 @@ class Alerts:
         with self._lock:
             if line.count == 1 or line.kind not in self._kinds:
                 self._forget(line.kind)
-                self._tell(line, 1)
+                self._tell(_for_telling(line), 1)
                 told = _Told(line, line.count, time.monotonic(), FIRST_WAIT_SECONDS)
             else:
                 told = self._kinds.pop(line.kind)
+            # What was taken for a name may be news, so the next count shows it.
+            if told.latest.is_variant and told.latest.count > told.count and not line.is_variant:
+                line = dataclasses.replace(told.latest, count=line.count)
             told.latest, self._kinds[line.kind] = line, told
             if len(self._kinds) > MOST_KINDS:
                 self._forget(next(iter(self._kinds)))
@@ -73,10 +77,15 @@ class Alerts:
 
     def _tell_count(self, told: _Told) -> None:
         if more := told.latest.count - told.count:
-            self._tell(told.latest, more)
+            self._tell(_for_telling(told.latest), more)
             now = time.monotonic()
             was_quiet = now - told.at > LONGEST_WAIT_SECONDS + told.wait
             told.wait = (
                 FIRST_WAIT_SECONDS if was_quiet else min(2 * told.wait, LONGEST_WAIT_SECONDS)
             )
             told.count, told.at = told.latest.count, now
+
+
+def _for_telling(line: LogLine) -> LogLine:
+    """Alerts are sent on to chats and pagers, which more people read than do the log."""
+    return dataclasses.replace(line, text=blank(line.text))

@@ -1,25 +1,20 @@
 """Parts a log's line into words, which tell its kind, and values: times, ids and numbers."""
 
 import functools
-import json
 import re
 from typing import NamedTuple
 
 EDGE = ""
 """The word before a line's first, and after its last."""
 ANY = "*"
+_LONGEST_WORD = 256
 
 # Whatever else is learned, what `grep -i error` would have shown is never taken for a name or id.
 _TROUBLE = re.compile(
     r"error|exception|fail|fatal|panic|warn|denied|refused|rejected|killed|abort|crash|corrupt"
-    r"|timeout|expired|invalid|unreachable|unavailable|unhealthy|critical|severe"
-    r"|^(?:err|crit|emerg|alert|no|not|never|down|dead|lost)$"
+    r"|timeout|expired|invalid|unreachable|unavailable|unhealthy|critical|severe|offline|segfault"
+    r"|deadlock|terminated|n't$|^(?:err|crit|emerg|alert|no|not|never|down|dead|died|lost|stuck|oom)$"
 )
-# The second and third spellings of an escape are rsyslog's and JSON's.
-_COLOURS = re.compile(
-    r"(?:\x1b|#033|\\u001[bB])(?:\[[0-?]*+[ -/]*+[@-~]|\([AB0]|\][^\a\x1b]{0,999}(?:\a|\x1b\\))|\0"
-)
-_JSON_ESCAPES = re.compile(r"(?:\\u[0-9a-fA-F]{4}|\\[nrt\"\\/])++")
 
 _UNSPACED = r"\u3040-\u30ff\u3400-\u9fff"  # Chinese and Japanese: each character is a word.
 _LETTER = rf"[^\x00-\x20\"'(),:;<=>\[\]{{|}}*#!?`~^&\s\u3000-\u303f\uff00-\uff65{_UNSPACED}]"
@@ -34,7 +29,7 @@ _MONTH_FIRST = rf"{_NAME} \ ++ \d\d? (?: ,?\ \d{{4}} )? {_BEFORE_CLOCK}"
 _FROM_A_DIGIT = rf"""
     (?: \d{{4}}-\d\d-\d\d[T ] )? \d\d?:\d\d?(?::\d\d?)? (?:[.,]\d++)?+ (?: Z | \ ?[+-]\d\d:?\d\d )?
       (?![\w:]) (?: \ [AaPp][Mm]\b )?
-      (?: \ (?: [CEMW]ES?T | A?[CEMP][SD]T | [BI]ST | GMT | NZ[SD]T )\b )?
+      (?: \ (?: [CEMW]ES?T | A?[CEMP][SD]T | [BI]ST | GMT | UTC | NZ[SD]T )\b )?
     | {_DAY_FIRST} | \d\d?\ {_MONTH} | (?: \d{{4}}\ \d\d? | \d\d?月 ) \ ++\d\d? {_BEFORE_CLOCK}
     | \d++[年月日时時分秒]
 """
@@ -43,14 +38,14 @@ _VALUE = rf"""
     | (?<![^\[]) (?![Ee]rr|[Ww]arn) {_NAME} ,?\ ++ (?: {_MONTH_FIRST} | {_DAY_FIRST} )
     | {_MONTH_FIRST} | {_WEEKDAY} | {_MONTH} (?: \ ++\d\d?\b(?![:.]\d) )?
     | 星期. | [日月火水木金土]曜日 | [上下]午 | 午[前後]
-    | [0-9a-fA-F]{{0,4}}+ (?: :[0-9a-fA-F]{{0,4}}+ ){{2,}}+ (?!\w)  # A hardware or IPv6 address.
+    | [0-9a-fA-F]{{0,4}}+ (?: :[0-9a-fA-F]{{0,4}}+ ){{2,64}}+ (?!\w)  # A hardware or IPv6 address.
     | \[(?<=\w\[)\d++\] | :(?<=\w:)\d++(?![\w.])  # A process, a port or a line of source.
     | [\w-]{{1,64}}+ (?: \.[\w-]{{1,64}}+ ){{1,9}}+ :\d++
     | [a-f]{{8,}}+\b | "Mozilla/[^"]{{0,500}}+"
 """
-_PATH = r"""(?: [a-z]{2,9}:/ )? / [^\s"',;()\[\]<>|\u3000-\u9fff\uff00-\uff65]*+"""
+_PATH = r"""(?: [a-z]{2,9}:/ )? / (?: [^\s"',;()\[\]<>|\u3000-\u9fff\uff00-\uff65]++ | '\b )*+"""
 _PLAIN = r"""(?<=[ "]) [g-z][a-z]*+ [ "=][^\d ]"""  # Most fields are such, and need no more tests.
-_WORD = rf"{_PATH} | {_LETTER}++ | [{_UNSPACED}]"
+_WORD = rf"{_PATH} | {_LETTER}++ (?:'(?<=\w')\b{_LETTER}++)?+ | [{_UNSPACED}]"
 FIELD = re.compile(rf"(?: (?!{_PLAIN}) ({_VALUE}) | ({_WORD}) ) [ ,=()\]]*+", re.VERBOSE)
 _NUMBERED_PART = re.compile(r"(?<![^/])[^/?\d]*+\d[^/?]*+|\?.*")
 _DIGITS = re.compile(r"\d+")
@@ -73,24 +68,16 @@ class Fields(NamedTuple):
 
 
 def means_trouble(word: str) -> bool:
-    return _TROUBLE.search(word.lower()) is not None
+    return word[:1] != "/" and _TROUBLE.search(word.lower()) is not None
 
 
-def without_colours(line: str) -> str:
-    return _COLOURS.sub("", line)
-
-
-def tidied(line: str) -> str:
-    """With single spaces, and with the characters that JSON's escapes stand for."""
-    if "\\" in line and line.lstrip().startswith("{"):
-        line = _JSON_ESCAPES.sub(lambda found: json.loads(f'"{found[0]}"'), line)
-        line = line.encode(errors="replace").decode()
-    return " ".join(line.split())
+def word_in(field: str) -> str | None:
+    """None for a value, and "" for mere punctuation."""
+    return _word_in(field[:_LONGEST_WORD])
 
 
 @functools.lru_cache(1 << 12)
-def word_in(field: str) -> str | None:
-    """None for a value, and "" for mere punctuation."""
+def _word_in(field: str) -> str | None:
     field = field.rstrip(".:")
     if not _DIGITS.search(field):
         return field if _HAS_MEANING.search(field) and "?" not in field else _path_in(field) or ""
@@ -107,7 +94,7 @@ def _path_in(field: str) -> str | None:
 def split_fields(line: str) -> Fields:
     words, has_values, values, between = [EDGE], [], [], 0
     for value, field in FIELD.findall(line):
-        if word := None if value else word_in(field):
+        if word := None if value else _word_in(field[:_LONGEST_WORD]):
             words.append(word)
             has_values.append(between > 0)
             between = 0

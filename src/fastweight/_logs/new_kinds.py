@@ -12,7 +12,8 @@ MOST_KINDS = 10_000
 """Beyond this, the kind that came longest ago is forgotten."""
 _FEWEST_SHARED_WORDS = 4
 _FLOOD = 20
-"""So many kinds that differ in the same one or two words become one."""
+"""So many kinds that differ in the same one or two words, or only after a start, become one."""
+_BEFORE_A_STATE = {"is", "are", "was", "now", "became", "state", "status"}
 
 _Position = tuple[int, int, str]
 """How many words a kind has, the index of one, and that word."""
@@ -64,22 +65,29 @@ class NewKinds:
 
     def _relative(self, news: tuple[str, ...], normal_words: Container[str]) -> NewKind | None:
         for kind in dict.fromkeys(filter(None, map(self._first_with.get, _positions(news)))):
-            others = [a for a, b in zip(news, kind.news, strict=True) if a != b]
-            shared = len(news) - len(others) - news.count(ANY) + others.count(ANY)
-            is_alike = shared >= max(_FEWEST_SHARED_WORDS, 2 * len(others))
-            if is_alike and all(x == ANY or _may_be_name(x, normal_words) for x in others):
+            others = [at for at, word in enumerate(news) if word != kind.news[at]]
+            shared = sum(a == b != ANY for a, b in zip(news, kind.news, strict=True))
+            if shared >= max(_FEWEST_SHARED_WORDS, 2 * len(others)) and all(
+                news[at - 1] not in _BEFORE_A_STATE
+                and (news[at] == ANY or _may_be_name(news[at], normal_words))
+                for at in others
+            ):
                 return kind
         return None
 
     def _flood(self, news: tuple[str, ...], normal_words: Container[str]) -> NewKind | None:
         unseen = (position[2] for position in _positions(news) if position not in self._first_with)
         fresh = {word for word in unseen if _may_be_name(word, normal_words)}
-        if not 1 <= len(fresh) <= 2:
-            return None
-        outline = tuple(ANY if word in fresh else word for word in news)
-        if self._variants.keep(outline, self._variants.get(outline, 0) + 1) < _FLOOD:
-            return None
-        return self._kinds.get(outline) or NewKind(outline)
+        outlines = []
+        plain = [at for at, word in enumerate(news) if word != ANY]
+        if len(plain) > _FEWEST_SHARED_WORDS:
+            outlines.append((*news[: plain[_FEWEST_SHARED_WORDS - 1] + 1], ANY))
+        if 1 <= len(fresh) <= 2:
+            outlines.append(tuple(ANY if word in fresh else word for word in news))
+        for outline in dict.fromkeys(outlines):
+            if self._variants.keep(outline, self._variants.get(outline, 0) + 1) >= _FLOOD:
+                return self._kinds.get(outline) or NewKind(outline)
+        return None
 
 
 def _positions(news: tuple[str, ...]) -> list[_Position]:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from fastweight._logs.fields import ANY, EDGE, Fields, Shape, means_trouble
 from fastweight._logs.places import (
+    BEFORE_CODE,
     LONGEST_NAME,
     Place,
     Tally,
@@ -23,8 +24,9 @@ from fastweight._logs.places import (
     varying_places,
 )
 
-_HOST = re.compile(r"[a-z-]+(?:\.[a-z-]+)+")
-_CACHED_SHAPES = 1 << 11
+_HOST = re.compile(r"[a-z]+(?:[.-][a-z]+)+")
+_CACHED_SHAPES, _LONGEST_CACHED, _MOST_WORDS_OF_A_KIND = 1 << 11, 128, 48
+_BEFORE_STATUS = ("returned", "responded", "HTTP")
 
 
 class Verdict(NamedTuple):
@@ -39,7 +41,6 @@ class Normal:
     def __init__(self, tallies: Sequence[Tally]) -> None:
         shapes = sum((tally.shapes for tally in tallies), Counter[Shape]())
         self.is_empty = not shapes
-        self.has_json = any(tally.has_json for tally in tallies)
         self.vocabulary = {word for shape in shapes for word in shape.words}
         self._neighbours = {pair for shape in shapes for pair in _neighbours(shape)}
         self._after_names, names = varying_places(shapes)
@@ -52,18 +53,26 @@ class Normal:
                 self._values[place_of(before, word, between)].update(seen)
         self._codes = code_places(self._values, shapes)
         self._before_codes = {place.word for place in self._codes}
-        self._judge_words = functools.lru_cache(_CACHED_SHAPES)(self._judge_words)  # type: ignore[method-assign]
+        self._judge_usual_words = functools.lru_cache(_CACHED_SHAPES)(self._judge_words)
 
     def judge(self, fields: Fields) -> Verdict:
-        words, kind, news = verdict = self._judge_words(fields.shape)
-        if news:
-            return verdict
+        is_usual = len(fields.shape.words) <= _LONGEST_CACHED
+        verdict = (self._judge_usual_words if is_usual else self._judge_words)(fields.shape)
+        words, news = verdict.words, list[str]()
         for index, between, value in fields.values:
-            if words[index] in self._before_codes:
-                place = place_of(words[index - 1], words[index], between)
+            word = words[index]
+            if verdict.news:
+                if len(value) <= 3 and not between and word in verdict.news and _names_code(word):
+                    news.append(value)  # A 500 is another incident than a 404.
+            elif word in self._before_codes or word[:1] == "/":
+                place = place_of(words[index - 1], word, between)
                 if (codes := self._codes.get(place)) and value not in codes:
-                    news += (*filter(None, place[:2]), *[ANY] * between, value)
-        return Verdict(words, kind, news) if news else verdict
+                    news += (*filter(None, place[:2]), value)
+        return (
+            verdict._replace(news=(*verdict.news, *news[:_MOST_WORDS_OF_A_KIND]))
+            if news
+            else verdict
+        )
 
     def usual_value(self, words: tuple[str, ...], index: int, between: int) -> str:
         seen = self._values.get(place_of(words[index - 1], words[index], between))
@@ -79,12 +88,13 @@ class Normal:
         is_news = [not (a and b) for a, b in itertools.pairwise([True, *is_known, True])]
         is_new = any(is_news)
         parts = _spelled(words, shape.has_values, is_news if is_new else [True] * len(words))
+        parts = parts[:_MOST_WORDS_OF_A_KIND]
         return Verdict(tuple(words), " ".join(parts), parts if is_new else ())
 
     def _possible_names(self, words: tuple[str, ...]) -> Iterator[tuple[int, int]]:
         """An empty one is a value, such as a user with a digit."""
         for start, (before, first) in enumerate(itertools.pairwise(words), 1):
-            is_host = "." in first and _HOST.fullmatch(first) and not means_trouble(first)
+            is_host = not first.isalpha() and _HOST.fullmatch(first) and not means_trouble(first)
             if is_host and (before, True, words[start + 1]) in self._neighbours:
                 yield start, start + 1  # It stands where an address did.
             if followers := self._after_names.get(before):
@@ -97,6 +107,10 @@ class Normal:
             return False
         # In "bob never logged in", the name is known and the rest is news.
         return may_be_one_name(name) or (after != EDGE and self.vocabulary.isdisjoint(name))
+
+
+def _names_code(word: str) -> bool:
+    return word in _BEFORE_STATUS or BEFORE_CODE.search(word) is not None
 
 
 def _neighbours(shape: Shape) -> list[tuple[str, bool, str]]:

@@ -20,12 +20,13 @@ from fastweight._recall.corpus_index import CorpusIndex
 from fastweight._recall.spelling import unmarked
 from fastweight._storage.run_folder import RunFolder
 from fastweight._text.documents import ReadOptions, read_documents
+from fastweight._text.formats.json_files import parse_json
 from fastweight._text.source import STDIN
 from fastweight._tokens.token_cache import TokenCache
 from fastweight._tokens.tokenizer import Tokenizer
 
+_FEWEST_RECORDS = 20
 _TOKENS_AT_ONCE, _MOST_REJOINED_TOKENS = 1 << 16, 1 << 20
-# What `score` prints around a line, so that an alert can be pasted as it is.
 _PRINTED = re.compile(r" *(?:\d+\.\d\d!|\+[\d,]+ ) .*?:\d+  +(.*?)(?:  \([\d,]+ times\))?$")
 
 
@@ -50,16 +51,19 @@ def trained_lines(
     spelling = list(tokenizer.vocabulary)
     if tokenizer.start_token is not None:
         spelling[tokenizer.start_token] = b"\n"
-    tally = Tally()
+    tally, documents = Tally(), 0
     with progress.task("Learning the normal lines", total) as update:
 
         def spelled() -> Iterator[bytes]:
+            nonlocal documents
             for number, ids in enumerate(parts):
+                documents += int((ids == tokenizer.start_token).sum())
                 update(number * _TOKENS_AT_ONCE, "")
                 yield b"".join(map(spelling.__getitem__, ids.tolist()))
 
         text = codecs.iterdecode(spelled(), "utf-8", "replace")
         add_lines(tally, itertools.chain.from_iterable(batches(text)))
+    tally.is_of_records = 2 * documents > tally.shapes.total() > _FEWEST_RECORDS
     return tally
 
 
@@ -84,10 +88,12 @@ class NormalLines:
             if path == STDIN or not os.path.exists(path):
                 raise InputError(f"--normal needs a file or folder, and there is no {path}.")
         self._trained = trained
+        self.only_messages = trained.is_of_records and not trained.has_json
+        self.as_trained = Normal([trained])
         self._options = dataclasses.replace(options, include=(), exclude=())
         self._stamps = {path: _stamp(path) for path in paths}
         self._tallies = {path: self._read(path) for path in paths}
-        self._normal = Normal([trained, *self._tallies.values()])
+        self._normal = Normal([trained, *self._tallies.values()]) if paths else self.as_trained
 
     def current(self) -> Normal:
         for path, old in self._stamps.items():
@@ -105,10 +111,20 @@ class NormalLines:
 
     def _read(self, path: str) -> Tally:
         tally = Tally()
+        if os.path.isfile(path) and not os.path.getsize(path):
+            return tally
         for document in read_documents([path], self._options, []):
             lines = itertools.chain.from_iterable(batches(document.pieces()))
-            add_lines(tally, (row[1] if (row := _PRINTED.match(x)) else x for x in lines))
+            add_lines(tally, map(_as_logged, lines), self.only_messages)
         return tally
+
+
+def _as_logged(line: str) -> str:
+    """An alert may have been pasted as `score` printed it."""
+    if row := _PRINTED.match(line):
+        return row[1]
+    record = parse_json(line)[0] if line.startswith('{"path": ') else None
+    return str(record.get("text")) if isinstance(record, dict) and "kind" in record else line
 
 
 def _stamp(path: str) -> object:

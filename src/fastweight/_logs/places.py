@@ -12,7 +12,7 @@ LONGEST_NAME = 3
 _MANY_NAMES = 8
 """More than a program has levels, or a protocol has usual verbs."""
 _FEWEST_SEEN_ONCE, _SHARE_SEEN_ONCE = 3, 0.2
-_MOST_CODES, _SIGHTINGS_PER_CODE = 12, 8
+_MOST_CODES, _MOST_OTHER_NUMBERS, _SIGHTINGS_PER_CODE = 40, 12, 8
 _FEWEST_SIGHTINGS = 20
 
 # However many different words follow one of these, each says that something else has happened.
@@ -21,7 +21,7 @@ _BEFORE_NEWS = re.compile(
     r"|exception)$",
     re.IGNORECASE,
 )
-_BEFORE_CODE = re.compile(
+BEFORE_CODE = re.compile(
     r"(?:status|code|errno|^(?:rc|exit|signal|result|err|error))$", re.IGNORECASE
 )
 _BEFORE_MEASURE = re.compile(
@@ -49,6 +49,8 @@ class Tally:
         self.values: defaultdict[tuple[str, str, int], Counter[str]] = defaultdict(Counter)
         """By the two words before them and their order. It stops counting at too many for codes."""
         self.has_json = False
+        self.is_of_records = False
+        """Whether its lines were documents of their own."""
 
     def add(self, fields: Fields) -> None:
         self.shapes[fields.shape] += 1
@@ -59,7 +61,10 @@ class Tally:
 
 
 def place_of(word_before: str, word: str, values_between: int) -> Place:
-    return Place(word_before if word == ANY else "", word, values_between)
+    """A status means the same for every page and verb, and a rare one has too few to learn from."""
+    if word == ANY or word[:1] == "/":
+        return Place("" if word_before.isupper() else word_before, ANY, values_between)
+    return Place("", word, values_between)
 
 
 def may_be_one_name(words: Sequence[str]) -> bool:
@@ -107,7 +112,7 @@ def code_places(
 ) -> dict[Place, Counter[str]]:
     """Those of status codes and the like, where a new value is news."""
     before_unit = {
-        word
+        place_of("", word, 0).word
         for words, has_values in shapes
         for word, has_value, after in zip(words, has_values, words[1:], strict=False)
         if has_value and _UNIT.fullmatch(after)
@@ -120,12 +125,14 @@ def code_places(
 def _are_codes(place: Place, seen: Counter[str]) -> bool:
     if len(seen) > _MOST_CODES or seen.total() < _SIGHTINGS_PER_CODE * len(seen):
         return False
-    if place.values_between == 0 and _BEFORE_CODE.search(place.word):
+    if place.values_between == 0 and BEFORE_CODE.search(place.word):
         return True
     if place.values_between == 0 and _BEFORE_MEASURE.search(place.word):
         return False
     if seen.total() < _FEWEST_SIGHTINGS or not all(map(_SHORT_NUMBER.fullmatch, seen)):
         return False
     numbers = sorted(map(int, seen))
+    if len(numbers) > _MOST_OTHER_NUMBERS:
+        return "200" in seen and 100 <= numbers[0] <= numbers[-1] < 600  # A web server's.
     is_counter = len(numbers) > 2 and numbers[-1] - numbers[0] < 2 * len(numbers)
     return not is_counter

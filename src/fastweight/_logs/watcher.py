@@ -10,9 +10,9 @@ import numpy as np
 from fastweight._inference.scoring.evaluation import NO_TEXT, Evaluation, NoTextError
 from fastweight._inference.scoring.lines import KEPT_BYTES, FileScore, ShadedLine
 from fastweight._inference.scoring.scorer import Scorer
-from fastweight._logs.events import Events, Role
-from fastweight._logs.fields import split_fields, tidied
-from fastweight._logs.log_lines import LONGEST_LINE, batches, is_json, message_of
+from fastweight._logs.events import Role
+from fastweight._logs.fields import split_fields
+from fastweight._logs.log_lines import LONGEST_LINE, Contents, batches
 from fastweight._logs.new_kinds import NewKind, NewKinds
 from fastweight._logs.normal import Normal, Verdict
 from fastweight._logs.normal_lines import NormalLines
@@ -34,6 +34,8 @@ class LogLine(ShadedLine):
     """Whether it is only a part of an earlier line's event, whose kind it then has."""
     count: int = 0
     """How many alarms its kind has raised, with this one. 0 if it raises none."""
+    is_variant: bool
+    """Whether it has other words than its kind's first line, which were taken for names."""
     word_bits: dict[str, float]
     """In place of `byte_bits`, which would cost time for each line that is never coloured."""
 
@@ -50,7 +52,8 @@ class _Judged(NamedTuple):
     text: str
     role: Role
     kind: str
-    new: NewKind | None
+    new: NewKind | None = None
+    is_variant: bool = False
 
 
 class Watcher:
@@ -71,44 +74,51 @@ class Watcher:
         lines = 0
         with progress.task("Scoring", None) as update:
             for document in documents:
-                events, alarms = Events(), _Alarms(document.name, self._threshold)
+                contents = Contents(self._normal.only_messages)
+                alarms = _Alarms(document.name, self._threshold)
                 for batch in batches(document.pieces()):
-                    yield from map(alarms.add, self._judge(batch, events))
+                    yield from map(alarms.add, self._judge(batch, contents))
                     lines += len(batch)
                     update(lines, f"{lines:,} lines")
                 yield FileScore(document.name, alarms.total())
         if not lines:
             raise NoTextError(NO_TEXT)
 
-    def _judge(self, batch: list[str], events: Events) -> list[_Judged]:
+    def _judge(self, batch: list[str], contents: Contents) -> list[_Judged]:
         normal, judged = self._normal.current(), []
         unscored: dict[NewKind, list[Piece]] = {}
         for line in batch:
-            if (role := events.role_of(line)) is Role.FRAME:
-                judged.append(_Judged(line, role, "", None))
+            if len(line) > LONGEST_LINE and not self._has_cut_a_line:
+                self._has_cut_a_line = True
+                log.warning(f"Only the first {LONGEST_LINE:,} characters of a line are judged.")
+            role, text = contents.of(line)
+            if role is Role.FRAME:
+                judged.append(_Judged(line, role, ""))
                 continue
-            text, verdict = self._verdict(line, normal)
-            new = self._new_kinds.find(verdict.news, normal.vocabulary) if verdict.news else None
-            if new and new.surprise is None and new not in unscored:
-                unscored[new] = list(as_read(text, verdict, normal))
-            judged.append(_Judged(line, role, new.name if new else verdict.kind, new))
+            text, verdict, judge = self._verdict(text, normal)
+            if not verdict.news:
+                judged.append(_Judged(line, role, verdict.kind))
+                continue
+            new = self._new_kinds.find(verdict.news, judge.vocabulary)
+            if new.surprise is None and new not in unscored:
+                unscored[new] = list(as_read(text, verdict, judge))
+            judged.append(_Judged(line, role, new.name, new, verdict.news != new.news))
         if unscored:
             scored = surprises(list(unscored.values()), self._tokenizer, self._scorer)
             for new, surprise in zip(unscored, scored, strict=True):
                 new.surprise = surprise
         return judged
 
-    def _verdict(self, line: str, normal: Normal) -> tuple[str, Verdict]:
-        if len(line) > LONGEST_LINE and not self._has_cut_a_line:
-            self._has_cut_a_line = True
-            log.warning(f"Only the first {LONGEST_LINE:,} characters of a line are judged.")
-        text = tidied(line)
-        if is_json(text) and not (normal.has_json or normal.is_empty):
-            text = message_of(text)
-        verdict = normal.judge(split_fields(text))
+    def _verdict(self, text: str, normal: Normal) -> tuple[str, Verdict, Normal]:
+        verdict = normal.judge(fields := split_fields(text))
         if verdict.news and (blanked := blank(text)) != text:  # Training read it so.
-            return blanked, normal.judge(split_fields(blanked))
-        return text, verdict
+            text, verdict = blanked, normal.judge(fields := split_fields(blanked))
+        # Beside a silenced line, only another's name would be new, and each name a kind.
+        trained = self._normal.as_trained
+        has_both = verdict.news and normal is not trained and not trained.is_empty
+        if has_both and (whole := trained.judge(fields)).news:
+            return text, whole, trained
+        return text, verdict, normal
 
 
 class _Alarms:
@@ -152,6 +162,7 @@ class _Alarms:
             kind=event.kind if event and is_folded else judged.kind,
             is_folded=is_folded,
             count=count,
+            is_variant=judged.is_variant,
         )
         self._event = event if is_folded else line
         self._tokens += surprise.tokens

@@ -67,7 +67,8 @@ def _is_json_log(file: SourceFile, head: str) -> bool:
         return True
     names = {fields.fold(name).rpartition(".")[2] for name in first}
     has_status = isinstance(first.get("status"), int)
-    if not (names & _TIME_NAMES and (names & _LEVEL_NAMES or has_status)):
+    has_level = str(first.get("level")).lower() in ("debug", "info", "warn", "warning", "error")
+    if not (has_level or (names & _TIME_NAMES and (names & _LEVEL_NAMES or has_status))):
         return False
     file.notice("JSON logs", f"Reading {file.name} as a log. For one field, give --text-field.")
     return True
