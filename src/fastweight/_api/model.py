@@ -105,6 +105,7 @@ class Model:
         elif device is not None:
             self._network.to(choose_device(device))
         self._network.reading_dtype = reading_precision(precision, self._network.device).dtype
+        self._network.get_ready(precision == "auto" and self._network.device.type == "cpu")
 
     def __repr__(self) -> str:
         count = self._network.count_parameters()

@@ -28,6 +28,9 @@ FusedPass = Callable[[Tensor, Tensor, Evidence | None, float], Tensor]
 """Takes tokens, targets, evidence and a scale. Gives the summed loss, and adds the scale times its
 gradient to the parameters' gradients, which must be None or of its own making."""
 Logits = npt.NDArray[np.floating]
+Drafter = Callable[[Sequence[int], int], list[int]]
+"""Takes the tokens that a row has been given so far. Guesses up to so many that will follow."""
+_READ_FOR_A_SUGGESTION = 256
 
 
 class Decoder(Protocol):
@@ -92,8 +95,6 @@ class Network(nn.Module, abc.ABC):
     """Of the frozen weights, if there are any. It shows that they were built the same again."""
     reading_dtype: torch.dtype = torch.float32
     """The type of the products when it scores text or reads a prompt. The weights stay float32."""
-    reach: int | None = 256
-    """How many of the last tokens it reads for a suggestion. Its state keeps little of the rest."""
     is_well_read = False
     """Whether it knows much besides its corpus, such as the names in well-known libraries."""
     absorbs_evidence = False
@@ -138,6 +139,23 @@ class Network(nn.Module, abc.ABC):
             last = (targets != IGNORED).sum(1) - 1
             features, targets = features[rows, last], targets[rows, last]
         return self.summed_loss(features, targets), state
+
+    def get_ready(self, may_quantise: bool) -> None:
+        """Load what it has not stored itself, in a faster and less exact form if it may."""
+
+    def keep_threads(self, count: int) -> None:
+        """Go on with so many, where it gains from them, however few torch is given."""
+
+    def first_read(self, ids: npt.NDArray[np.int64]) -> int:
+        """Where it starts to read them for a suggestion. Its state keeps little of the rest."""
+        return max(0, len(ids) - _READ_FOR_A_SUGGESTION)
+
+    def unread(self, state: State) -> int:
+        """How many tokens `absorb` has put off reading, as far as `catch_up` can read them."""
+        return 0
+
+    def catch_up(self, state: State, count: int) -> None:
+        """Read so many of those, so that a later prediction need not."""
 
     def fused_pass(self, window: int, dtype: torch.dtype) -> FusedPass | None:
         """A faster way than `forward` and autograd to train on such windows, if there is one."""
@@ -194,10 +212,16 @@ class Network(nn.Module, abc.ABC):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
-    def decoder(self, states: Sequence[State], evidence: Evidence | None = None) -> Decoder:
+    def decoder(
+        self,
+        states: Sequence[State],
+        evidence: Evidence | None = None,
+        drafters: Sequence[Drafter] = (),
+    ) -> Decoder:
         """The fastest way to go on from `states`, which have one row each.
 
-        With recall, the caller fills `evidence` [B, 1, ...] in place before each call.
+        With recall, the caller fills `evidence` [B, 1, ...] in place before each call. A row's
+        drafter can save time, and never changes a result.
         """
         return TorchDecoder(self, states, evidence)
 

@@ -15,6 +15,7 @@ from fastweight._model.mixers.mini_batch_ttt import MiniBatchTTT
 from fastweight._model.mixers.registry import find_mixer
 from fastweight._model.network import (
     Decoder,
+    Drafter,
     FusedPass,
     LinearHeadNetwork,
     Logits,
@@ -90,7 +91,12 @@ class TTTNetwork(BlockStack, LinearHeadNetwork):
             is_bfloat16=dtype == torch.bfloat16,
         )
 
-    def decoder(self, states: Sequence[State], evidence: Evidence | None = None) -> Decoder:
+    def decoder(
+        self,
+        states: Sequence[State],
+        evidence: Evidence | None = None,
+        drafters: Sequence[Drafter] = (),
+    ) -> Decoder:
         if (layers := self._native_layers(len(states))) is None:
             return super().decoder(states)
         return TokenStep(self.embedding, self.norm, layers, join_states(states))
@@ -190,7 +196,12 @@ class RecallingNetwork(TTTNetwork):
         return gated_token_losses(*self._gate_inputs(features), targets)
 
     @torch.no_grad()
-    def decoder(self, states: Sequence[State], evidence: Evidence | None = None) -> Decoder:
+    def decoder(
+        self,
+        states: Sequence[State],
+        evidence: Evidence | None = None,
+        drafters: Sequence[Drafter] = (),
+    ) -> Decoder:
         if evidence is None or (layers := self._native_layers(len(states))) is None:
             return Network.decoder(self, states, evidence)
         recall, rows = self.recall, evidence.map(lambda each: each[:, 0])

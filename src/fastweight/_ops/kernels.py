@@ -60,15 +60,17 @@ def bind(name: str, *arguments: Argument, keep: object = None) -> Callable[[], N
     return lambda alive=(arguments, keep): function(torch.get_num_threads(), *values)  # type: ignore[misc]
 
 
-def call(name: str, *arguments: Argument, out: Sequence[Tensor | None] = ()) -> None:
-    """Run a kernel, which takes torch's thread count, `arguments` and then `out`.
+def call(
+    name: str, *arguments: Argument, out: Sequence[Tensor | None] = (), threads: int | None = None
+) -> None:
+    """Run a kernel, which takes `threads` or torch's count, `arguments` and then `out`.
 
     Tensors arrive as pointers, None as null, integers as int64 and floats as double. The kernel
     checks nothing, so the caller answers for shapes and types. `out` is only for tensors that the
     caller has just allocated, contiguous and beside an argument, whose storage needs no check.
     """
     function, values = _prepare(name, arguments, out)
-    function(torch.get_num_threads(), *values)
+    function(threads or torch.get_num_threads(), *values)
 
 
 def _prepare(

@@ -79,6 +79,8 @@ class Plan:
     clip_norm: float = 1.0
     clip_value: float = 0.0
     precision: str = "auto"
+    may_quantise: bool = True
+    """A frozen base, if the precision is automatic. Runs that began without it go on so."""
     loss_scaling: str = "auto"
     loss_scale: float = 2.0**15
 

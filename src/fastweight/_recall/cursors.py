@@ -9,6 +9,7 @@ import numpy.typing as npt
 from fastweight._recall.document_memory import DocumentMemory
 from fastweight._recall.lookup import Query, bind_look_up, no_evidence
 from fastweight._recall.ngram_index import NgramIndex
+from fastweight._recall.spec import SOURCES
 
 
 class RecallCursor:
@@ -48,3 +49,13 @@ class BranchingCursor:
         contexts[:, :-1], contexts[:, -1] = self._contexts[list(parents), 1:], tokens
         self._bounds[..., [0, 2]] += 1
         self._look_up()
+
+    def likeliest(self, most: int) -> list[int]:
+        """For one row: each time, the candidate that most often followed the first context."""
+        candidates, tokens = self.evidence.candidates.numpy()[0, 0], list[int]()
+        counts = self.evidence.hits.numpy()[0, 0, :, : len(SOURCES), 0]
+        self._look_up()
+        while len(tokens) < most and counts.any():
+            tokens.append(int(candidates[counts.sum(1).argmax()]))
+            self.advance(tokens[-1:], [0])
+        return tokens

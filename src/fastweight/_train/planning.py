@@ -45,6 +45,8 @@ def plan_trainer(intent: Intent, prepared: Prepared, group: ProcessGroup) -> Tra
     )
     hardware = intent.hardware.suited_to(plan, plan.shape, plan.window)
     network = _build_network(plan, hardware, group)
+    is_automatic = plan.precision == "auto" and hardware.device.type == "cpu"
+    on_all_ranks(lambda: network.get_ready(plan.may_quantise and is_automatic))
     if checkpoint is None and (origin := plan.init_from) is not None:
         on_all_ranks(lambda: _start_from(intent, Path(origin), network))
     job = on_all_ranks(lambda: _build_job(intent.request, plan, prepared, network, group))

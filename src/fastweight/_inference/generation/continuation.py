@@ -150,7 +150,8 @@ def decode(scorers: Sequence[Scorer], rows: Sequence[Continuation]) -> Iterator[
     prompts = [(each.document, each.pending) for each in scorers if each.document is not None]
     corpus = scorers[0].corpus
     cursor = RecallCursor(prompts, None if corpus is None else corpus.ngrams) if prompts else None
-    decoder = scorers[0].network.decoder(states, None if cursor is None else cursor.evidence)
+    evidence = None if cursor is None else cursor.evidence
+    decoder = scorers[0].network.decoder(states, evidence, [each.draft for each in scorers])
     while True:
         for place, row in enumerate(rows):
             if not row.done:

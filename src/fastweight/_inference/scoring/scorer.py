@@ -199,8 +199,10 @@ class Scorer:
         return self.network.logits(features[0, -1 - len(ahead) :]), state
 
     @torch.no_grad()
-    def predict_each(self, rows: Sequence[Sequence[int]]) -> Tensor:
-        """In one pass, the logits [rows, longest, vocab] in the place of each of the rows' tokens.
+    def log_probs_of_ends(
+        self, rows: Sequence[Sequence[int]], starts: Sequence[int]
+    ) -> npt.NDArray[np.float64]:
+        """In one pass, the log-probability of each row's tokens from its start, given those before.
 
         Recall counts those as recent tokens, but does not look among them for n-grams.
         """
@@ -214,7 +216,13 @@ class Scorer:
         tokens, resets = unmark(batch, self._device)
         state = self.network.join([self.state] * len(rows))
         features, _ = self.network(tokens, state, resets, evidence=evidence)
-        return self.network.logits(features[:, -longest:])
+        places = [(n, at) for n, row in enumerate(rows) for at in range(starts[n], len(row))]
+        owners, columns = np.array(places, np.int64).reshape(-1, 2).T
+        if not places:
+            return np.zeros(len(rows))
+        logits = self.network.logits(features[owners.tolist(), (columns - longest).tolist()])
+        chosen = logits.float().log_softmax(-1)[range(len(places)), [rows[n][x] for n, x in places]]
+        return np.bincount(owners, chosen.cpu().numpy(), len(rows)).astype(np.float64)
 
     def branch(self, rows: int) -> BranchingCursor | None:
         """Recall for some continuations of all that has been read, if the network has it."""
@@ -225,6 +233,14 @@ class Scorer:
         return BranchingCursor(
             self.document.write(pending).branches(last, 1, self._ngrams, self.own_copy)
         )
+
+    def draft(self, ahead: Sequence[int], most: int) -> list[int]:
+        """What followed the tokens `ahead` before, as long as recall's best context is found."""
+        if self.document is None:
+            return []
+        row = np.array([[*self.pending, *ahead]], np.int32)
+        query = self.document.branches(row, 1, self._ngrams, self.own_copy)
+        return BranchingCursor(query).likeliest(most)
 
     @property
     def _ngrams(self) -> NgramIndex | None:

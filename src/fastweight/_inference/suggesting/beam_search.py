@@ -104,7 +104,7 @@ class BeamSearch:
             beam = self._expand([root], first.float().cpu().numpy())
         cursor = scorer.branch(width)
         evidence = None if cursor is None else cursor.evidence
-        decode = scorer.network.decoder([state] * width, evidence)
+        decode = scorer.network.decoder([state] * width, evidence, [scorer.draft] * width)
         while beam := self._prune(beam):
             yield
             tokens, parents = [each.unread[0] for each in beam], [each.row for each in beam]

@@ -181,11 +181,8 @@ class Suggester:
         below = tokenizer.decode(tokenizer.encode(place.gap.next_lines)[:_TOKENS_BELOW])
         lines = [place.typed + text.decode(errors="replace") for text in rivals]
         rows = tokenizer.encode_segments([line + below for line in lines])
-        evidence = np.empty(len(rows))
-        for at, logits in enumerate(place.above.predict_each(rows)):
-            known = len(common_beginning(rows[at], tokenizer.encode(lines[at])))
-            log_probs = logits[known : len(rows[at])].float().log_softmax(-1)
-            evidence[at] = log_probs[range(len(log_probs)), rows[at][known:]].sum()
+        known = list(map(len, map(common_beginning, rows, tokenizer.encode_segments(lines))))
+        evidence = place.above.log_probs_of_ends(rows, known)
         before = np.array([fills[text] for text in rivals])
         after = before * np.exp(_TRUST_IN_THE_LINE_BELOW * (evidence - evidence.max()))
         return dict(zip(rivals, (after * before.sum() / after.sum()).tolist(), strict=True))
@@ -205,7 +202,7 @@ class Suggester:
         *segments, tail = self._segments(self._memory._tail + text) or [""]
         scorer, ids = self._recalling(self._memory._scorer), self._encode(segments)
         continue_reading(scorer, [])
-        skimmed = max(0, len(ids) - (scorer.network.reach or len(ids)))
+        skimmed = scorer.network.first_read(ids)
         scorer.skim(ids[:skimmed])
         continue_reading(scorer, ids[skimmed:].tolist())
         scorer.corpus = None  # It may be kept for longer than the corpus is.

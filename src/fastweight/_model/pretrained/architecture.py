@@ -31,19 +31,17 @@ class PretrainedArchitecture(Architecture[PretrainedShape]):
     scoring_cost = 1.0
 
     def describe(self, name: str) -> PretrainedShape:
-        from fastweight._model.pretrained.base_loading import describe_base, require_transformers
+        from fastweight._model.pretrained.base_loading import describe_base, require_extra
 
-        require_transformers()  # Before a download, which may be long.
+        require_extra()  # Before a download, which may be long.
         return describe_base(find_base(name))
 
     def build(self, shape: PretrainedShape, dropout: float) -> "Network":
-        from fastweight._model.pretrained import base_loading
-        from fastweight._model.pretrained.frozen_base import FrozenBase
+        from fastweight._model.pretrained.base_loading import require_extra
         from fastweight._model.pretrained.network import PretrainedNetwork
 
-        base_loading.require_transformers()
-        model = base_loading.load_causal_model(find_unchanged_base(shape))
-        return PretrainedNetwork(shape, FrozenBase(model, shape))
+        require_extra()
+        return PretrainedNetwork(shape, find_unchanged_base(shape))
 
     def own_tokenizer(self, shape: PretrainedShape) -> Tokenizer:
         return find_unchanged_base(shape).tokenizer()

@@ -51,8 +51,11 @@ class BaseFiles(NamedTuple):
         except OSError as error:
             raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
 
+    def config(self) -> dict[str, Any]:
+        return _read_json(self.folder / _CONFIG)
+
     def tokenizer(self) -> Tokenizer:
-        config, ids = _read_json(self.folder / _CONFIG), list[object]()
+        config, ids = self.config(), list[object]()
         for named in (config.get("eos_token_id"), config.get("bos_token_id")):
             ids += named if isinstance(named, list) else [named]
         return Tokenizer.load_pretrained(self.folder / _TOKENIZER, self.name, ids)

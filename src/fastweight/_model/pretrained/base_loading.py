@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import importlib
 import math
 from collections.abc import Iterator
+from importlib.util import find_spec
 from typing import Any
 from unittest import mock
 
@@ -63,7 +65,7 @@ def load_causal_model(files: BaseFiles) -> Any:
     # Merely importing some models makes transformers download and run a kernel for attention.
     without_downloads = mock.patch(_KERNEL_PROBE, return_value=False, create=True)
     with _explaining_errors(files), _quietly(), without_downloads:
-        model_class = require_transformers().MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        model_class = _transformers().MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
         weights: dict[str, torch.Tensor] = {}
         for path in files.weights:
             weights |= safetensors.torch.load_file(path)
@@ -84,18 +86,18 @@ def load_causal_model(files: BaseFiles) -> Any:
     return model.eval().requires_grad_(False)
 
 
-def require_transformers() -> Any:
-    try:
-        import transformers
-    except ImportError as error:
-        raise InputError(
-            "A pretrained base needs transformers: pip install 'fastweight[hf]'"
-        ) from error
-    return transformers
+def require_extra() -> None:
+    """It imports nothing. transformers takes seconds, and a quantised base can do without."""
+    if not all(map(find_spec, ("platformdirs", "transformers"))):
+        raise InputError("A pretrained base needs more packages: pip install 'fastweight[hf]'")
+
+
+def _transformers() -> Any:
+    return importlib.import_module("transformers")
 
 
 def _read_config(files: BaseFiles) -> Any:
-    transformers = require_transformers()
+    transformers = _transformers()
     with _explaining_errors(files), _quietly():
         fields, _ = transformers.PreTrainedConfig.get_config_dict(files.folder)
         if (kind := fields.get("model_type")) not in transformers.CONFIG_MAPPING:
@@ -129,7 +131,7 @@ def _explaining_errors(files: BaseFiles) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    logging = require_transformers().logging
+    logging = _transformers().logging
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
