@@ -225,9 +225,10 @@ def test_a_stored_run_finds_its_base_by_name_and_revision(tmp_path, monkeypatch)
     run = shutil.copytree(FIXTURE / "run", tmp_path / "run")
     snapshot = bases.put_in_download_cache(FIXTURE / "base", tmp_path / "cache", monkeypatch)
     (snapshot.parents[1] / "refs" / "main").write_text("f" * 40)  # The publisher has moved on.
-    model = api.load(run, recall="corpus")
+    model = api.load(run, recall="corpus", precision="fp32")
     loss = model.evaluate(text=prose(20, 1)).loss
     assert loss == pytest.approx(expected["loss"], abs=MEAN_LOSS_ROUNDING)
+    assert api.load(run).evaluate(text=prose(20, 1)).loss == pytest.approx(loss, rel=0.01)
     saved, new = model.load_memory(FIXTURE / "memory.safetensors"), model.read(text=prose(9, 2))
     torch.testing.assert_close(saved._scorer.predict()[0], new._scorer.predict()[0])
     fastweight_json("train", "--out", run, "--base", bases.NAME)

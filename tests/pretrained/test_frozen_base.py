@@ -35,7 +35,9 @@ KINDS = {
 
 
 def network_on(folder):
-    return build_network(PretrainedArchitecture().describe(str(folder))).eval()
+    network = build_network(PretrainedArchitecture().describe(str(folder))).eval()
+    network.get_ready(may_quantise=False)
+    return network
 
 
 @pytest.fixture(scope="module")

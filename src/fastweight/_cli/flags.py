@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import os
 from collections.abc import Callable, Collection, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
@@ -11,6 +12,7 @@ from cyclopts import CycloptsError, Group, Parameter
 
 from fastweight._cli.terminal import terminal_progress
 from fastweight._config import FIELDS, GLOBS, PATHS, SWITCH, Settings, flag
+from fastweight._errors import InputError
 from fastweight._progress import Progress
 
 if TYPE_CHECKING:
@@ -47,6 +49,16 @@ MinConfidence = Annotated[
     float | None,
     Parameter(help="Suggest only what is at least this likely. 0 always gives a whole line."),
 ]
+Base = Annotated[
+    str | None,
+    Parameter(help="Also suggest with this pretrained model, such as HuggingFaceTB/SmolLM2-135M."),
+]
+
+
+def checked_base(name: str | None) -> str | None:
+    if name is not None and not find_spec("transformers"):
+        raise InputError("A pretrained base needs more packages: pip install 'fastweight[hf]'")
+    return Settings.parse({"base": name}).base
 
 
 @Parameter(name="*", group=_READING)

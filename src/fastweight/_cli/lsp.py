@@ -15,6 +15,7 @@ from fastweight._text.read_options import ReadOptions
 
 def lsp(
     *,
+    base: flags.Base = None,
     min_confidence: flags.MinConfidence = None,
     include: flags.Repeatable = (),
     exclude: flags.Repeatable = (),
@@ -37,7 +38,7 @@ def lsp(
     from fastweight._serve.language_server import SuggestionServer
 
     options = ReadOptions(include=include, exclude=exclude, keep_secrets=keep_secrets)
-    server = SuggestionServer(options, min_confidence)
+    server = SuggestionServer(options, min_confidence, flags.checked_base(base))
     server.start_io()
     server.close()
     os._exit(0)  # A thread may be inside torch, which aborts if Python ends around it.

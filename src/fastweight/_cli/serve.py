@@ -26,6 +26,7 @@ def serve(
     /,
     *,
     watch: Path | None = None,
+    base: flags.Base = None,
     port: int = 8012,
     host: str = "127.0.0.1",
     api_key: str | None = None,
@@ -54,6 +55,7 @@ def serve(
     from fastweight._serve.listening import KEY_VARIABLE, listen, run_server, url_of
 
     check_confidence(min_confidence)
+    base = flags.checked_base(base)
     keep_few_matrix_kernels()
     key = os.environ.get(KEY_VARIABLE) or None if api_key is None else api_key
     listener, access = listen(host, port, key, allow_host)
@@ -65,6 +67,8 @@ def serve(
 
         start = None
         if not is_project(model):
+            if base:
+                raise InputError(f"{model} is a model, and --base is for a folder of sources.")
             start = _load(model, using, bool(watch), context, memory, reading)
         elif watch or context or memory or using != flags.DEFAULT_LOADING:
             raise InputError(
@@ -80,7 +84,9 @@ def serve(
             from fastweight._workspace.workspace import Workspace
 
             options, given = ReadOptions(**reading.keywords()), start and TreeRecall(*start)
-            workspace = Workspace(watch or model, options, terminal_progress(), log.warning, given)
+            workspace = Workspace(
+                watch or model, options, terminal_progress(), log.warning, given, base
+            )
             stack.callback(workspace.close)
             workspace.start()
             completer, about = following(workspace, min_confidence), f"following {workspace.root}"

@@ -23,6 +23,7 @@ from fastweight._escaping import harmless
 from fastweight._progress import Progress, Update
 from fastweight._serve.scheduler import Scheduler, Work
 from fastweight._text.read_options import ReadOptions
+from fastweight._workspace import advisor
 from fastweight._workspace.workspace import Workspace
 
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]*\Z")
@@ -80,9 +81,11 @@ class _EditorProgress(Progress):
 
 
 class SuggestionServer(LanguageServer):
-    def __init__(self, options: ReadOptions, min_confidence: float | None) -> None:
+    def __init__(
+        self, options: ReadOptions, min_confidence: float | None, base: str | None
+    ) -> None:
         super().__init__("fastweight", importlib.metadata.version("fastweight"))
-        self._options, self._min_confidence = options, min_confidence
+        self._options, self._min_confidence, self._base = options, min_confidence, base
         self._scheduler = Scheduler()
         self._folders: dict[str, Workspace | None] = {}
         """By their real paths. Each starts with its first buffer, and is None if it is refused."""
@@ -145,7 +148,9 @@ class SuggestionServer(LanguageServer):
     def _workspace_at(self, root: str) -> Workspace | None:
         if root not in self._folders:
             try:
-                workspace = Workspace(root, self._options, self._progress, self._progress.warn)
+                workspace = Workspace(
+                    root, self._options, self._progress, self._progress.warn, base=self._base
+                )
                 self._folders[root] = workspace
                 workspace.start()
             except InputError as error:
@@ -163,6 +168,8 @@ class SuggestionServer(LanguageServer):
         buffer = Buffer(given.uri, given.text, given.version, position_codec=codec)
         self.workspace.text_documents[unquote(given.uri)] = buffer
         self._pass_on(given.uri)
+        if workspace := self._workspace_of(_path_of(given.uri)):
+            workspace.note_opening(given.text)
 
     def _pass_on(self, uri: str, is_as_on_disk: bool = False) -> None:
         if workspace := self._workspace_of(path := _path_of(uri)):
@@ -178,8 +185,10 @@ class SuggestionServer(LanguageServer):
         (prefix, suffix), source, found = buffer.around(cursor.position), buffer.source, list[str]()
 
         def work() -> Work[str]:
-            place = recall.read(prefix, suffix, path)
-            yield (yield from recall.suggester.search(place, self._min_confidence))[0].text
+            asked = advisor.Cursor(prefix, suffix, path)
+            yield (yield from workspace.advisor.suggest(recall, asked, self._min_confidence))[
+                0
+            ].text
 
         async def is_outdated() -> bool:
             return buffer.source != source

@@ -76,9 +76,10 @@ class Entry:
         self.corpus, self.run = self.training / "corpus.jsonl", self.training / "run"
 
     @classmethod
-    def of(cls, root: str, options: ReadOptions) -> Self:
+    def of(cls, root: str, options: ReadOptions, base: str | None = None) -> Self:
         """A model that was trained with --keep-secrets must not serve those who leave it out."""
-        chosen = {name: value for name, value in dataclasses.asdict(options).items() if value}
+        given = dataclasses.asdict(options) | {"base": base}
+        chosen = {name: value for name, value in given.items() if value}
         return cls(cache_folder() / f"{Path(root).name[:32]}-{hash_json([root, chosen])[:16]}")
 
     def latest_model(self) -> Path | None:

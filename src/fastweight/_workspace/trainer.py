@@ -31,13 +31,21 @@ _FAILED = 2
 
 
 class Trainer:
-    def __init__(self, entry: Entry, is_awaited: bool) -> None:
+    def __init__(self, entry: Entry, is_awaited: bool, base: str | None = None) -> None:
         """Starts the training that the entry has set up. Unless it `is_awaited`, it gives way."""
         threads = str(max(1, min(usable_cores() // 2, _MOST_BACKGROUND_THREADS)))
         modest = {} if is_awaited else {"OMP_NUM_THREADS": threads, "RAYON_NUM_THREADS": threads}
         # With -P and another working folder, no module of the project's can stand in for ours.
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, entry.path, *([] if is_awaited else ["nice"])],
+            [
+                sys.executable,
+                "-P",
+                "-m",
+                __name__,
+                entry.path,
+                "" if is_awaited else "nice",
+                base or "",
+            ],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -87,13 +95,14 @@ def _length(record: Record) -> dict[str, Any]:
     return {"epochs": epochs} if epochs < _DEFAULT_EPOCHS else {}
 
 
-def _train(entry: Entry, started: float) -> None:
+def _train(entry: Entry, base: str, started: float) -> None:
     from fastweight._train.launch import launch
     from fastweight._train.resolve import Request
 
     # The tree has left out what it should.
     given = {"device": "cpu", "keep_secrets": True, "keep_checkpoints": 2}
-    settings = Settings.parse(given | _length(Record.read(entry.training)))
+    own = {"base": base} if base else _length(Record.read(entry.training))
+    settings = Settings.parse(given | own)
     request = Request.of([entry.corpus], entry.run, settings, _Percentages(), started)
     with threads_within_quota(), yielding_when_contended():
         if launch(request).stop_reason.startswith("SIG"):
@@ -106,16 +115,16 @@ def _end_with_the_server() -> None:
     os._exit(1)  # The run resumes from its last checkpoint.
 
 
-def _main(path: str, *flags: str) -> None:
+def _main(path: str, nice: str, base: str) -> None:
     started, entry = time.monotonic(), Entry(Path(path))
-    if flags:
+    if nice:
         # On Linux each thread has a priority of its own, and NumPy has started some.
         for thread in psutil.Process().threads() if sys.platform == "linux" else ():
             os.setpriority(os.PRIO_PROCESS, thread.id, 19)
         psutil.Process().nice(getattr(psutil, "IDLE_PRIORITY_CLASS", 19))
     threading.Thread(target=_end_with_the_server, daemon=True).start()
     try:
-        _train(entry, started)
+        _train(entry, base, started)
     except Exception as error:
         shutil.rmtree(entry.training, ignore_errors=True)  # It is damaged, or it fills the disk.
         print(error if isinstance(error, FastweightError) else repr(error), flush=True)

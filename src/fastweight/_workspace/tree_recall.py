@@ -17,6 +17,7 @@ from fastweight._inference.generation.memory import Memory
 from fastweight._inference.generation.token_healing import TokenHealer
 from fastweight._inference.scoring.scorer import Scorer
 from fastweight._inference.suggesting.suggester import Place, Recalled, Suggester
+from fastweight._plan.threads import usable_cores
 from fastweight._recall.corpus_index import CorpusIndex
 from fastweight._storage.model_folder import load_model
 from fastweight._tokens.spool import content_key
@@ -25,6 +26,7 @@ from fastweight._workspace.text_file import Files, Hashes, TextFile, joined
 _CHARACTERS_AT_ONCE = 1 << 20
 """Tokenizing and sorting take about a hundred bytes for each."""
 _NEARBY_CHARACTERS, _COMMON, _MARGIN_LINES = 1 << 16, 8, 32
+_THREADS_OF_A_BASE = min(torch.get_num_threads(), usable_cores(), 4)
 
 
 class TreeRecall:
@@ -32,7 +34,8 @@ class TreeRecall:
 
     def __init__(self, memory: Memory, healer: TokenHealer | None) -> None:
         """It begins with no files, whatever the model was trained on."""
-        self.memory, self.healer, self.suggester = memory, healer, Suggester(memory, healer)
+        self.memory, self.healer = memory, healer
+        self.suggester = self.new_suggester()
         self._network, self._tokenizer = memory._stored.network, memory._stored.tokenizer
         document = memory._scorer.document
         assert document is not None
@@ -43,10 +46,15 @@ class TreeRecall:
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        """For a small model of our own, which gains nothing from a second thread."""
+        """For a model of our own. Only a base gains from a second thread."""
         torch.set_num_threads(1)
         model = load_model(folder)
+        model.network.get_ready(may_quantise=True)
+        model.network.keep_threads(_THREADS_OF_A_BASE)
         return cls(Memory(model, Scorer(model.network)), TokenHealer(model.tokenizer))
+
+    def new_suggester(self) -> Suggester:
+        return Suggester(self.memory, self.healer)
 
     def following(self, files: Files) -> Self:
         """The same model with these files. Only those that differ are indexed again."""

@@ -14,6 +14,7 @@ from fastweight._errors import FastweightError, InputError
 from fastweight._progress import Progress, log
 from fastweight._startup import quick_imports
 from fastweight._text.read_options import ReadOptions
+from fastweight._workspace.advisor import Advisor
 from fastweight._workspace.model_cache import FAR, Entry, Record, cache_folder
 from fastweight._workspace.text_file import size_of
 from fastweight._workspace.trainer import SMALL_CHARACTERS, Trainer
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from fastweight._workspace.tree_recall import TreeRecall
 
 FEWEST_CHARACTERS = 2000
+_CHARACTERS_AT_THE_TOP = 3000
 _UNRELATED = 0.9
 """Past this drift, a quick model is better than the old one."""
 _TYPING_PAUSE, _SETTLING, _BETWEEN_LOOKS, _FIRST_RETRY, _LONGEST_RETRY = 0.7, 3.0, 0.5, 2.0, 600.0
@@ -39,6 +41,7 @@ class Workspace:
         progress: Progress,
         warn: Callable[[str], None],
         model: "TreeRecall | None" = None,
+        base: str | None = None,
     ) -> None:
         """Without a `model`, it trains its own. `progress` and `warn` are used from any thread."""
         self.root = checked_root(folder)
@@ -48,9 +51,11 @@ class Workspace:
         self._given, self._progress, self._warn, self._warned = model, progress, warn, set[str]()
         self._tree = Tree(self.root, options, cache_folder(), self._warn_once)
         self._entry = Entry.of(self.root, options)
+        self._base, self._base_entry = base, Entry.of(self.root, options, base)
+        self.advisor = Advisor()
         self._loaded: Path | None = None
         self._record: Record | None = None
-        self._trainer: Trainer | None = None
+        self._trainers: dict[Entry, Trainer] = {}
         self._edits: dict[str, tuple[float, str | None]] = {}
         self._has_changed, self._stop = threading.Event(), threading.Event()
         self._replacing_recall, self._starting_trainer = threading.Lock(), threading.Lock()
@@ -60,12 +65,17 @@ class Workspace:
         self._in_background(self._follow_the_tree)
 
     def close(self) -> None:
-        """The trainer is gone when it returns, and the threads end after what they are doing."""
+        """The trainers are gone when it returns, and the threads end after what they are doing."""
         with self._starting_trainer:
             self._stop.set()
         self._has_changed.set()
-        if self._trainer:
-            self._trainer.kill()
+        self.advisor.close()
+        for trainer in self._trainers.values():
+            trainer.kill()
+
+    def note_opening(self, text: str) -> None:
+        """An editor does not say where its cursor is, which is most often near one of the ends."""
+        self.advisor.expect(text[:_CHARACTERS_AT_THE_TOP], text)
 
     def edit(self, path: str, text: str | None) -> None:
         """Gives a buffer's whole text, or None once it is saved or closed."""
@@ -97,6 +107,8 @@ class Workspace:
             tree.look_again([self.root])
         tree.summarise()
         self._in_background(self._keep_a_model)
+        if self._base:
+            self._in_background(self._get_a_base)
         unread = set[str]()
         for paths in changes(tree, self._stop, self._warn_once):
             files = tree.files
@@ -120,23 +132,51 @@ class Workspace:
         with self._replacing_recall:
             if (model := model or self.recall) and not self._stop.is_set():
                 self.recall = model.following(self._tree.files)
-        del model
+            if base := self.advisor.base:
+                self.advisor.use(base.following(self._tree.files))
+        del model, base
         release_freed_memory()
 
     def _keep_a_model(self) -> None:
         if self._given:
             return self._recall_with(self._given)
+        return self._persist(self._take_a_step, until=self._stop.is_set)
+
+    def _get_a_base(self) -> None:
+        """Its gate knows no text, only how far to trust recall, so it is trained only once."""
+        while self.recall is None and not self._stop.wait(_BETWEEN_LOOKS):
+            pass  # The first suggestion must not wait for it.
+        self._persist(self._load_or_train_a_gate, until=lambda: self.advisor.base is not None)
+        self.advisor.read_ahead()
+
+    def _persist(self, step: Callable[[], None], until: Callable[[], bool]) -> None:
         pause = _FIRST_RETRY
-        while not self._stop.is_set():
+        while not (self._stop.is_set() or until()):
             try:
-                self._take_a_step()
+                step()
                 pause = _FIRST_RETRY
             except (FastweightError, OSError) as error:
                 cause = str(error).removesuffix(", then run the same command again.").rstrip(".")
                 self._warn_once(f"{cause}. Training for {self.root} will be tried again.")
                 self._stop.wait(pause)
                 pause = min(2 * pause, _LONGEST_RETRY)
-        return None
+
+    def _load_or_train_a_gate(self) -> None:
+        entry = self._base_entry
+        if latest := entry.latest_model():
+            if opened := self._opened(latest):
+                model = opened[1].following(self._tree.files)
+                with self._replacing_recall:
+                    self.advisor.use(model.following(self._tree.files))
+                entry.mark_as_used()
+                release_freed_memory()
+                log.info("Suggesting with %s too, for %s.", self._base, self.root)
+            return
+        with entry.claim() as is_ours:
+            if is_ours and entry.latest_model() is None:
+                entry.set_up_training(self._tree.saved, is_quick=False)
+                self._train(entry, f"Fitting {self._base} to {self._name}", base=self._base)
+        self._stop.wait(0 if is_ours else _BETWEEN_LOOKS)
 
     def _take_a_step(self) -> None:
         """Load a new model, or else train one, or else wait for a reason to."""
@@ -155,7 +195,8 @@ class Workspace:
         with self._entry.claim() as is_ours:
             if is_ours and self._entry.latest_model() == latest:
                 self._entry.set_up_training(files, drift > _UNRELATED and size > SMALL_CHARACTERS)
-                self._train(is_awaited=drift > _UNRELATED)
+                title = f"Training a {'first' if drift > _UNRELATED else 'better'} model of"
+                self._train(self._entry, f"{title} {self._name}", is_awaited=drift > _UNRELATED)
         return None if is_ours else self._wait_for_another(latest)
 
     def _wait_for_another(self, latest: Path | None) -> None:
@@ -166,17 +207,22 @@ class Workspace:
                     if is_free:
                         return
 
-    def _load(self, folder: Path) -> None:
+    def _opened(self, folder: Path) -> "tuple[Record, TreeRecall] | None":
         _import_torch()
         from fastweight._workspace.tree_recall import TreeRecall
 
         try:
-            record, model = Record.read(folder), TreeRecall.load(folder)
+            return Record.read(folder), TreeRecall.load(folder)
         except InputError:
             if folder.exists():  # Or another editor has just replaced it.
                 self._warn_once(f"The model in {folder} cannot be used, and is trained again.")
                 shutil.rmtree(folder)
+            return None
+
+    def _load(self, folder: Path) -> None:
+        if (opened := self._opened(folder)) is None:
             return
+        record, model = opened
         self._recall_with(model)
         self._loaded, self._record = folder, record
         self._entry.mark_as_used()
@@ -184,15 +230,16 @@ class Workspace:
             "Suggesting with a %s model of %s.", "quick" if record.is_quick else "full", self.root
         )
 
-    def _train(self, is_awaited: bool) -> None:
+    def _train(
+        self, entry: Entry, title: str, is_awaited: bool = False, base: str | None = None
+    ) -> None:
         with self._starting_trainer:
             if self._stop.is_set():
                 return
-            self._trainer = Trainer(self._entry, is_awaited)
-        title = f"Training a {'first' if is_awaited else 'better'} model of {self._name}"
+            trainer = self._trainers[entry] = Trainer(entry, is_awaited, base)
         with self._progress.task(title, 1.0) as update:
             _import_torch()
-            self._trainer.wait(update)
+            trainer.wait(update)
 
 
 _importing = threading.Lock()

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +29,7 @@ MOST_CHARACTERS = 1 << 18
 """Of each of the text above the cursor, the text below it, and other files."""
 MOST_TOKENS = 128
 _LONGEST_LINE, _LEFT_PENDING = 2048, 32
+_TOKENS_FORESEEN, _READ_IN_A_STEP = 64, 24
 _KEPT_PARAGRAPHS, _KEPT_TEXTS = 2048, 16
 _WIDEST_BEAM, _NARROWEST_BEAM, _PARAMETERS_IN_A_ROUND = 8, 2, 200_000_000
 _LEAST_BRANCH, _COPIES = 0.03, 8
@@ -138,6 +139,18 @@ class Suggester:
             is_truncated=max(start, len(suffix), len(extra)) > MOST_CHARACTERS,
         )
 
+    def read_ahead(self, prefix: str) -> Iterator[bool]:
+        """A step at a time, have a network read what it puts off until a suggestion there.
+
+        It then reads from where it will start a few lines later, if that is another place.
+        """
+        prefix = _as_in_training(prefix[-MOST_CHARACTERS:])
+        later = self._read_above(prefix[: prefix.rfind("\n") + 1], _TOKENS_FORESEEN).scorer
+        for scorer in (self.read(prefix, "").scorer, later):
+            while scorer.network.unread(scorer.state):
+                scorer.network.catch_up(scorer.state, _READ_IN_A_STEP)
+                yield True
+
     def search(
         self,
         place: Place,
@@ -198,11 +211,11 @@ class Suggester:
         scorer.corpus, scorer.own_copy, _ = self._recalled
         return scorer
 
-    def _read_new_above(self, text: str) -> _Above:
+    def _read_new_above(self, text: str, foreseen: int = 0) -> _Above:
         *segments, tail = self._segments(self._memory._tail + text) or [""]
         scorer, ids = self._recalling(self._memory._scorer), self._encode(segments)
         continue_reading(scorer, [])
-        skimmed = scorer.network.first_read(ids)
+        skimmed = min(len(ids), scorer.network.first_read(np.pad(ids, (0, foreseen))))
         scorer.skim(ids[:skimmed])
         continue_reading(scorer, ids[skimmed:].tolist())
         scorer.corpus = None  # It may be kept for longer than the corpus is.

@@ -230,9 +230,10 @@ class _Decoder:
 
 def _confidence(logits: Tensor) -> Tensor:
     """[rows, CONFIDENCE]: the entropy and the largest log-probability, each moved to about 0."""
-    log_probs = logits.log_softmax(-1, dtype=torch.float32)
-    entropy = -log_probs.exp().mul_(log_probs).sum(-1)
-    return torch.stack([entropy / 2 - 1, log_probs.amax(-1) + math.log(2)], -1)
+    probabilities = logits.softmax(-1, dtype=torch.float32)
+    largest = probabilities.amax(-1).log()
+    entropy = logits.amax(-1) - largest - probabilities.mul_(logits).sum(-1)
+    return torch.stack([entropy / 2 - 1, largest + math.log(2)], -1)
 
 
 def _rows(

@@ -28,6 +28,8 @@ class QuantisedLlama:
         self.layers, self.width, self._padded_width, _, self.kv_heads, self.head, _ = self._sizes
         self._weights = [tensors[x] for x in ("norms", "bias", "rotations")]
         self._weights += [tensors[x + part] for x in _MATRICES for part in ("", "_scales")]
+        name = "embedding" if "embedding" in tensors else "head"
+        self._embedding = tensors[name], tensors[f"{name}_scales"]
         self._epsilon = tensors["epsilon"].item()
         self.opener = int(tensors["opener"])
         self.threads: int | None = None
@@ -45,7 +47,9 @@ class QuantisedLlama:
         A *column* is a token that the pass sees. Each has a slot, and the column before it in its
         text, or -1. The tokens' `own` columns rise, and all others have been read before.
         """
-        stream = _padded(self._tensors["embedding"][tokens].float())
+        values, scales = self._embedding
+        embedded = values[tokens // _PANEL, :, tokens % _PANEL].flatten(1)
+        stream = (embedded * scales[tokens, None]).contiguous()
         columns = map(torch.from_numpy, (slots, parents))
         arguments: tuple[Any, ...] = (
             cache.shape[2],
@@ -86,8 +90,10 @@ def quantise_llama(model: Any, context: int) -> dict[str, Tensor]:
     layers = [_layer(each, head) for each in body.layers]
     tensors = {name: torch.stack([each[name] for each in layers]) for name in layers[0]}
     tensors["norms"] = torch.cat([tensors["norms"].flatten(0, 1), _padded(body.norm.weight)[None]])
-    tensors["head"], tensors["head_scales"] = _quantised(model.get_output_embeddings().weight)
-    tensors["embedding"] = model.get_input_embeddings().weight.bfloat16()
+    embedding, output = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+    tensors["head"], tensors["head_scales"] = _quantised(output)
+    if not torch.equal(embedding, output):
+        tensors["embedding"], tensors["embedding_scales"] = _quantised(embedding)
     cosines, sines = body.rotary_emb(body.norm.weight, torch.arange(context)[None])
     angles = torch.cat([cosines[0, :, : head // 2], sines[0, :, : head // 2]], 1)
     tensors["rotations"] = _by_head(angles, head)
