@@ -29,6 +29,7 @@ class Bench:
     more_code: list[Corpus]
     logs: Path
     bgl: Path
+    gguf: Path | None
     work: Path
     is_quick: bool
 
@@ -47,5 +48,5 @@ class Bench:
             stored.write_text(json.dumps(result))
         return Trained(run, json.loads(stored.read_text()))
 
-    def train_on_base(self) -> Trained:
-        return self.train(self.cyclopts, 120, "--base", BASE)
+    def train_on_base(self, base: str = BASE) -> Trained:
+        return self.train(self.cyclopts, 60, "--base", base)

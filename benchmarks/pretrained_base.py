@@ -29,8 +29,8 @@ def base_alone() -> Nats:
     return lambda texts: sum(map(nats_of, texts))
 
 
-def ours(trained: Trained) -> Nats:
-    model = fastweight.load(trained.run)
+def ours(trained: Trained, precision: str = "auto") -> Nats:
+    model = fastweight.load(trained.run, precision=precision)
     return lambda texts: model.evaluate(text=texts).nats
 
 
@@ -43,8 +43,9 @@ def measure(bench: Bench) -> Table:
         ("Small, no base", ours(small)),
         ("The base alone", base_alone()),
         ("The base with recall", ours(on_base)),
+        ("The same, `--precision fp32`", ours(on_base, "fp32")),
     ):
         start = time.perf_counter()
         nats = nats_of(texts)
-        table.append([name, f"{nats / size:.3f}", rounded(size / (time.perf_counter() - start))])
+        table.append([name, f"{nats / size:.4f}", rounded(size / (time.perf_counter() - start))])
     return table

@@ -32,6 +32,9 @@ PARTS = {
     "stutter": ("small_corpora:measure", 240),
     "suggestions": ("suggestions:measure", 210),
     "base": ("pretrained_base:measure", 230),
+    "base-passes": ("base_typing:passes", 20),
+    "base-suggestions": ("base_suggestions:measure", 900),
+    "base-typing": ("base_typing:measure", 550),
     "latency": ("serving:measure", 70),
     "workspace": ("workspace:measure", 700),
     "alarms": ("logs:alarms", 120),
@@ -69,6 +72,7 @@ def lay_out(options: argparse.Namespace, work: Path) -> Bench:
         more_code=more_code,
         logs=options.corpora / "logs",
         bgl=options.corpora / "bgl" / "BGL_2k.log",
+        gguf=options.gguf,
         work=work,
         is_quick=options.quick,
     )
@@ -92,6 +96,8 @@ def missing(bench: Bench, parts: list[str]) -> Iterator[str]:
         yield "the program zpaq"
     if "compressors" in parts and not find_spec("pyppmd"):
         yield "the Python package pyppmd"
+    if bench.gguf and not (bench.gguf.is_file() and shutil.which("llama-server")):
+        yield f"{bench.gguf}, and the program llama-server"
     if "alarms" in parts and not find_spec("drain3"):
         yield "the Python package drain3"
 
@@ -105,6 +111,9 @@ def parse_options() -> argparse.Namespace:
         default=[],
         metavar="FOLDER:.SUFFIX[,.SUFFIX]",
         help="another code base for the suggestions; the budget allows for one",
+    )
+    parser.add_argument(
+        "--gguf", type=Path, help="SmolLM2-135M as Q8_0, for the program llama-server"
     )
     parser.add_argument(
         "--only",

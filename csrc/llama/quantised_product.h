@@ -117,6 +117,7 @@ struct QuantisedProduct {
         for (int j = 0; j < Wide; ++j) sums[i][j] += pair_products(pairs[j], pair);
       }
     }
+    const std::uint32_t kept = -std::uint32_t{adds};
 #pragma GCC unroll 12
     for (int i = 0; i < Rows; ++i)
 #pragma GCC unroll 4
@@ -124,7 +125,9 @@ struct QuantisedProduct {
         const Index at = start + column + j * kLanes;
         float* to = out + (first + i) * matrix.outputs + at;
         const Vec scale = load(matrix.scales + at) * input_scales[first + i];
-        store(to, __builtin_convertvector(sums[i][j], Vec) * scale + (adds ? load(to) : Vec{}));
+        // With a branch here, only some tiles would get a fused multiply-add, and other bits.
+        const Vec before = (Vec)((Bits)load(to) & kept);
+        store(to, __builtin_convertvector(sums[i][j], Vec) * scale + before);
       }
   }
 };

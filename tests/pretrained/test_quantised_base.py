@@ -17,6 +17,7 @@ from fastweight._model.pretrained import conversion
 from fastweight._model.pretrained.architecture import PretrainedArchitecture
 from fastweight._model.pretrained.quantised_base import QuantisedBase
 from fastweight._model.pretrained.token_tree import TokenTree
+from fastweight._ops import kernels
 from support.bases import CONTEXT, make_base
 from support.commands import fastweight, fastweight_json
 from support.corpora import write_files
@@ -61,15 +62,13 @@ def test_it_gives_what_transformers_gives(kind, tmp_path):
         each += 0.3 * torch.randn_like(each) * ("norm" in name or "bias" in name)
     reference.save_pretrained(tmp_path)
     expected, model = reference(torch.tensor(IDS)[None]).logits[0], network_on(tmp_path)._base.model
-    for kernels in INSTRUCTION_SETS:
-        with using_kernels(kernels):
+    for instructions in INSTRUCTION_SETS:
+        with using_kernels(instructions):
             found = model.logits(TokenTree(model, 256).hidden([IDS], [len(IDS)]))
         assert (found[:, : expected.shape[1]] - expected).norm() < 0.03 * expected.norm()
 
 
 def test_a_large_activation_cannot_overflow_a_sum():
-    from fastweight._ops import kernels
-
     weights, out = torch.full((32, 8192), 127, dtype=torch.int8), torch.empty(1, 32)
     kernels.call("quantised_product", 1, 32, 8192, weights, torch.ones(32), torch.ones(8192), out)
     torch.testing.assert_close(out, torch.full_like(out, 127 * 8192), rtol=1e-3, atol=0)
@@ -80,21 +79,23 @@ TEXTS = st.tuples(
 )
 
 
-@settings(max_examples=15)
+@pytest.mark.parametrize("instructions", INSTRUCTION_SETS)
+@settings(max_examples=8)
 @given(st.lists(st.lists(TEXTS, min_size=1, max_size=6), min_size=1, max_size=6), st.integers(1, 3))
-def test_a_token_has_the_same_bits_whatever_was_read_with_it_or_dropped(model, calls, threads):
+def test_a_token_has_the_same_bits_whatever_is_read_with_it(model, instructions, calls, threads):
     tree = TokenTree(model, 256)
-    for call in calls:
-        texts = [np.array([0, seed % 7, *IDS[1:cut], *more]) for cut, more, seed in call]
-        model.threads = threads
-        together = tree.hidden(texts, [2] * len(texts))
-        model.threads = None
-        alone = [TokenTree(model, 256).hidden([text], [2]) for text in texts]
-        assert torch.equal(together, torch.cat(alone))
+    with using_kernels(instructions):
+        for call in calls:
+            texts = [np.array([0, seed % 7, *IDS[1:cut], *more]) for cut, more, seed in call]
+            model.threads = threads
+            together = tree.hidden(texts, [2] * len(texts))
+            model.threads = None
+            alone = [TokenTree(model, 256).hidden([text], [2]) for text in texts]
+            assert torch.equal(together, torch.cat(alone))
 
 
 def test_the_tree_is_bounded_and_keeps_what_is_in_use(model):
-    tree, rng = TokenTree(model, 256), np.random.default_rng(0)
+    tree, rng = TokenTree(model, 256), np.random.default_rng(1)
     first = np.append(0, rng.integers(1, 290, 200))
     for text in (first, *(np.append(0, rng.integers(1, 290, 200)) for _ in range(9))):
         tree.hidden([IDS, text], [1, 1])
@@ -132,7 +133,7 @@ def test_it_runs_where_it_cannot_be_kept(folder, tmp_path, monkeypatch, caplog):
         ("gpt2", {"head_dim": None}, "this is a gpt2"),
         ("llama", {"hidden_act": "gelu"}, "its activation"),
         ("mistral", {"sliding_window": 7}, "sliding window"),
-        ("llama", {"initializer_range": 3.0}, "nats per token"),
+        ("llama", {"initializer_range": 1.0, "hidden_size": 128}, "nats per token"),
     ],
 )
 def test_a_base_with_no_good_quantised_form_says_so(kind, fields, reason, tmp_path, caplog):
@@ -204,7 +205,7 @@ def test_typing_reads_only_what_changed_though_the_editors_window_slides(run):
         for _ in model._suggester.read_ahead(prefix):
             pass
         costs.append(tree.tokens_read - before)
-    assert np.median(costs) < 30  # A context has from 64 to 160.
+    assert np.median(costs) < 48  # Two starts are kept up. A context has from 64 to 160 tokens.
     shown, before = model.suggest(prefix + "16"), tree.tokens_read
     assert (model.suggest(prefix + "16"), tree.tokens_read) == (shown, before)
 

@@ -9,9 +9,9 @@ from fastweight._workspace import advisor
 from fastweight._workspace.advisor import Advisor, Cursor
 from fastweight._workspace.tree_recall import TreeRecall
 from support.bases import make_base
-from support.commands import refusal
-from support.editor import eventually
-from support.projects import project
+from support.commands import refusal, warm_command
+from support.editor import Editor, eventually
+from support.projects import project, put_in_cache
 
 TEXT = "".join(project(20, 400).values())
 
@@ -40,9 +40,9 @@ def test_who_answers(models, monkeypatch):
     (small, base), both, cursor = models, Advisor(), Cursor(TEXT[:-12], "")
     tree = base._network._base.tree
     both.use(base)
-    own = small.suggester.search(small.read(*cursor), 0)
+    first = finished(small.suggester.search(small.read(*cursor), 0))
     monkeypatch.setattr(advisor, "SURE", 1.1)
-    assert finished(both.suggest(small, cursor, 0)) == (first := finished(own))
+    assert finished(both.suggest(small, cursor, 0)) == first
     assert tree.tokens_read == 0  # It had not caught up.
 
     along = finished(both.suggest(small, Cursor(cursor.prefix + first.text[:1], ""), 0))
@@ -61,6 +61,25 @@ def test_who_answers(models, monkeypatch):
     assert second == finished(base.suggester.search(base.read(*cursor), 0)) != first
     monkeypatch.setattr(advisor, "SURE", 0)
     assert finished(both.suggest(small, cursor, 0)) == first
+
+
+def test_the_server_fits_a_base_by_itself_and_only_once(run, base, root, cache):
+    put_in_cache(cache, root, run)
+    for trainings in (1, 0):
+        with Editor(
+            [root], cache, "--base", base, "--min-confidence", "0", command=warm_command()
+        ) as editor:
+            eventually(lambda: editor.has_said(f"Suggesting with {base} too"))
+            assert editor.suggest(root / "new.py", "def main(value):\n    va")
+            titles = [each.get("title", "") for each in editor.progress]
+            assert (sum("Fitting" in each for each in titles), editor.warnings) == (trainings, [])
+
+
+def test_a_base_that_is_missing_leaves_the_small_model_at_work(run, root, cache, tmp_path):
+    put_in_cache(cache, root, run)
+    with Editor([root], cache, "--base", tmp_path / "gone", command=warm_command()) as editor:
+        assert "There is no folder" in eventually(lambda: editor.warnings)[0]
+        assert editor.suggest(root / "new.py", "def main(value):\n    va")
 
 
 def test_serve_takes_a_base_only_for_a_folder_of_sources(run, base):
