@@ -389,7 +389,7 @@ def load(
         tokenizer: For a `.bin` file, a tokenizer.json to use in place of the one its sidecar names.
         recall: "document" leaves the corpus out, and "corpus" insists on it.
         precision: For reading text: "fp32", "bf16" or "fp16". The default is bf16 on a GPU that has
-            it, and otherwise fp32.
+            it, and otherwise fp32 with any base quantised.
     """
     path, tokenizer = expand_home(path), tokenizer and expand_home(tokenizer)
     stored = with_recall(open_model(path, tokenizer), path, recall)

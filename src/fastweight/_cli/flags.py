@@ -103,7 +103,7 @@ class LoadingFlags:
     device: str = "auto"
     """Such as cpu or cuda:1."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """For reading text. auto is bf16 on a GPU that has it, and otherwise fp32."""
+    """For reading text. auto is bf16 on a GPU that has it, or else fp32 with a base quantised."""
     tokenizer: SidecarTokenizer = None
 
     def load(
