@@ -103,6 +103,16 @@ def test_the_tree_is_bounded_and_keeps_what_is_in_use(model):
     assert tree.unread(first) > 190
 
 
+def test_the_tree_forgets_nothing_as_it_grows(model):
+    tree = TokenTree(model, 256)
+    tree.hidden([IDS[:200]], [1])
+    tree.claim(model, 2000)
+    others = [np.append([0, n], IDS[2:]) for n in range(7)]
+    tree.hidden(others, [1] * 7)
+    assert [tree.unread(text) for text in (IDS[:200], *others)] == [0] * 8
+    assert torch.equal(tree.hidden([IDS], [99]), TokenTree(model, 256).hidden([IDS], [99]))
+
+
 def test_a_base_is_converted_once_and_again_if_its_file_is_damaged(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     folder = make_base(tmp_path / "base")

@@ -48,6 +48,8 @@ def test_who_answers(models, monkeypatch):
     along = finished(both.suggest(small, Cursor(cursor.prefix + first.text[:1], ""), 0))
     assert (along.text, tree.tokens_read) == (first.text[1:], 0)
 
+    assert not finished(both.suggest(small, Cursor(cursor.prefix + first.text[:1], ""), 0, 0)).text
+
     reader = threading.Thread(target=both.read_ahead)
     reader.start()
     eventually(lambda: not base._network.unread(base.read(*cursor).scorer.state))
@@ -63,23 +65,24 @@ def test_who_answers(models, monkeypatch):
     assert finished(both.suggest(small, cursor, 0)) == first
 
 
-def test_the_server_fits_a_base_by_itself_and_only_once(run, base, root, cache):
+def test_the_server_fits_a_base_by_itself_and_only_once(run, root, cache, tmp_path):
     put_in_cache(cache, root, run)
-    for trainings in (1, 0):
-        with Editor(
-            [root], cache, "--base", base, "--min-confidence", "0", command=warm_command()
-        ) as editor:
-            eventually(lambda: editor.has_said(f"Suggesting with {base} too"))
-            assert editor.suggest(root / "new.py", "def main(value):\n    va")
-            titles = [each.get("title", "") for each in editor.progress]
-            assert (sum("Fitting" in each for each in titles), editor.warnings) == (trainings, [])
+    base = make_base(tmp_path / "base", max_position_embeddings=1024)
+    flags, prefix = ("--base", base, "--min-confidence", "0"), "def main(value):\n    va"
 
+    def has_fitted(editor):
+        eventually(lambda: editor.has_said(f"Suggesting with {base} too"))
+        assert editor.suggest(root / "new.py", prefix)
+        return any("Fitting" in each.get("title", "") for each in editor.progress)
 
-def test_a_base_that_is_missing_leaves_the_small_model_at_work(run, root, cache, tmp_path):
-    put_in_cache(cache, root, run)
-    with Editor([root], cache, "--base", tmp_path / "gone", command=warm_command()) as editor:
+    with Editor([root], cache, *flags, command=warm_command()) as editor:
+        assert (has_fitted(editor), editor.warnings) == (True, [])
+    away = base.rename(tmp_path / "away")
+    with Editor([root], cache, *flags, command=warm_command()) as editor:
         assert "There is no folder" in eventually(lambda: editor.warnings)[0]
-        assert editor.suggest(root / "new.py", "def main(value):\n    va")
+        assert editor.suggest(root / "new.py", prefix)
+        away.rename(base)
+        assert not has_fitted(editor)
 
 
 def test_serve_takes_a_base_only_for_a_folder_of_sources(run, base):

@@ -143,6 +143,10 @@ class Network(nn.Module, abc.ABC):
     def get_ready(self, may_quantise: bool) -> None:
         """Load what it has not stored itself, in a faster and less exact form if it may."""
 
+    @property
+    def keeps_up_with_typing(self) -> bool:
+        return True
+
     def keep_threads(self, count: int) -> None:
         """Go on with so many, where it gains from them, however few torch is given."""
 

@@ -27,7 +27,7 @@ class Cursor(NamedTuple):
 class Advisor:
     def __init__(self) -> None:
         self.base: TreeRecall | None = None
-        self._shown: tuple[Cursor, Suggestion] | None = None
+        self._shown: tuple[Cursor, object, Suggestion] | None = None
         self._changed = threading.Condition()
         self._to_read: tuple[str, ...] = ()
         self._requests, self._is_closed = 0, False
@@ -59,7 +59,7 @@ class Advisor:
     ) -> Generator[None, None, list["Suggestion"]]:
         """`place` is what the small model has read at the cursor, if it already has."""
         base, limits = self.base, (min_confidence, max_tokens, count)
-        if base and count == 1 and (rest := self._rest_of_the_last(cursor)):
+        if base and count == 1 and (rest := self._rest_of_the_last(cursor, limits)):
             self.expect(cursor.prefix)
             return [rest]
         self._count_request(1)
@@ -69,17 +69,17 @@ class Advisor:
                 own = base.read(*cursor)
                 if own.scorer.network.unread(own.scorer.state) <= _MOST_UNREAD:
                     found = yield from base.suggester.search(own, *limits)
-            self._shown = cursor, found[0]
+            self._shown = cursor, limits, found[0]
             return found
         finally:
             self.expect(cursor.prefix)
             self._count_request(-1)
 
-    def _rest_of_the_last(self, cursor: Cursor) -> "Suggestion | None":
+    def _rest_of_the_last(self, cursor: Cursor, limits: object) -> "Suggestion | None":
         """For somebody who types what was suggested. Its confidence can only have grown."""
-        if self._shown is None or self._shown[0][1:] != cursor[1:]:
+        if (last := self._shown) is None or (last[0][1:], last[1]) != (cursor[1:], limits):
             return None
-        (before, *_), shown = self._shown
+        (before, *_), _, shown = last
         typed = cursor.prefix[len(before) :]
         is_along = typed and cursor.prefix.startswith(before) and shown.text.startswith(typed)
         if not is_along or "\n" in typed or not shown.text[len(typed) :].strip():

@@ -168,6 +168,8 @@ class Workspace:
                 model = opened[1].following(self._tree.files)
                 with self._replacing_recall:
                     self.advisor.use(model.following(self._tree.files))
+                if not model.memory._stored.network.keeps_up_with_typing:
+                    self._warn_once(f"{self._base} cannot run quantised, so it will answer slowly.")
                 entry.mark_as_used()
                 release_freed_memory()
                 log.info("Suggesting with %s too, for %s.", self._base, self.root)
@@ -209,10 +211,13 @@ class Workspace:
 
     def _opened(self, folder: Path) -> "tuple[Record, TreeRecall] | None":
         _import_torch()
+        from fastweight._model.pretrained.base_files import MissingBaseError
         from fastweight._workspace.tree_recall import TreeRecall
 
         try:
             return Record.read(folder), TreeRecall.load(folder)
+        except MissingBaseError:
+            raise
         except InputError:
             if folder.exists():  # Or another editor has just replaced it.
                 self._warn_once(f"The model in {folder} cannot be used, and is trained again.")

@@ -22,6 +22,10 @@ CONFIDENCE = 2
 """How many numbers tell recall's gate how sure a base is."""
 
 
+class MissingBaseError(InputError):
+    """It may come back, and then what was trained on it is as good as before."""
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PretrainedShape(RecallingShape):
     """The width and the depth are the base's."""
@@ -67,7 +71,7 @@ def find_base(name: str, revision: str | None = None) -> BaseFiles:
     wanted = [_CONFIG, _TOKENIZER, _WEIGHTS, _WEIGHT_SHARDS, _INDEX]
     folder = Path(name) if is_folder else _download(name, revision, wanted)
     if not folder.is_dir():
-        raise InputError(
+        raise MissingBaseError(
             f"There is no folder {name} with the base model. Check the path. If a run's base has "
             "moved, put it or a link to it there again."
         )
@@ -139,7 +143,7 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
         if revision is not None and _INDEX in patterns:  # Earlier releases cached no index.
             return _download(name, revision, [each for each in patterns if each != _INDEX])
         wanted = "is not a folder" if revision is None else f"is needed at revision {revision}"
-        raise InputError(
+        raise MissingBaseError(
             f"The base {name} {wanted}, and Hugging Face did not give it ({type(error).__name__}). "
             "Check the name, the network and, for a gated model, HF_TOKEN."
         ) from error

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +27,7 @@ from fastweight._progress import log
 
 _LAYOUT = 1
 """It is part of a file's name, so a release with another one converts the base again."""
-_KEPT_BASES = 3
+_KEPT_BASES, _STALE_SECONDS = 3, 3600
 _MOST_DIVERGENCE = 0.03
 """In nats per token. A sound conversion stays far below it, and a wrong one far above."""
 _PROBE = '''The ferry left at dusk, and by the time it reached the island the rain had stopped.
@@ -99,6 +100,8 @@ def _keep(tensors: dict[str, Tensor], folder: Path, stem: str) -> Path:
         finally:
             staged.unlink(missing_ok=True)
     with contextlib.suppress(OSError):
-        for old in sorted(folder.iterdir(), key=os.path.getmtime)[:-_KEPT_BASES]:
-            old.unlink()
+        kept = sorted(folder.glob("[!.]*.safetensors"), key=os.path.getmtime)[-_KEPT_BASES:]
+        for old in set(folder.iterdir()) - set(kept):
+            if old.suffix == ".safetensors" or time.time() - old.stat().st_mtime > _STALE_SECONDS:
+                old.unlink()
     return path

@@ -63,6 +63,10 @@ class PretrainedNetwork(Network):
     def _base(self) -> FrozenBase:
         return load_base(self._files, self.shape, may_quantise=False)
 
+    @property
+    def keeps_up_with_typing(self) -> bool:
+        return isinstance(self._base, QuantisedBase)
+
     def keep_threads(self, count: int) -> None:
         if isinstance(self._base, QuantisedBase):
             self._base.model.threads = count

@@ -24,11 +24,8 @@ class TokenTree:
         self._model, self._context = model, context
         self._lock = threading.Lock()
         self._claims: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
-        self._usual_capacity = 2 * context + _MOST_OFF_THE_FIRST_PATH + _DROPPED_AT_ONCE
+        self._usual_capacity = capacity = 2 * context + _MOST_OFF_THE_FIRST_PATH + _DROPPED_AT_ONCE
         self.tokens_read = self.passes = 0
-        self._start_afresh(self._usual_capacity)
-
-    def _start_afresh(self, capacity: int) -> None:
         self._cache = self._model.new_cache(capacity)
         self._hidden = np.empty((capacity, self._model.width), np.float32)
         self._children: dict[tuple[int, int], int] = {}
@@ -43,11 +40,20 @@ class TokenTree:
         """Make room while `owner` lives. Texts that grow in turns must not push each other out."""
         with self._lock:
             self._claims[owner] = tokens
-            needed = self._usual_capacity + max(0, sum(self._claims.values()) - self._context)
+            needed = sum(self._claims.values()) + self._usual_capacity - 2 * self._context
             if needed > len(self._keys):
-                self._start_afresh(2 * needed - self._usual_capacity + self._context)
-            elif needed == self._usual_capacity and len(self._keys) > 2 * needed:
-                self._start_afresh(needed)
+                self._grow(needed * 5 // 4 - len(self._keys))
+
+    def _grow(self, slots: int) -> None:
+        old, size = self._cache, len(self._keys)
+        self._cache = self._model.new_cache(size + slots)
+        self._cache[:, :, :size] = old
+        self._hidden = np.pad(self._hidden, ((0, slots), (0, 0)))
+        self._is_read, self._last_use = (
+            np.pad(x, (0, slots)) for x in (self._is_read, self._last_use)
+        )
+        self._keys += [(_ROOT, 0)] * slots
+        self._free[:0] = reversed(range(size, size + slots))
 
     def unread(self, text: Indices) -> int:
         """How many of its tokens a pass would have to take."""
