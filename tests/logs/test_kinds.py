@@ -64,6 +64,10 @@ def test_a_status_is_the_same_news_on_a_rare_page():
     )
 
 
+def test_an_accent_may_be_composed_or_not():
+    assert not news(learned(["caf\xe9 open"]), "cafe\u0301 open")
+
+
 def test_the_level_of_glog_counts():
     normal = learned(["I0303 10:00:00.123456 1 sync.go:12] synced"] * 50)
     lines = [f"{x}0404 11:00:00.654321 1 sync.go:13] synced" for x in "IEF"]

@@ -1,6 +1,7 @@
 """Cuts a log into lines, and finds the text that each is judged by."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 
 from fastweight._logs.events import Events, Role
@@ -57,7 +58,7 @@ class Contents:
             line = _JSON_STRING.sub(_unescaped, line)
         elif _GLOG.match(line):
             line = _GLOG_LEVELS[line[0]] + line[1:]
-        return role, " ".join(line.split())
+        return role, unicodedata.normalize("NFC", " ".join(line.split()))
 
 
 def _message_of(line: str) -> str:
