@@ -33,7 +33,8 @@ _TOKENS_FORESEEN, _READ_IN_A_STEP = 64, 24
 _KEPT_PARAGRAPHS, _KEPT_TEXTS = 2048, 16
 _WIDEST_BEAM, _NARROWEST_BEAM, _PARAMETERS_IN_A_ROUND = 8, 2, 200_000_000
 _LEAST_BRANCH, _COPIES = 0.03, 8
-# The line below is weak evidence, since those between may be still to be written.
+# The line below is weak evidence, since those between may be still to be written. A
+# well-read network allows for that by itself.
 _RIVALS, _TOKENS_BELOW, _TRUST_IN_THE_LINE_BELOW = 4, 8, 0.3
 
 
@@ -197,7 +198,8 @@ class Suggester:
         known = list(map(len, map(common_beginning, rows, tokenizer.encode_segments(lines))))
         evidence = place.above.log_probs_of_ends(rows, known)
         before = np.array([fills[text] for text in rivals])
-        after = before * np.exp(_TRUST_IN_THE_LINE_BELOW * (evidence - evidence.max()))
+        trust = 1.0 if place.above.network.is_well_read else _TRUST_IN_THE_LINE_BELOW
+        after = before * np.exp(trust * (evidence - evidence.max()))
         return dict(zip(rivals, (after * before.sum() / after.sum()).tolist(), strict=True))
 
     def _add_copies(self, forecast: Forecast, gap: Gap, most_tokens: int) -> None:
