@@ -25,3 +25,7 @@ class PassTooLargeError(FastweightError):
             "Out of memory even with one window at a time. Free some memory and run this again, "
             "or start a run with a smaller --window or --d-model."
         )
+
+
+class UnavailableError(InputError):
+    """Something that a model needs is out of reach. It may come back, so nothing is damaged."""

@@ -60,7 +60,7 @@ def test_a_finished_training_leaves_one_model_and_none_of_the_text(root, tmp_pat
     monkeypatch.setattr(trainer, "QUICK_SECONDS", 2)
     entry = Entry(write_files(tmp_path / "folders/entry", {"model-0/config.json": "{}"}))
     entry.set_up_training(files := scanned(root).saved, is_quick=True)
-    trainer._train(entry, time.monotonic())
+    trainer._train(entry, "", time.monotonic())
     assert list(entry.path.iterdir()) == [model := entry.latest_model()]
     assert Record.read(model) == Record.of(files, is_quick=True)
     monkeypatch.setattr("torch.set_num_threads", lambda count: None)

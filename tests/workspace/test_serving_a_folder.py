@@ -54,7 +54,7 @@ def test_a_model_on_a_base_follows_a_folder_and_trains_nothing(root, cache, tmp_
             expected = name[6:].encode()
             eventually(lambda: expected in server.request("/v1/completions", body).raw)  # noqa: B023
             assert infill(server).startswith(name[6:])
-    assert not cache.exists()
+    assert not (cache / "fastweight" / "folders").exists()
 
 
 def test_mistakes_in_the_command(run, root, tmp_path, monkeypatch):

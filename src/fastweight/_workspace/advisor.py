@@ -26,7 +26,8 @@ class Cursor(NamedTuple):
 
 class Advisor:
     def __init__(self) -> None:
-        self.base: TreeRecall | None = None
+        self.larger: TreeRecall | None = None
+        """The model on a base, once there is one."""
         self._shown: tuple[Cursor, object, Suggestion] | None = None
         self._changed = threading.Condition()
         self._to_read: tuple[str, ...] = ()
@@ -34,7 +35,7 @@ class Advisor:
 
     def use(self, base: "TreeRecall") -> None:
         with self._changed:
-            self.base, self._shown = None if self._is_closed else base, None
+            self.larger, self._shown = None if self._is_closed else base, None
             self._changed.notify()
 
     def expect(self, *prefixes: str) -> None:
@@ -45,7 +46,7 @@ class Advisor:
 
     def close(self) -> None:
         with self._changed:
-            self.base, self._is_closed = None, True
+            self.larger, self._is_closed = None, True
             self._changed.notify()
 
     def suggest(
@@ -58,7 +59,7 @@ class Advisor:
         place: "Place | None" = None,
     ) -> Generator[None, None, list["Suggestion"]]:
         """`place` is what the small model has read at the cursor, if it already has."""
-        base, limits = self.base, (min_confidence, max_tokens, count)
+        base, limits = self.larger, (min_confidence, max_tokens, count)
         if base and count == 1 and (rest := self._rest_of_the_last(cursor, limits)):
             self.expect(cursor.prefix)
             return [rest]
@@ -96,11 +97,13 @@ class Advisor:
         reader, texts, steps = None, None, list[Iterator[bool]]()
         while True:
             with self._changed:
-                while not (self.base and not self._requests and (steps or self._to_read != texts)):
+                while not (
+                    self.larger and not self._requests and (steps or self._to_read != texts)
+                ):
                     if self._is_closed:
                         return
                     self._changed.wait()
-                base, is_new, texts = self.base, self._to_read != texts, self._to_read
+                base, is_new, texts = self.larger, self._to_read != texts, self._to_read
             if reader is None or reader[0] is not base.memory:
                 reader = base.memory, base.new_suggester()  # One cannot serve two threads.
             if is_new:

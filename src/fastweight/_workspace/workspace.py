@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fastweight._allocator import release_freed_memory
-from fastweight._errors import FastweightError, InputError
+from fastweight._errors import FastweightError, InputError, UnavailableError
 from fastweight._progress import Progress, log
 from fastweight._startup import quick_imports
 from fastweight._text.read_options import ReadOptions
@@ -132,7 +132,7 @@ class Workspace:
         with self._replacing_recall:
             if (model := model or self.recall) and not self._stop.is_set():
                 self.recall = model.following(self._tree.files)
-            if base := self.advisor.base:
+            if base := self.advisor.larger:
                 self.advisor.use(base.following(self._tree.files))
         del model, base
         release_freed_memory()
@@ -146,7 +146,7 @@ class Workspace:
         """Its gate knows no text, only how far to trust recall, so it is trained only once."""
         while self.recall is None and not self._stop.wait(_BETWEEN_LOOKS):
             pass  # The first suggestion must not wait for it.
-        self._persist(self._load_or_train_a_gate, until=lambda: self.advisor.base is not None)
+        self._persist(self._load_or_train_a_gate, until=lambda: self.advisor.larger is not None)
         self.advisor.read_ahead()
 
     def _persist(self, step: Callable[[], None], until: Callable[[], bool]) -> None:
@@ -211,12 +211,11 @@ class Workspace:
 
     def _opened(self, folder: Path) -> "tuple[Record, TreeRecall] | None":
         _import_torch()
-        from fastweight._model.pretrained.base_files import MissingBaseError
         from fastweight._workspace.tree_recall import TreeRecall
 
         try:
             return Record.read(folder), TreeRecall.load(folder)
-        except MissingBaseError:
+        except UnavailableError:
             raise
         except InputError:
             if folder.exists():  # Or another editor has just replaced it.

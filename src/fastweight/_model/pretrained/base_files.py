@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fastweight._errors import InputError
+from fastweight._errors import InputError, UnavailableError
 from fastweight._files import file_sha256
 from fastweight._model.shape import RecallingShape
 from fastweight._progress import log
@@ -20,10 +20,6 @@ _WEIGHTS, _WEIGHT_SHARDS = "model.safetensors", "model*-of-*.safetensors"
 _INDEX = "model.safetensors.index.json"
 CONFIDENCE = 2
 """How many numbers tell recall's gate how sure a base is."""
-
-
-class MissingBaseError(InputError):
-    """It may come back, and then what was trained on it is as good as before."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -71,7 +67,7 @@ def find_base(name: str, revision: str | None = None) -> BaseFiles:
     wanted = [_CONFIG, _TOKENIZER, _WEIGHTS, _WEIGHT_SHARDS, _INDEX]
     folder = Path(name) if is_folder else _download(name, revision, wanted)
     if not folder.is_dir():
-        raise MissingBaseError(
+        raise UnavailableError(
             f"There is no folder {name} with the base model. Check the path. If a run's base has "
             "moved, put it or a link to it there again."
         )
@@ -143,7 +139,7 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
         if revision is not None and _INDEX in patterns:  # Earlier releases cached no index.
             return _download(name, revision, [each for each in patterns if each != _INDEX])
         wanted = "is not a folder" if revision is None else f"is needed at revision {revision}"
-        raise MissingBaseError(
+        raise UnavailableError(
             f"The base {name} {wanted}, and Hugging Face did not give it ({type(error).__name__}). "
             "Check the name, the network and, for a gated model, HF_TOKEN."
         ) from error
