@@ -239,6 +239,11 @@ def test_a_scan_of_pages_becomes_one_kind():
     assert len(set(kinds_of(learned(lines_of(shop)), scan))) == 20
 
 
+def test_a_code_that_turns_out_to_vary_becomes_one_kind():
+    lines = lines_of(lambda rng: record(rng, status=rng.randrange(1000, 9999)))
+    assert len(set(kinds_of(learned(lines_of(record)), lines))) == 20
+
+
 def test_free_text_after_one_start_becomes_one_kind():
     def line(rng):
         return said("ERROR mail: cannot deliver " + f"{gibberish(rng)} " * rng.randrange(3, 9))

@@ -77,7 +77,7 @@ class NewKinds:
 
     def _flood(self, news: tuple[str, ...], normal_words: Container[str]) -> NewKind | None:
         unseen = (position[2] for position in _positions(news) if position not in self._first_with)
-        fresh = {word for word in unseen if _may_be_name(word, normal_words)}
+        fresh = {word for word in unseen if word.isdigit() or _may_be_name(word, normal_words)}
         outlines = []
         plain = [at for at, word in enumerate(news) if word != ANY]
         if len(plain) > _FEWEST_SHARED_WORDS:
