@@ -253,6 +253,6 @@ def test_free_text_after_one_start_becomes_one_kind():
 
 def test_only_so_many_kinds_are_remembered():
     kinds = NewKinds()
-    found = [kinds.find((str(n),), ()) for n in range(MOST_KINDS + 1)]
+    found = [kinds.find((f"error{n}",), ()) for n in range(MOST_KINDS + 1)]
     assert kinds.find(found[1].news, ()) is found[1]
     assert kinds.find(found[0].news, ()) is not found[0]
