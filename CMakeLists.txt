@@ -1,32 +1,43 @@
 cmake_minimum_required(VERSION 3.20)
 project(fastweight LANGUAGES NONE)
 
-# Without a suitable compiler the package installs with no kernels, and says so when it is used.
 include(CheckLanguage)
-check_language(CXX)
-if(NOT CMAKE_CXX_COMPILER)
-  message(WARNING "No C++ compiler: fastweight will use its slower PyTorch operations.")
-  return()
+# Windows would take MSVC, which lacks the vector types that the kernels are written in.
+if(WIN32 AND NOT DEFINED ENV{CXX})
+  foreach(candidate clang++ g++)
+    if(NOT CMAKE_CXX_COMPILER)
+      unset(CMAKE_CXX_COMPILER)
+      unset(CMAKE_CXX_COMPILER CACHE)
+      set(ENV{CXX} ${candidate})
+      check_language(CXX)
+    endif()
+  endforeach()
 endif()
-enable_language(CXX)
+check_language(CXX)
+if(CMAKE_CXX_COMPILER)
+  enable_language(CXX)
+endif()
+# The package then installs with no kernels, and says so when it is used.
 if(MSVC OR NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
   message(WARNING "The kernels need GCC or Clang: fastweight will use its slower PyTorch operations.")
   return()
 endif()
 
-# Only GCC's OpenMP runtime is torch's own, and only off macOS. A second one would fight torch's for
-# the cores, or abort the process. Other builds reach torch's at run time: see common/parallel.h.
-if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT APPLE)
-  find_package(OpenMP COMPONENTS CXX)
-endif()
-find_package(Threads REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS csrc/*/*.cpp)
 
 # Most sources take longer to read these than to compile.
-set(precompiled <algorithm> <array> <atomic> <cmath> <memory> <vector>)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
-  set(is_x86 TRUE)
+set(precompiled <algorithm> <array> <atomic> <cmath> <map> <memory> <mutex> <vector>)
+# The compiler is asked, since it need not build for the machine that it runs on.
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" is_x86)
+if(is_x86)
   list(APPEND precompiled <immintrin.h>)
+endif()
+if(MINGW)
+  add_link_options(-static)  # Python does not look for a library's dependencies on the PATH.
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")  # It cannot align vectors on the stack: GCC bug 54412.
+    add_compile_options(-Wa,-muse-unaligned-vector-move)
+  endif()
 endif()
 
 # One library per instruction set, so that the linker can never mix their inline functions.
@@ -39,11 +50,6 @@ function(add_kernels name)
                                          -ffp-contract=fast ${ARGN})
   set_target_properties(${name} PROPERTIES PREFIX "kernels-" SUFFIX ".so"
                                            CXX_VISIBILITY_PRESET hidden)
-  if(OpenMP_CXX_FOUND)
-    target_link_libraries(${name} PRIVATE OpenMP::OpenMP_CXX)
-  else()
-    target_link_libraries(${name} PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
-  endif()
   install(TARGETS ${name} LIBRARY DESTINATION fastweight)
 endfunction()
 

@@ -7,11 +7,20 @@
 
 #if defined(__AVX512F__) && __has_include(<avx512bf16intrin.h>)
 #define HAS_BFLOAT16_INSTRUCTION
+namespace fastweight {
+bool has_bfloat16_instruction();
+}
 #endif
 
 namespace fastweight::packed {
 
-constexpr Index kTileRows = kLanes == 16 ? 8 : 6, kPanelColumns = 2 * kLanes;
+// A tile's sums stay in registers. NEON has 32, and needs over 16 to keep four multipliers busy.
+#if defined(__aarch64__)
+constexpr int kTileRows = 6, kTileVectors = 4;
+#else
+constexpr int kTileRows = kLanes == 16 ? 8 : 6, kTileVectors = 2;
+#endif
+constexpr Index kPanelColumns = kTileVectors * kLanes;
 // Of the right factor, so much stays in the second cache while the left one passes it.
 constexpr Index kBlockWords = 1 << 15;
 
@@ -20,12 +29,19 @@ enum Arithmetic { kFloat32, kBFloat16, kEmulatedBFloat16 };
 
 inline Arithmetic arithmetic_for(bool is_bfloat16) {
 #if defined(HAS_BFLOAT16_INSTRUCTION)
-  if (is_bfloat16 && __builtin_cpu_supports("avx512bf16")) return kBFloat16;
+  if (is_bfloat16 && has_bfloat16_instruction()) return kBFloat16;
 #endif
   return is_bfloat16 ? kEmulatedBFloat16 : kFloat32;
 }
 
-INLINE Vec paired(Vec high, Vec low) {
+INLINE Vec paired([[maybe_unused]] Arithmetic arithmetic, Vec high, Vec low) {
+#if defined(HAS_BFLOAT16_INSTRUCTION)
+  if (arithmetic == kBFloat16) {
+    __m512i halves;
+    asm("vcvtne2ps2bf16 %2, %1, %0" : "=v"(halves) : "v"(high), "v"(low));
+    return (Vec)_mm512_permutexvar_epi16((__m512i)(lane_numbers() * 0x10001 + 0x100000), halves);
+  }
+#endif
   return (Vec)((to_bfloat16(high) & 0xffff0000) | to_bfloat16(low) >> 16);
 }
 
@@ -75,8 +91,10 @@ class Right {
         pack_lanes(from, j, to + j - first);
       if (arithmetic_ == kFloat32) continue;
       const Index half = words_deep() * kPanelColumns, whole = depth * kPanelColumns;
-      for (Index i = 0; i < half; i += kLanes)
-        store(to + i, paired(load(to + i), i + half < whole ? load(to + i + half) : Vec{}));
+      for (Index i = 0; i < half; i += kLanes) {
+        const Vec low = i + half < whole ? load(to + i + half) : Vec{};
+        store(to + i, paired(arithmetic_, load(to + i), low));
+      }
     }
   }
 
@@ -120,12 +138,12 @@ inline __attribute__((noinline)) void finish_some(Finish finish, Vec product, fl
 }
 
 template <Finish finish, int Rows>
-INLINE void finish_tile(const Vec (&tile)[Rows][2], float* to, Index stride) {
+INLINE void finish_tile(const Vec (&tile)[Rows][kTileVectors], float* to, Index stride) {
 #pragma GCC unroll 8
-  for (int i = 0; i < Rows; ++i, to += stride) {
-    store(to, finished(finish, tile[i][0], to));
-    store(to + kLanes, finished(finish, tile[i][1], to + kLanes));
-  }
+  for (int i = 0; i < Rows; ++i, to += stride)
+#pragma GCC unroll 4
+    for (int j = 0; j < kTileVectors; ++j)
+      store(to + j * kLanes, finished(finish, tile[i][j], to + j * kLanes));
 }
 
 // Some rows of the result, from `row` on and in the columns from `first` to `stop`.
@@ -138,23 +156,27 @@ __attribute__((noinline)) void multiply_rows(View left, const Right& right, Resu
     const float *a = left.values + row * row_step, *b = right.panel(column);
     float* const to = out.values + row * out.stride + column;
     for (int i = 0; i < Rows; ++i) __builtin_prefetch(to + i * out.stride + kPanelColumns - 1, 1);
-    Vec tile[Rows][2] = {};
+    Vec tile[Rows][kTileVectors] = {};
 #pragma GCC unroll 4
     for (Index k = 0; k < depth; ++k, a += depth_step, b += kPanelColumns) {
-      const Vec low = load(b), high = load(b + kLanes);
+      Vec factors[kTileVectors];
+#pragma GCC unroll 4
+      for (int j = 0; j < kTileVectors; ++j) factors[j] = load(b + j * kLanes);
 #pragma GCC unroll 8
       for (int i = 0; i < Rows; ++i) {
         const Vec term = broadcast_bits(a + i * row_step);
-        multiply_add<arithmetic>(tile[i][0], term, low);
-        multiply_add<arithmetic>(tile[i][1], term, high);
+#pragma GCC unroll 4
+        for (int j = 0; j < kTileVectors; ++j) multiply_add<arithmetic>(tile[i][j], term, factors[j]);
       }
     }
     if (const Index lanes = stop - column; lanes < kPanelColumns) {
-#pragma GCC unroll 16
-      for (int i = 0; i < 2 * Rows; ++i)
-        if (const Index offset = i % 2 * kLanes; offset < lanes)
-          finish_some(out.finish, tile[i / 2][i % 2], to + i / 2 * out.stride + offset,
-                      std::min<Index>(kLanes, lanes - offset));
+#pragma GCC unroll 8
+      for (int i = 0; i < Rows; ++i)
+#pragma GCC unroll 4
+        for (int j = 0; j < kTileVectors; ++j)
+          if (j * kLanes < lanes)
+            finish_some(out.finish, tile[i][j], to + i * out.stride + j * kLanes,
+                        std::min<Index>(kLanes, lanes - j * kLanes));
     } else if (out.finish == kStore) {
       finish_tile<kStore>(tile, to, out.stride);
     } else if (out.finish == kAdd) {
@@ -184,7 +206,7 @@ void multiply_words(View left, Index rows, const Right& right, Result out) {
 }
 
 // A left factor in bfloat16, written to `words`.
-inline View paired(View from, Index rows, Index depth, float* words) {
+inline View paired(Arithmetic arithmetic, View from, Index rows, Index depth, float* words) {
   const Index half = (depth + 1) / 2;
   const auto [lines, width] = from.is_transposed ? std::pair(half, rows) : std::pair(rows, half);
   const Index stride = parts_of(width, kLanes) * kLanes + kLanes;
@@ -195,17 +217,21 @@ inline View paired(View from, Index rows, Index depth, float* words) {
     for_lanes(
         width, LANES(j, n) {
           const Vec low = j < lows ? load_some(high + to_low + j, lows - j) : Vec{};
-          store(words + line * stride + j, paired(load_some(high + j, n), low));
+          store(words + line * stride + j, paired(arithmetic, load_some(high + j, n), low));
         });
   }
   return {words, stride, from.is_transposed};
 }
 
+// The memory that `multiply` needs for a left factor of these sizes, in either order.
+inline Index scratch_size(Arithmetic arithmetic, Index rows, Index depth) {
+  return arithmetic == kFloat32 ? 0 : (rows + 4 * kLanes + 2) * (depth + 4 * kLanes + 2) / 2;
+}
+
 // out [rows, columns] = left [rows, depth] right [depth, columns].
-inline void multiply(View left, Index rows, const Right& right, Result out) {
+inline void multiply(View left, Index rows, const Right& right, Result out, float* scratch) {
   if (right.arithmetic() == kFloat32) return multiply_words<kFloat32>(left, rows, right, out);
-  const Floats words((rows + 2 * kLanes) * (right.words_deep() + 2 * kLanes));
-  left = paired(left, rows, right.depth(), words);
+  left = paired(right.arithmetic(), left, rows, right.depth(), scratch);
 #if defined(HAS_BFLOAT16_INSTRUCTION)
   if (right.arithmetic() == kBFloat16) return multiply_words<kBFloat16>(left, rows, right, out);
 #endif

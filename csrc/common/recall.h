@@ -25,6 +25,8 @@ INLINE unsigned lane_bits(Tokens holds) {
   return _mm256_movemask_ps((__m256)holds);
 #elif defined(__SSE2__)
   return _mm_movemask_ps((__m128)holds);
+#elif defined(__aarch64__)
+  return vaddvq_u32((uint32x4_t)(holds & Tokens{1, 2, 4, 8}));
 #else
   unsigned bits = 0;
   for (int i = 0; i < kLanes; ++i) bits |= (holds[i] & 1) << i;

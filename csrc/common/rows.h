@@ -1,8 +1,7 @@
 // Loops for the operations that treat each row of a matrix on its own.
 #pragma once
 
-#include <memory>
-
+#include "common/floats.h"
 #include "common/parallel.h"
 
 namespace fastweight {
@@ -67,18 +66,5 @@ INLINE void add_to(float* total, const float* term, Index size) {
     store_some(total + j, load_some(total + j, n) + load_some(term + j, n), n);
   });
 }
-
-// Memory that begins a cache line, and is not initialised.
-class Floats {
- public:
-  explicit Floats(Index size) : lines_(new Line[parts_of(size, 16)]) {}
-  operator float*() const { return reinterpret_cast<float*>(lines_.get()); }
-
- private:
-  struct alignas(64) Line {
-    float values[16];
-  };
-  std::unique_ptr<Line[]> lines_;
-};
 
 }  // namespace fastweight

@@ -1,5 +1,7 @@
 // The float32 matrix product, for the processors where torch's libraries are slow.
 // A block of the right factor is packed to fit the second cache, and the left one streams past it.
+#include <memory>
+
 #include "common/parallel.h"
 
 namespace fastweight {
@@ -75,8 +77,8 @@ constexpr decltype(&multiply_rows<1>) kByRows[kTileRows] = {
 // Fills `rows` × `columns` of the result, at whose corner the three pointers stand.
 void multiply(const Sizes& whole, Index rows, Index columns, const float* a, const float* b,
               bool is_transposed, float* out) {
-  static thread_local std::vector<Block> storage(1);
-  Block& block = storage[0];
+  const std::unique_ptr<Block> storage(new Block);
+  Block& block = *storage;
   // Blocks of even size, so that a few columns or terms left over do not cost a pass of their own.
   const Index width = kTileColumns * parts_of(columns, kTileColumns * parts_of(columns, kMostColumns));
   const Index depth = parts_of(whole.inner, parts_of(whole.inner, kMostDepth));

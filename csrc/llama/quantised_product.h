@@ -54,6 +54,8 @@ INLINE Ints load_pairs(const std::int8_t* from) {
   return (Ints)_mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i*)from));
 #elif defined(__AVX2__)
   return (Ints)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i*)from));
+#elif defined(__aarch64__)
+  return (Ints)vmovl_s8(vld1_s8(from));
 #else
   typedef std::int8_t Bytes __attribute__((vector_size(2 * kLanes)));
   typedef std::int16_t Pairs __attribute__((vector_size(4 * kLanes)));
@@ -63,15 +65,33 @@ INLINE Ints load_pairs(const std::int8_t* from) {
 #endif
 }
 
-INLINE Ints pair_products(Ints a, Ints b) {
-#if defined(__AVX512F__)
-  return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
-#elif defined(__AVX2__)
-  return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+// In each lane, a sum of the products of pairs.
+#if defined(__aarch64__)
+struct PairSums {  // NEON adds neighbours slowly, so that is left to the end.
+  int32x4_t low = {}, high = {};
+
+  INLINE void add(Ints a, Ints b) {
+    low = vmlal_s16(low, vget_low_s16((int16x8_t)a), vget_low_s16((int16x8_t)b));
+    high = vmlal_high_s16(high, (int16x8_t)a, (int16x8_t)b);
+  }
+  INLINE Ints total() const { return (Ints)vpaddq_s32(low, high); }
+};
 #else
-  return ((Ints)((Bits)a << 16) >> 16) * ((Ints)((Bits)b << 16) >> 16) + (a >> 16) * (b >> 16);
+struct PairSums {
+  Ints sums = {};
+
+  INLINE void add(Ints a, Ints b) {
+#if defined(__AVX512F__)
+    sums += (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+#elif defined(__AVX2__)
+    sums += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#else
+    sums += ((Ints)((Bits)a << 16) >> 16) * ((Ints)((Bits)b << 16) >> 16) + (a >> 16) * (b >> 16);
 #endif
-}
+  }
+  INLINE Ints total() const { return sums; }
+};
+#endif
 
 struct QuantisedProduct {
   QuantisedMatrix matrix;
@@ -104,7 +124,7 @@ struct QuantisedProduct {
     const Index size = matrix.inputs;
     const std::int8_t* weights = matrix.values + start * size + 2 * column;
     const std::int16_t* x = inputs + first * size;
-    Ints sums[Rows][Wide] = {};
+    PairSums sums[Rows][Wide];
     for (Index k = 0; k < size; k += 2, weights += 2 * kPanel) {
       __builtin_prefetch(weights + 4096);
       Ints pairs[Wide];
@@ -114,7 +134,7 @@ struct QuantisedProduct {
       for (int i = 0; i < Rows; ++i) {
         const Ints pair = (Ints)broadcast_bits((const float*)(x + i * size + k));
 #pragma GCC unroll 4
-        for (int j = 0; j < Wide; ++j) sums[i][j] += pair_products(pairs[j], pair);
+        for (int j = 0; j < Wide; ++j) sums[i][j].add(pairs[j], pair);
       }
     }
     const std::uint32_t kept = -std::uint32_t{adds};
@@ -127,7 +147,7 @@ struct QuantisedProduct {
         const Vec scale = load(matrix.scales + at) * input_scales[first + i];
         // With a branch here, only some tiles would get a fused multiply-add, and other bits.
         const Vec before = (Vec)((Bits)load(to) & kept);
-        store(to, __builtin_convertvector(sums[i][j], Vec) * scale + before);
+        store(to, __builtin_convertvector(sums[i][j].total(), Vec) * scale + before);
       }
   }
 };

@@ -11,7 +11,7 @@ namespace fastweight {
 namespace {
 
 constexpr float kA = 3.4445f, kB = -4.7750f, kC = 2.0315f;
-constexpr Index kTileRows = kLanes == 16 ? 8 : 4, kTileColumns = 2 * kLanes;
+constexpr Index kTileRows = kRegisters / 4, kTileColumns = 2 * kLanes;
 
 // Padded with zeros to whole tiles. The extra stride keeps rows out of each other's cache sets.
 struct Padded {

@@ -5,13 +5,14 @@ namespace fastweight {
 
 template <int Rows>
 static float multiply_all(const std::int8_t* weights, Index count) {
-  Ints sums[Rows] = {}, total = {};
+  PairSums sums[Rows];
+  Ints total = {};
   for (Index i = 0; i + 2 * kLanes <= count; i += 2 * kLanes) {
     __builtin_prefetch(weights + i + 4096);
     const Ints pairs = load_pairs(weights + i);
-    for (int row = 0; row < Rows; ++row) sums[row] += pair_products(pairs, Ints{} + 3 + 2 * row);
+    for (int row = 0; row < Rows; ++row) sums[row].add(pairs, Ints{} + 3 + 2 * row);
   }
-  for (const Ints& each : sums) total ^= each;
+  for (const PairSums& each : sums) total ^= each.total();
   return sum(__builtin_convertvector(total, Vec));
 }
 

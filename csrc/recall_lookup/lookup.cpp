@@ -95,7 +95,7 @@ void look_up(Index threads, Index rows, Index width, Index length, Spelling spel
              Index index_count, const NgramIndex<typename L::Key>* table, const Token* tokens,
              const Bounds* all_bounds, Evidence<L> evidence) {
   const Index blocks = (length + kBlock - 1) / kBlock;
-  parallel_for(rows * blocks, threads, [&](Index task) {
+  parallel_queue(rows * blocks, threads, [&](Index task) {
     const Index row = task / blocks, first = task % blocks * kBlock;
     const Index count = std::min(kBlock, length - first), earlier = width - length + first;
     const Token* const own = tokens + row * width + earlier;

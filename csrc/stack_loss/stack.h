@@ -110,6 +110,12 @@ struct Stack {
     if (recall) all.push_back(&recall->into);
     return all;
   }
+
+  Index widest() {
+    Index most = 0;
+    for (const Linear* each : matrices()) most = std::max({most, each->inputs, each->outputs});
+    return most;
+  }
 };
 
 // Evidence of any spec, since the pass only hands its rows on to recall's kernels.

@@ -2,6 +2,8 @@
 //
 // A thread takes a group of sequences from the embedding to the loss and back again, so that their
 // activations stay in its cache and it never waits for another. Then it takes the next free group.
+#include <utility>
+
 #include "add_norm/dropout.h"
 #include "common/kernels.h"
 #include "common/recurrence.h"
@@ -57,6 +59,7 @@ class Worker {
         grad_normed_(most_rows_ * d_),
         blended_(most_rows_ * stack.blended_width()),
         wide_(most_rows_ * std::max(spaced(stack.head.outputs), first_block_.project.outputs)),
+        scratch_(packed::scratch_size(stack.options.arithmetic, most_rows_, stack.widest())),
         zeros_(state_size_ + history_size_),
         carried_(state_size_ + history_size_),
         inputs_(stack.options.arithmetic, most_rows_,
@@ -82,7 +85,7 @@ class Worker {
 
  private:
   void forward(Linear& linear, packed::View x, packed::Result y) const {
-    packed::multiply(x, rows_, linear.factor(false), y);
+    packed::multiply(x, rows_, linear.factor(false), y, scratch_);
   }
 
   // `grad_x` may lie where `x` does.
@@ -90,9 +93,9 @@ class Worker {
     inputs_.pack(x, rows_, linear.inputs);
     linear.gradient.add(group_, [&](float* to, bool adds) {
       packed::multiply({grad_y.values, grad_y.stride, true}, linear.outputs, inputs_,
-                       {to, linear.inputs, adds ? packed::kAdd : packed::kStore});
+                       {to, linear.inputs, adds ? packed::kAdd : packed::kStore}, scratch_);
     });
-    packed::multiply(grad_y, rows_, linear.factor(true), grad_x);
+    packed::multiply(grad_y, rows_, linear.factor(true), grad_x, scratch_);
   }
 
   // Zeros for `count` parts of a vector's gradient.
@@ -231,45 +234,56 @@ class Worker {
   const std::unique_ptr<bool[]> resets_;
   const Floats branch_, grad_stream_, grad_normed_, blended_;
   const Floats wide_;             // The logits, and later the gradient of a mixer's projection.
+  const Floats scratch_;          // Of the products.
   const Floats zeros_, carried_;  // A mixer's history and state, before and after the sequence.
   packed::Right inputs_;
   std::vector<float> partial_sums_;
 };
 
 // The head's gradient is complete by now, and that of the embedding is added to it.
-void add_embedding_gradient(const Stack& stack, const Batch& batch, float* gradient) {
+void add_embedding_gradient(Index threads, const Stack& stack, const Batch& batch, float* gradient) {
   const Index rows = batch.sequences * batch.length, d = stack.head.inputs;
   const float scale = std::sqrt(float(d));
-  for (Index row = 0; row < rows; ++row) {
-    float* const to = gradient + batch.tokens[row] * d;
-    for_lanes(
-        d, LANES(j, n) {
-          store_some(to + j,
-                     load_some(to + j, n) + scale * load_some(batch.grad_input + row * d + j, n),
-                     n);
-        });
-  }
+  // Each token's sum belongs to one thread, and goes in the order of the rows.
+  parallel_for(threads, threads, [&](Index part) {
+    for (Index row = 0; row < rows; ++row) {
+      if (std::uint32_t(batch.tokens[row]) % std::uint32_t(threads) != part) continue;
+      float* const to = gradient + batch.tokens[row] * d;
+      for_lanes(d, LANES(j, n) {
+        const Vec term = load_some(batch.grad_input + row * d + j, n);
+        store_some(to + j, load_some(to + j, n) + scale * term, n);
+      });
+    }
+  });
   if (!stack.recall) return;
   const Parameter& trust = stack.recall->trust;
   const Index blocks = parts_of(rows, kBlock);
   const Floats sums(blocks * trust.rows);
-  recall_blend_backward(1, batch.evidence.spec, false, rows, batch.vocab, d, stack.head.value,
-                        trust.value, batch.evidence.candidates, batch.evidence.hits,
+  recall_blend_backward(threads, batch.evidence.spec, false, rows, batch.vocab, d,
+                        stack.head.value, trust.value, batch.evidence.candidates, batch.evidence.hits,
                         batch.grad_blended, gradient, sums);
   OrderedSum(trust.gradient, trust.rows, stack.options.adds).add_rows(0, sums, blocks);
 }
 
 }  // namespace
 
+// What lasts from one pass to the next: the caller's blocks, and then each thread's.
+using KeptMemory = std::deque<Recycler>;
+
+EXPORT void stack_release(Index, KeptMemory** kept) { delete std::exchange(*kept, nullptr); }
+
 // Writes each token's loss, and gives the parameters in `table` the gradients of `scale` times
 // their sum. The sequences start from an empty state. Without recall, the evidence is null.
-// If memory `ran_out`, the results are of no use.
+// `*kept` is null at first. If memory `ran_out`, the results are of no use.
 EXPORT void stack_loss(Index threads, Index is_bfloat16, Index layers, Index vocab,
                        Index start_token, double dropout, Index spec, double gate_floor,
                        const Parameter* table, Index adds, double scale, Index sequences,
                        Index length, const Index* seeds, const Index* tokens, const Index* targets,
                        const Token* candidates, const Hit* hits, const float* summary,
-                       const Token* recent, float* losses, bool* ran_out) try {
+                       const Token* recent, KeptMemory** kept, float* losses, bool* ran_out) try {
+  KeptMemory& recyclers = *(*kept ? *kept : *kept = new KeptMemory);
+  while (Index(recyclers.size()) <= threads) recyclers.emplace_back();
+  const Recycler::Use use(recyclers[0]);
   Stack stack(table, layers, candidates, {packed::arithmetic_for(is_bfloat16), bool(adds)});
   const Index rows = sequences * length, d = stack.head.inputs;
   const Floats grad_input(rows * d), grad_blended(rows * stack.blended_width());
@@ -282,7 +296,8 @@ EXPORT void stack_loss(Index threads, Index is_bfloat16, Index layers, Index voc
   const Index groups = parts_of(sequences, group_size);
   std::atomic<Index> packed{0}, taken{0};
   std::atomic<bool> has_failed{false};
-  parallel_for(std::min(groups, threads), threads, [&](Index) {
+  parallel_for(std::min(groups, threads), threads, [&](Index thread) {
+    const Recycler::Use use(recyclers[1 + thread]);
     try {
       for (Index i; (i = packed++) < 2 * Index(matrices.size());) matrices[i / 2]->factor(i % 2);
       Worker worker(stack, batch, group_size);
@@ -292,7 +307,7 @@ EXPORT void stack_loss(Index threads, Index is_bfloat16, Index layers, Index voc
     }
   });
   *ran_out = has_failed;
-  if (!has_failed) add_embedding_gradient(stack, batch, table[0].gradient);
+  if (!has_failed) add_embedding_gradient(threads, stack, batch, table[0].gradient);
 } catch (const std::bad_alloc&) {
   *ran_out = true;
 }

@@ -1,43 +1,32 @@
-"""Kernels that are built without OpenMP, as Clang's are, still run on torch's own threads."""
+"""The kernels run on torch's own threads, and bring no runtime that would fight it."""
 
-import shutil
-import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
+import torch
 
-ROOT = Path(__file__).parents[2]
-KERNEL = """
-#include <unistd.h>
-#include "common/parallel.h"
-extern "C" void note_threads(int* ids) {
-  fastweight::parallel_for(8, 2, [&](fastweight::Index i) { ids[i] = gettid(); });
-}
-"""
-CALLER = """
-import ctypes, os, sys, torch
-torch.set_num_threads(2)
-torch.ones(1 << 20).exp()
-known, ids = set(map(int, os.listdir("/proc/self/task"))), (ctypes.c_int * 8)()
-ctypes.CDLL(sys.argv[1]).note_threads(ids)
-print(len(set(ids)), set(ids) <= known)
-"""
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere they start their own")
+from fastweight._ops import kernel_library, kernels
+from support.forms import using_threads
 
 
-def test_no_thread_is_started(tmp_path):
-    (source := tmp_path / "kernel.cpp").write_text(KERNEL)
-    flags = ["-std=c++17", "-shared", "-fPIC", "-pthread", "-Wno-psabi", "-I", ROOT / "csrc"]
-    subprocess.run(["c++", *flags, source, "-o", tmp_path / "kernel.so", "-ldl"], check=True)
-    told = subprocess.check_output([sys.executable, "-c", CALLER, tmp_path / "kernel.so"])
-    assert told.split() == [b"2", b"True"]
+def seconds_by_thread():
+    return {each.id: each.user_time for each in psutil.Process().threads()}
 
 
-@pytest.mark.skipif(not all(map(shutil.which, ("clang++", "cmake"))), reason="needs Clang")
-def test_clang_links_no_openmp_runtime(tmp_path):
-    options = ["-DCMAKE_CXX_COMPILER=clang++", "-G", "Unix Makefiles"]
-    subprocess.run(["cmake", "-S", ROOT, "-B", tmp_path, *options], check=True)
-    links = [path.read_text() for path in tmp_path.glob("CMakeFiles/*.dir/link.txt")]
-    assert links
-    assert not any("libomp" in link or "fopenmp" in link for link in links)
+@pytest.mark.parametrize(("usual", "asked"), [(2, None), (1, 2)])
+def test_two_threads_that_were_there_before_share_the_work(with_kernels, usual, asked):
+    with using_threads(2):
+        torch.ones(1 << 20).exp()
+    with using_threads(usual):
+        before, work = seconds_by_thread(), (torch.zeros(1, dtype=torch.float64), torch.zeros(2))
+        kernels.call("multiply_add_loop", 50_000_000, *work, threads=asked)
+        spent = sorted(now - before.get(id, now) for id, now in seconds_by_thread().items())
+        assert torch.get_num_threads() == usual
+    assert spent[-2] > spent[-1] / 4 > 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the names in an ELF file")
+def test_no_openmp_runtime_is_linked(each_library):
+    assert b"omp.so" not in Path(kernel_library.library()._name).read_bytes()

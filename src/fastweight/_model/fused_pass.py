@@ -4,6 +4,7 @@ It writes to the weights' gradients, so it is no operator. Its plain form is the
 `forward`, with autograd.
 """
 
+import weakref
 from collections.abc import Sequence
 
 import torch
@@ -72,6 +73,9 @@ class StackLoss:
         self._vocab, self._dropout, self._norms = vocab, dropout, 2 * len(layers) + 1
         gate = (0, 0.0) if spec is None else (number_of(spec), spec.floor)
         self._settings = (is_bfloat16, len(layers), vocab, start_token, float(dropout), *gate)
+        self._kept_memory = torch.zeros((), dtype=torch.int64, device="cpu")
+        self._release = kernels.bind("stack_release", self._kept_memory)
+        weakref.finalize(self, self._release).atexit = False  # A thread may still be in the pass.
 
     def __call__(
         self, tokens: Tensor, targets: Tensor, evidence: Evidence | None, scale: float
@@ -82,7 +86,7 @@ class StackLoss:
         """
         check("tokens", tokens, sizes("tokens", tokens, 2), torch.int64)
         check("targets", targets, tokens.shape, torch.int64)
-        if not (tokens.numel() and 0 <= int(tokens.min()) <= int(tokens.max()) < self._vocab):
+        if not (tokens.numel() and tokens.numpy().view("u8").max() < self._vocab):
             raise InputError("There must be tokens, and all of them in the vocabulary.")
         found: Sequence[Tensor | None] = [None] * len(Evidence._fields)
         if self._spec is not None:
@@ -98,8 +102,9 @@ class StackLoss:
         arguments += [*tokens.shape, seeds, tokens.contiguous(), targets.contiguous(), *found]
         losses = self._values[0].new_empty(tokens.shape)
         ran_out = losses.new_zeros((), dtype=torch.bool)
-        kernels.call("stack_loss", *arguments, out=(losses, ran_out))
+        kernels.call("stack_loss", *arguments, self._kept_memory, out=(losses, ran_out))
         if ran_out:
+            self._release()
             raise MemoryError("The fused pass could not allocate its memory.")
         for weight, gradient in zip(self._weights, self._gradients, strict=True):
             weight.grad = gradient

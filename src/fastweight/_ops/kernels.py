@@ -1,6 +1,9 @@
 """Calls the compiled kernels on tensors."""
 
 import ctypes
+import functools
+import os
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -8,7 +11,12 @@ import torch
 from torch import Tensor
 
 from fastweight._errors import InputError
-from fastweight._ops.kernel_library import CHOICE_VARIABLE, library
+from fastweight._ops.kernel_library import (
+    CHOICE_VARIABLE,
+    HOW_TO_BUILD,
+    instruction_set_of,
+    library,
+)
 
 ACTIVATION_TYPES = (torch.float32, torch.bfloat16)
 ROWS_IN_A_BLOCK = 64  # kBlock in csrc/common/rows.h
@@ -36,7 +44,7 @@ def is_loaded(instruction_set: str | None = None) -> bool:
     loaded = library()
     if loaded is None or instruction_set is None:
         return loaded is not None
-    return loaded._name.endswith(f"-{instruction_set}.so")
+    return instruction_set_of(loaded) == instruction_set
 
 
 def address(tensor: Tensor) -> int:
@@ -70,7 +78,26 @@ def call(
     caller has just allocated, contiguous and beside an argument, whose storage needs no check.
     """
     function, values = _prepare(name, arguments, out)
-    function(threads or torch.get_num_threads(), *values)
+    usual = torch.get_num_threads()
+    if threads is None or threads == usual:
+        function(usual, *values)
+        return
+    torch.set_num_threads(threads)  # The kernels run on torch's threads.
+    try:
+        function(threads, *values)
+    finally:
+        torch.set_num_threads(usual)
+
+
+@functools.cache
+def _lend_threads(loaded: ctypes.CDLL) -> None:
+    """Until then, its kernels run on the calling thread alone."""
+    loaded.use_thread_pool(_torch_library().torch_parallel_for)
+
+
+def _torch_library() -> ctypes.CDLL:
+    # Windows finds a loaded library by its name, and the others search a module's dependencies.
+    return ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__)
 
 
 def _prepare(
@@ -78,12 +105,11 @@ def _prepare(
 ) -> tuple[Any, list[Any]]:
     loaded = library()
     if loaded is None:
-        raise InputError(
-            f"{name} needs fastweight's compiled kernels. Unset {CHOICE_VARIABLE}, or install GCC "
-            "or Clang and then reinstall fastweight."
-        )
+        cure = f"Unset {CHOICE_VARIABLE}." if os.getenv(CHOICE_VARIABLE) else HOW_TO_BUILD
+        raise InputError(f"{name} needs fastweight's compiled kernels. {cure}")
     function = getattr(loaded, name)
     if function.argtypes is None:
+        _lend_threads(loaded)
         types = [_C_TYPES.get(type(x), ctypes.c_void_p) for x in (*arguments, *out)]
         function.restype, function.argtypes = None, [ctypes.c_int64, *types]
     # Asking whether something is a Tensor is slow when it is not one.

@@ -70,25 +70,27 @@ class WindowRecall:
         tokens, steps = self._read(starts[:, 0]), np.arange(windows.size)
         in_stream = (starts + steps) % len(windows.stream)
         numbers = self._piece_starts.searchsorted(in_stream, side="right") - 1
-        pieces = self._index.pieces[numbers]
-        in_piece = in_stream - pieces["in_stream"]
-        positions, seen = pieces["position"] + in_piece, np.minimum(in_piece, reach + steps)
-        around = (positions - steps)[..., None] + (-self._reach, self._reach + windows.size)
-        source, family = pieces["source_span"], self._index.families[numbers]
-        hidden = around.clip(source[..., :1], source[..., 1:])
-        # A family lies together, so one span reaches over the twins on either side.
-        hidden = np.where((family != source) > sees_twins[..., None], family, hidden)
-        hidden = np.where(sees_corpus[..., None], hidden, (0, corpus.stop))
+        piece_position = self._index.pieces["position"][numbers]
+        in_piece = in_stream - self._piece_starts[numbers]
+        positions, seen = piece_position + in_piece, np.minimum(in_piece, reach + steps)
+        source = [each[numbers] for each in self._index.pieces["source_span"].T]
+        hidden = []  # Its start and its stop. NumPy is slow along an axis of two.
+        for side, offset in enumerate((-self._reach, self._reach + windows.size)):
+            around = np.minimum(np.maximum(positions - steps + offset, source[0]), source[1])
+            # A family lies together, so one span reaches over the twins on either side.
+            family = self._index.families[:, side][numbers]
+            edge = np.where((family != source[side]) > sees_twins, family, around)
+            hidden.append(np.where(sees_corpus, edge, side * corpus.stop))
 
         document = [corpus]
-        if (is_left_out := pieces["position"] < 0).any():
+        if (is_left_out := piece_position < 0).any():
             # The corpus index has no room for these, so their rows of context are indexed here.
             has_some = is_left_out.any(1)
             document += self._index_rows(tokens[has_some], corpus.stop)
             row_starts = corpus.stop + (has_some.cumsum()[:, None] - 1) * tokens.shape[1]
             positions = np.where(is_left_out, row_starts + history + steps, positions)
             seen = np.where(is_left_out, np.minimum(seen, history + steps), seen)
-        bounds = np.dstack([positions, positions - seen, positions, hidden])
+        bounds = np.dstack([positions, positions - seen, positions, *hidden])
         return Query(tokens, bounds, document, corpus, self._spec, self._spelling)
 
     def _draw(self, epoch: int, index: int) -> tuple[int, int, bool, bool]:

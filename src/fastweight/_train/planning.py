@@ -23,6 +23,7 @@ from fastweight._storage.run_folder import RunFolder
 from fastweight._text.wording import counted
 from fastweight._tokens.token_cache import TokenCache
 from fastweight._train.best_model import BestFolder
+from fastweight._train.kernel_check import drop_faulty_kernels
 from fastweight._train.loop import Job, Trainer
 from fastweight._train.prepare import Prepared
 from fastweight._train.resolve import Intent, Request
@@ -35,6 +36,8 @@ def plan_trainer(intent: Intent, prepared: Prepared, group: ProcessGroup) -> Tra
     run, stored = intent.request.run, prepared.run_file
     on_rank_zero = functools.partial(group.on_rank_zero, is_slow=True)
     on_all_ranks = functools.partial(group.on_all_ranks, is_slow=True)
+    if intent.hardware.device.type == "cpu":
+        on_all_ranks(drop_faulty_kernels)
     checkpoint = on_rank_zero(lambda: latest_checkpoint(run))
     plan = on_rank_zero(
         lambda: (

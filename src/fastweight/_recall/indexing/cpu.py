@@ -18,14 +18,15 @@ from fastweight._recall.spelling import Marked, Spelling
 def context_hashes(tokens: Marked, count: int, spec: RecallSpec, spelling: Spelling) -> Integers:
     hashes, tokens = np.empty((len(spec.contexts), count), np.int64), np.ascontiguousarray(tokens)
     text = address(tokens, np.int32, max(len(tokens), count)), len(tokens), count
-    _call(
-        "recall_hashes", number_of(spec), *spelling_row(spelling, spec), *text, hashes.ctypes.data
-    )
+    arguments = number_of(spec), *spelling_row(spelling, spec), *text, hashes.ctypes.data
+    loaded = library()
+    assert loaded is not None
+    loaded.recall_hashes(*map(ctypes.c_int64, arguments))
     return hashes
 
 
 def splice(index: NgramIndex, added: NgramIndex, removed: Integers) -> NgramIndex:
-    import torch
+    from fastweight._ops import kernels  # Which imports torch.
 
     if (np.diff(removed.ravel(), prepend=0, append=index.size) < 0).any():
         raise InputError("The spans to remove must be apart, in order and within the index.")
@@ -36,14 +37,8 @@ def splice(index: NgramIndex, added: NgramIndex, removed: Integers) -> NgramInde
     result = NgramIndex(np.empty((rows, size), format.dtype), directory, tokens, index.first)
     table = np.array([index_row(x, rows, format, tokens.dtype) for x in (index, added, result)])
     spans = address(removed, np.int64, len(removed), 2), len(removed)
-    _call(
-        "recall_splice", torch.get_num_threads(), format.key_bytes, rows, table.ctypes.data, *spans
-    )
+    kernels.call("recall_splice", format.key_bytes, rows, table.ctypes.data, *spans)
     return result
-
-
-def _call(name: str, *arguments: int) -> None:
-    getattr(library(), name)(*map(ctypes.c_int64, arguments))
 
 
 def spelling_row(spelling: Spelling, spec: RecallSpec) -> tuple[int, int, int]:
