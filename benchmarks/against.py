@@ -26,7 +26,7 @@ TRAININGS = {
     "axiom": AXIOM | {"d_model": 64, "layers": 2, "batch_size": 4, "steps": 80},
     **{name: size._asdict() for name, size in SIZES.items()},
 }
-WITHOUT_PAUSES = {"eval_every": 10**6, "checkpoint_every": 10**6, "precision": "fp32"}
+WITHOUT_PAUSES = {"eval_every": 10**6, "checkpoint_every": 10**6}
 USES = ("eval", "score", "suggest", "generate")
 USUAL_PARTS = ("losses", "default", "hybrid", "axiom", "eval", "score", "suggest")
 TIMED_CHARACTERS, USED_CHARACTERS = 200_000, 60_000
@@ -83,6 +83,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument(
         "--only", nargs="+", choices=["losses", *TRAININGS, *USES], default=USUAL_PARTS
     )
+    parser.add_argument("--precision", default="fp32", help="of the timed trainings")
     parser.add_argument("--pairs", type=int, default=9)
     options = parser.parse_args()
     if options.pairs < 1:
@@ -114,6 +115,7 @@ def main() -> None:
                 task = ("speed_of_use", part, run, text)
             else:
                 settings = TRAININGS[part] | WITHOUT_PAUSES | {"val": [val], "dropout": 0.0}
+                settings["precision"] = options.precision
                 task = ("training_speed", excerpt, settings)
             print(f"{part}: {compare_speeds([ours, theirs], task, options.pairs)}", flush=True)
     sys.exit(not agree)

@@ -36,7 +36,7 @@ class Bench:
     def scaled(self, full: int, quick: int) -> int:
         return quick if self.is_quick else full
 
-    def train(self, corpus: Corpus, seconds: int = 60, *flags: object, seed: int = 0) -> Trained:
+    def train(self, corpus: Corpus, seconds: float = 60, *flags: object, seed: int = 0) -> Trained:
         """Parts that ask for the same run get the same one."""
         flags = ("--time", f"{seconds}s", "--seed", seed, *flags)
         run = self.work / quote(" ".join(map(str, (corpus.name, *flags))), safe=" ,")

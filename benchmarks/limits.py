@@ -116,10 +116,10 @@ def measure_brief_lives(code: Path, scratch: Path, steps: int = 300) -> dict:
 def measure_estimates(code: Path, scratch: Path) -> dict:
     """The peak that `train` foretells, and the real one, with evaluations and saves."""
     (val := scratch / "short-val.txt").write_text("import os\n" * 500)
-    flags = ("--val", val, "--max-tokens", 3_000_000, "--recall", "off", "--steps", 7, "--json")
+    flags = ("--val", val, "--max-tokens", 3_000_000, "--steps", 7, "--json")
     flags += ("--eval-every", 3, "--checkpoint-every", 3)
     results = {}
-    for width, depth, batch in ((64, 2, 16), (256, 4, 32), (384, 6, 16), (512, 8, 8)):
+    for width, depth, batch in ((64, 2, 16), (128, 3, 32), (256, 4, 32), (384, 6, 16), (512, 8, 8)):
         size = ("--d-model", width, "--layers", depth, "--batch-size", batch)
         with tempfile.TemporaryDirectory() as run:
             result = with_peak_memory(*FASTWEIGHT, "train", code, "--out", run, *size, *flags)

@@ -4,7 +4,8 @@ import statistics
 
 import fastweight
 from benchmarks.bench import Bench
-from benchmarks.corpora import sample_texts
+from benchmarks.commands import python
+from benchmarks.corpora import Corpus, sample_texts
 from benchmarks.costs import generation_speed
 from benchmarks.page import Table, rounded, spread
 
@@ -13,11 +14,14 @@ NO_RECALL = ("--recall", "off")
 NANOGPT = ["nanoGPT, one A100, as published", 1, "about 180", 1.4697]
 MIXERS = ("delta", "attention", "delta,attention", "ttt-linear", "ttt-mlp")
 MIXER_SECONDS = 20
+LENGTHS = (5, 20, 60, 180, 600)
 
 
 def time_to_a_good_model(bench: Bench) -> Table:
+    """The shortest run gets 3 s more than importing torch takes."""
     table = [["Flags", "Seeds", "Seconds", "Loss"]]
-    for seconds, flags, seeds in ((6, (), 3), (60, (), 1), (40, NO_RECALL, 3)):
+    shortest = round(3 + statistics.median(_seconds_to_import_torch() for _ in range(3)), 1)
+    for seconds, flags, seeds in ((shortest, (), 3), (60, (), 1), (35, NO_RECALL, 3)):
         runs = [
             bench.train(bench.plays, seconds, *flags, seed=seed)
             for seed in range(seeds)[: bench.scaled(seeds, 2)]
@@ -27,6 +31,21 @@ def time_to_a_good_model(bench: Bench) -> Table:
         label = " ".join((f"--time {seconds}s", *flags))
         table.append([f"`{label}`", len(runs), f"{took:.1f}", spread(losses, ".3f")])
     return [*table, NANOGPT]
+
+
+def _seconds_to_import_torch() -> float:
+    return python("-c", "import os, torch; print('{}', flush=True); os._exit(0)")["wall_seconds"]
+
+
+def lengths(bench: Bench) -> Table:
+    def cell(corpus: Corpus, seconds: int) -> str:
+        run, result = bench.train(corpus, seconds)
+        loss = fastweight.load(run).evaluate(corpus.held_out).nats_per_byte
+        is_early = result["stop_reason"] not in ("time", "stop_after")
+        return f"{loss:.3f}" + f" in {result['wall_seconds']:.0f} s" * is_early
+
+    rows = ([x.name, *(cell(x, each) for each in LENGTHS)] for x in (bench.plays, bench.library))
+    return [["Loss", *(f"{seconds} s" for seconds in LENGTHS)], *rows]
 
 
 def mixers(bench: Bench) -> Table:

@@ -27,6 +27,7 @@ QUICK_PAGE = Path("runs/quick-performance.md")
 # counts for the first of them.
 PARTS = {
     "time": ("quality:time_to_a_good_model", 215),
+    "lengths": ("quality:lengths", 1500),
     "compressors": ("compressors:measure", 250),
     "completion": ("completion:measure", 80),
     "stutter": ("small_corpora:measure", 240),
@@ -81,8 +82,8 @@ def lay_out(options: argparse.Namespace, work: Path) -> Bench:
 def missing(bench: Bench, parts: list[str]) -> Iterator[str]:
     """What would otherwise fail only after minutes."""
     users = [
-        (bench.plays.train, {"time", "compressors", "completion", "mixers"}),
-        (bench.plays.held_out, {"time", "compressors", "completion", "mixers"}),
+        (bench.plays.train, {"time", "lengths", "compressors", "completion", "mixers"}),
+        (bench.plays.held_out, {"time", "lengths", "compressors", "completion", "mixers"}),
         (bench.novel.train, {"compressors", "completion", "stutter"}),
         (bench.novel.held_out, {"compressors", "completion", "stutter"}),
         (bench.logs, {"alarms", "piping"}),

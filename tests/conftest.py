@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from support.runs import write_corpus
+from support.runs import CACHE_VARIABLES, write_corpus
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
@@ -32,7 +32,7 @@ def frozen_imports():
 
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
-    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ.update(dict.fromkeys(CACHE_VARIABLES, str(tmp_path_factory.mktemp("cache"))))
 
 
 @pytest.fixture(scope="session")

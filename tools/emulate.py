@@ -21,6 +21,7 @@ OPERATIONS = (
 )
 TESTS = [
     *(f"tests/ops/test_{name}.py" for name in OPERATIONS),
+    "tests/ops/test_thread_pool.py",
     "tests/recall/test_changing_index.py",
     "tests/pretrained/test_quantised_base.py",
     "tests/train/test_kernel_check.py",
@@ -37,7 +38,14 @@ PROGRAMS = {
 
 
 def run(*command: object, **environment: str) -> None:
-    subprocess.run(list(map(str, command)), check=True, cwd=ROOT, env=os.environ | environment)
+    # Through a pipe, since Python under Wine cannot write to a file that it inherits.
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    arguments = list(map(str, command))
+    with subprocess.Popen(arguments, cwd=ROOT, env=os.environ | environment, **pipes) as process:
+        while output := process.stdout.read1():
+            os.write(sys.stdout.fileno(), output)
+    if process.returncode:
+        sys.exit(process.returncode)
 
 
 def build_kernels(folder: Path, system: str, compiler: str) -> None:
@@ -48,11 +56,14 @@ def build_kernels(folder: Path, system: str, compiler: str) -> None:
 
 def test_on_arm(folder: Path, tests: list[str]) -> None:
     build_kernels(folder, "Linux", ARM_COMPILER)
-    run(ARM_COMPILER, "-O2", EMULATION / "arm_worker.cpp", "-o", worker := folder / "worker")
+    worker = folder / "worker"
+    run(ARM_COMPILER, "-O2", "-rdynamic", EMULATION / "arm_worker.cpp", "-o", worker)
     qemu = ["qemu-aarch64", "-cpu", "neoverse-n1", "-L", "/usr/aarch64-linux-gnu"]
     command = shlex.join([*qemu, str(worker), str(folder / "kernels-generic.so")])
     environment = {"FASTWEIGHT_ARM_WORKER": command, "PYTHONPATH": str(EMULATION)}
-    run(sys.executable, "-m", "pytest", "-p", "arm_kernels", *tests, **environment)
+    # Those tests limit or watch their own process, which is not the worker's.
+    plugin = ("-p", "arm_kernels", "-k", "not failed_allocation and not thread_pool")
+    run(sys.executable, "-m", "pytest", *plugin, *tests, **environment)
 
 
 def test_on_windows(folder: Path, tests: list[str]) -> None:
@@ -62,8 +73,9 @@ def test_on_windows(folder: Path, tests: list[str]) -> None:
     wine = {
         "WINEPREFIX": str(folder / "wine"),
         "WINEDEBUG": "-all",
-        "WINEDLLOVERRIDES": "ucrtbase=n,b",  # Wine's own lacks functions that NumPy calls.
-        "KMP_AFFINITY": "disabled",  # Likewise for OpenMP.
+        # Wine's own lack functions that NumPy calls, and crash on torch's exceptions.
+        "WINEDLLOVERRIDES": "ucrtbase,vcruntime140,vcruntime140_1,msvcp140=n,b",
+        "KMP_AFFINITY": "disabled",  # It would call a function that Wine lacks.
         "PYTHONDONTWRITEBYTECODE": "",
     }
     if not (packages / "torch").exists():
@@ -77,6 +89,9 @@ def test_on_windows(folder: Path, tests: list[str]) -> None:
         run(*install, *own, *WINDOWS_PACKAGES)
         run(*install, "--no-deps", "torch")  # pip would add what it needs on Linux, which is CUDA.
         run("wine", "winecfg", "-v", "win10", **wine)
+    # Wheels written in Rust need this library, which Wine 8 lacks.
+    shim = ("-shared", "-nostdlib", "-Wl,--entry=0", EMULATION / "bcryptprimitives.def")
+    run(WINDOWS_COMPILER, *shim, "-o", python / "bcryptprimitives.dll")
     build_kernels(folder / "kernels", "Windows", WINDOWS_COMPILER)
     shutil.rmtree(packages / "fastweight", ignore_errors=True)
     shutil.copytree(ROOT / "src" / "fastweight", packages / "fastweight")
@@ -91,10 +106,7 @@ def main() -> None:
     if lacking := [name for name in PROGRAMS[options.system] if not shutil.which(name)]:
         sys.exit(f"Missing: {', '.join(lacking)}. See docs/development.md.")
     test = test_on_arm if options.system == "arm" else test_on_windows
-    try:
-        test(ROOT / "build" / options.system, tests or TESTS)
-    except subprocess.CalledProcessError as error:
-        sys.exit(error.returncode)
+    test(ROOT / "build" / options.system, tests or TESTS)
 
 
 if __name__ == "__main__":

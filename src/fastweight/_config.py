@@ -8,6 +8,7 @@ import os
 import re
 import tomllib
 from collections.abc import Callable, Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
 
@@ -277,3 +278,9 @@ def _read_toml(path: Path) -> dict[str, Any]:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check --config.") from error
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML in UTF-8: {error}. Correct it.") from error
+
+
+def require_base_packages() -> None:
+    """It imports nothing. transformers takes seconds, and a quantised base can do without."""
+    if not all(map(find_spec, ("platformdirs", "transformers"))):
+        raise InputError("A pretrained base needs more packages: pip install 'fastweight[hf]'")

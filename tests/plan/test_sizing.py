@@ -92,7 +92,7 @@ def test_only_timed_runs_depend_on_the_machines_speed(corpus, tmp_path, monkeypa
 def test_a_budget_is_met_or_refused_with_the_least_that_would_do(corpus, tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "_resident", lambda: 300 * memory.MIB)
     command = ("train", corpus, "--out", tmp_path, "--steps", 1, "--d-model", 256, "--layers", 4)
-    command += ("--batch-size", 32)
+    command += ("--batch-size", 32, "--window", 512)  # Too long for the fused pass.
     least = re.search(
         r"would do is --memory-budget (\w+)", refusal(*command, "--memory-budget", "1MB")
     )

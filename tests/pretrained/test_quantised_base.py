@@ -23,7 +23,7 @@ from support.commands import fastweight, fastweight_json
 from support.corpora import write_files
 from support.forms import INSTRUCTION_SETS, using_kernels
 from support.models import prose
-from support.runs import assert_same_run
+from support.runs import CACHE_VARIABLES, assert_same_run
 
 IDS = np.array([0, *np.random.default_rng(0).integers(1, 290, 250)])
 KINDS = {
@@ -114,7 +114,8 @@ def test_the_tree_forgets_nothing_as_it_grows(model):
 
 
 def test_a_base_is_converted_once_and_again_if_its_file_is_damaged(tmp_path, monkeypatch, caplog):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    for name in CACHE_VARIABLES:
+        monkeypatch.setenv(name, str(tmp_path))
     folder = make_base(tmp_path / "base")
     with caplog.at_level(logging.INFO, "fastweight"):
         network_on(folder)
@@ -132,7 +133,8 @@ def test_a_base_is_converted_once_and_again_if_its_file_is_damaged(tmp_path, mon
 
 def test_it_runs_where_it_cannot_be_kept(folder, tmp_path, monkeypatch, caplog):
     (tmp_path / "file").touch()
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    for name in CACHE_VARIABLES:
+        monkeypatch.setenv(name, str(tmp_path / "file"))
     assert isinstance(network_on(folder)._base, QuantisedBase)
     assert "could not be kept" in caplog.text
 

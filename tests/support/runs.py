@@ -6,6 +6,7 @@ import time
 
 from safetensors.torch import load_file
 
+CACHE_VARIABLES = ("XDG_CACHE_HOME", "WIN_PD_OVERRIDE_LOCAL_APPDATA")
 TINY = ("--d-model", 32, "--layers", 1, "--window", 16, "--batch-size", 6, "--vocab-size", 280)
 
 

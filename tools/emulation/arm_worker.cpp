@@ -37,6 +37,12 @@ void fetch(int, siginfo_t* fault, void*) {
   receive(fetched[fetched_count++] = chunk, kChunk);
 }
 
+// The C library's uses the instruction DC ZVA, which qemu 7 does not repeat after a fault.
+extern "C" void* memset(void* to, int byte, std::size_t size) noexcept {
+  for (std::size_t i = 0; i < size; ++i) ((volatile char*)to)[i] = byte;
+  return to;
+}
+
 // Arm passes integers and doubles apart, and a function ignores those that it does not take.
 template <std::size_t... i, std::size_t... j>
 const char* run(void* kernel, const Call& call, std::index_sequence<i...>,

@@ -4,15 +4,13 @@ import dataclasses
 import inspect
 import os
 from collections.abc import Callable, Collection, Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 from cyclopts import CycloptsError, Group, Parameter
 
 from fastweight._cli.terminal import terminal_progress
-from fastweight._config import FIELDS, GLOBS, PATHS, SWITCH, Settings, flag
-from fastweight._errors import InputError
+from fastweight._config import FIELDS, GLOBS, PATHS, SWITCH, Settings, flag, require_base_packages
 from fastweight._progress import Progress
 
 if TYPE_CHECKING:
@@ -56,8 +54,8 @@ Base = Annotated[
 
 
 def checked_base(name: str | None) -> str | None:
-    if name is not None and not find_spec("transformers"):
-        raise InputError("A pretrained base needs more packages: pip install 'fastweight[hf]'")
+    if name is not None:
+        require_base_packages()
     return Settings.parse({"base": name}).base
 
 

@@ -4,6 +4,7 @@ Architectures import torch only to build something, since `prepare` has no use f
 """
 
 import abc
+import math
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
@@ -46,6 +47,8 @@ class Architecture(abc.ABC, Generic[OwnShape]):
     """The fewest training tokens for each matrix weight at which a larger size still pays."""
     adamw_lr: ClassVar[float]
     """The learning rate of its vectors, up to width 128."""
+    embedding_memory: ClassVar[float] = math.inf
+    """In epochs: how soon its embedding should forget."""
     window: ClassVar[int | None] = None
     """The training window, if it needs a particular one."""
     has_fused_head: ClassVar[bool] = True
@@ -91,9 +94,9 @@ class Architecture(abc.ABC, Generic[OwnShape]):
         """Whether a CPU with the kernels trains this network in one native call."""
         return False
 
-    def packed_bytes(self, shape: OwnShape, window: int) -> int:
-        """What a CPU's fused pass holds besides, however few windows it is given."""
-        return 0
+    def fused_pass_bytes(self, shape: OwnShape, window: int, threads: int) -> tuple[float, float]:
+        """What that pass holds however few tokens it is given, and what it holds for each."""
+        raise NotImplementedError
 
     def own_tokenizer(self, shape: OwnShape) -> Tokenizer | None:
         """The tokenizer that comes with the shape, if one does."""

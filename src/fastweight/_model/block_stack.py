@@ -58,7 +58,7 @@ class BlockStack(nn.Module):
     def draw_weights(self, build_mixer: Callable[[int], nn.Module]) -> Iterator[Block]:
         """Make all the weights anew on the default device, yielding each block once it has them."""
         shape = self.shape
-        scale = 0.5 * shape.d_model**-0.5
+        scale = 0.25 * shape.d_model**-0.5
         self.embedding = nn.Parameter(scale * torch.randn(shape.vocab_size, shape.d_model))
         self.blocks = nn.ModuleList()
         for layer in range(shape.layers):

@@ -1,8 +1,8 @@
 """The rules that turn a corpus size and a run's length into a model and its settings.
 
-They were fitted on prose and on code, with delta layers up to width 128 (192 without recall). The
-window, the betas and the decay were fitted only on runs of up to 40 s and five epochs. For large
-runs they lead into published laws. Nothing here measures, so the same inputs give the same choices.
+They were fitted on 20 kB to 8 MB of prose and of code, with delta layers up to width 128 (192
+without recall). For large runs they lead into published laws. Nothing here measures, so the same
+inputs give the same choices.
 """
 
 import dataclasses
@@ -18,14 +18,17 @@ from fastweight._model.costs import Work
 from fastweight._model.shape import Shape
 from fastweight._recall.spec import RecallSpec
 
-_BYTES_PER_TOKEN, _TOKENS_PER_ENTRY, _FEWEST_TOKENS_PER_ENTRY = 2.8, 300, 32
+_BYTES_PER_TOKEN, _TOKENS_PER_ENTRY, _FEWEST_TOKENS_PER_ENTRY = 2.8, 300, 100
+_FEWEST_ENTRIES_FOR_512 = 100
+SMALLEST_VOCABULARY = 320
+"""The bytes and a few merges. On 20 kB of text, 512 was 3 to 6% worse."""
 _MOST_WEIGHTS_PER_DISTINCT_TOKEN = 3.0
 WORK_OF_A_CPU = 5e13
 """In FLOPs: several minutes on two recent cores."""
-# On 500 kB of text, four epochs were 2 to 3% worse than eight, and sixteen within 1% of it. Dropout
-# cost up to 1% at five epochs. At eight, 0.1 beat both none and 0.2.
-_FEWEST_EPOCHS_FOR_DROPOUT, _DEFAULT_EPOCHS, _MOST_USEFUL_EPOCHS = 7, 8, 16
-_FEWEST_DEFAULT_STEPS = 200
+# Dropout cost up to 1% at five epochs. From 16 epochs to 32 the loss falls by 1% at most.
+_FEWEST_EPOCHS_FOR_DROPOUT, _DEFAULT_EPOCHS, _MANY_EPOCHS, MOST_TIMED_EPOCHS = 7, 8, 16, 32
+_SHORTEST_MEMORY_IN_STEPS = 25
+_FEWEST_DEFAULT_STEPS, _STEPS_OF_A_BRIEF_RUN = 200, 400
 _TOKENS_TO_FILL_A_GPU, _STEPS_OF_A_LONG_RUN = 1 << 14, 5000
 _SPARE_TOKENS = 2
 """A `--time` run keeps this many times the tokens that it expects to have time for."""
@@ -59,6 +62,8 @@ class Recipe:
     """The most FLOPs, over all processes, of a run that is given no length."""
     work: float | None = None
     """The matrix arithmetic that fits into `--time`, in FLOPs. None for the other lengths."""
+    other_cost: float = 1.0
+    """How many times longer the rest of the work takes here, beside that arithmetic."""
 
     most_default_tokens: ClassVar[float] = math.inf
     """For a run that is given no length."""
@@ -104,7 +109,7 @@ class Recipe:
     def work_per_token(self, size: Size, vocab_size: int) -> float:
         """FLOPs, counting what is not a matrix product by the time that it takes."""
         weights, other_flops = self._work(size)
-        return 6 * (weights + vocab_size * size[0]) + other_flops
+        return 6 * (weights + vocab_size * size[0]) + self.other_cost * other_flops
 
     @functools.cached_property
     def _work(self) -> Callable[[Size], Work]:
@@ -118,11 +123,13 @@ class Recipe:
         # Recall needs no training to predict a rare token, and longer ones extend its n-grams.
         by_model = (4 if self.recall == "off" else 5) * math.sqrt(self.weights(size))
         by_text = distinct_tokens / _TOKENS_PER_ENTRY
+        if by_text < _FEWEST_ENTRIES_FOR_512:
+            return SMALLEST_VOCABULARY
         return min(32768, max(512, power_of_two(min(by_model, by_text))))
 
     def batch_size(self, tokens: float, window: int, distinct_tokens: float) -> int:
         """Grows as the root of the run's tokens, so that the number of steps grows too."""
-        useful = min(tokens, _MOST_USEFUL_EPOCHS * distinct_tokens)
+        useful = min(tokens, _MANY_EPOCHS * distinct_tokens)
         least = 1024
         if self.device_type != "cpu":  # Enough to fill each GPU, if that leaves enough steps.
             filled = min(self.processes, int(useful / _STEPS_OF_A_LONG_RUN / _TOKENS_TO_FILL_A_GPU))
@@ -143,7 +150,8 @@ class Recipe:
                 tokens = settings.steps * batch_size * window
             return tokens
         if self.work is not None:
-            return max(1, self.work / self.work_per_token(size, vocab_size))
+            affordable = self.work / self.work_per_token(size, vocab_size)
+            return max(1, min(affordable, MOST_TIMED_EPOCHS * distinct_tokens))
         affordable = self.default_work / self.work_per_token(size, vocab_size)
         return max(1, min(affordable, self.most_default_tokens, _DEFAULT_EPOCHS * distinct_tokens))
 
@@ -186,23 +194,28 @@ class Recipe:
     def default_steps(self, tokens: float, tokens_per_step: int) -> int:
         return max(_FEWEST_DEFAULT_STEPS, round(tokens / tokens_per_step))
 
+    def most_timed_steps(self, steps_in_an_epoch: float) -> int:
+        return max(_FEWEST_DEFAULT_STEPS, round(MOST_TIMED_EPOCHS * steps_in_an_epoch))
+
     def may_overfit(self, epochs: float) -> bool:
-        return epochs > _MOST_USEFUL_EPOCHS
+        return epochs > _MANY_EPOCHS
 
     def eval_every(self, steps: int, epochs: float) -> int:
         """A text that is repeated too often is at its best early, and only for a few epochs."""
         usual = max(10, min(1000, steps // 12))
         return min(usual, max(5, round(2 * steps / epochs))) if self.may_overfit(epochs) else usual
 
-    def dropout(self, epochs: float) -> float:
-        """None until the text repeats often, then more with each doubling of the repeats."""
+    def dropout(self, epochs: float, weights_per_token: float) -> float:
+        """It grows with how often the text repeats, and with the room that there is to memorise."""
         if epochs < _FEWEST_EPOCHS_FOR_DROPOUT:
             return 0.0
-        return round(min(0.3, 0.05 * math.log2(epochs / 2)), 2)
+        return round(min(0.3, 0.07 * math.log2(max(1, epochs * weights_per_token / 5))), 2)
 
     def stray_share(self, epochs: float, tokens_per_entry: float) -> float:
-        """With recall, a model of very little text is at its best before it has learned much."""
-        is_scarce = tokens_per_entry < _FEWEST_TOKENS_PER_ENTRY and self.may_overfit(epochs)
+        """They gained 2 to 5% on 20 kB of text, and under 1% on 200 kB."""
+        is_scarce = (
+            tokens_per_entry < _FEWEST_TOKENS_PER_ENTRY and epochs >= _FEWEST_EPOCHS_FOR_DROPOUT
+        )
         return 0.15 if is_scarce and self.recall != "off" else 0.0
 
     def rates(
@@ -228,10 +241,21 @@ class Recipe:
         """Runs unlike the short ones that the recipe was fitted on get the usual values."""
         is_short = steps < _STEPS_OF_A_LONG_RUN
         is_fitted = is_short and optimizer == "muon"
+        betas, decay_share = ((0.8, 0.99), 0.5) if is_fitted else ((0.9, 0.95), 0.7)
+        if is_fitted and steps < _STEPS_OF_A_BRIEF_RUN:
+            betas, decay_share = (0.6, 0.95), 0.4
         return Dynamics(
             momentum=0.9 if is_short else 0.95,
-            betas=(0.8, 0.99) if is_fitted else (0.9, 0.95),
-            decay_share=0.5 if is_fitted else 0.7,
+            betas=betas,
+            decay_share=decay_share,
             # Weights forget in 1 / (rate × decay) steps, which must be a tenth of the run or more.
             weight_decay=min(0.1, 10 / (rate * steps)),
         )
+
+    def embedding_decay(self, adamw_rate: float, steps_in_an_epoch: float) -> float:
+        """The least for AdamW beside Muon. A network memorises a small text mostly in its
+        embedding, which therefore forgets soon. One that is fine-tuned must not."""
+        if self.settings.init_from:
+            return 0.0
+        memory = self.architecture.embedding_memory * steps_in_an_epoch
+        return 1 / (adamw_rate * max(_SHORTEST_MEMORY_IN_STEPS, memory))

@@ -23,6 +23,7 @@ _RECALL_FLOPS, _EVIDENCE_BYTES = 8e5, 3000
 # The fused pass gives each thread whole windows, so long ones would leave most threads idle. Past
 # these weights it gains under a tenth, which is not worth the memory for their packed copies.
 _LONGEST_FUSED_WINDOW, _MOST_FUSED_WEIGHTS = 256, 6e6
+_TOKENS_IN_A_GROUP = 128  # kTokensInAGroup in csrc/stack_loss
 # For each token and layer: all of a fused pass but its products, counted by the time that it takes.
 _FUSED_FLOPS_PER_FEATURE = 2500
 
@@ -34,7 +35,8 @@ class TTTArchitecture(Architecture[TTTShape]):
     training_settings = ("recall",)
     tokens_per_weight = 5.0
     adamw_lr = 0.01
-    scoring_cost = 0.5  # Only training has a fused pass.
+    embedding_memory = 1.4
+    scoring_cost = 0.8  # Only training has a fused pass.
 
     def build(self, shape: TTTShape, dropout: float) -> "TTTNetwork":
         from fastweight._model.ttt_network import RecallingNetwork, TTTNetwork
@@ -130,9 +132,14 @@ class TTTArchitecture(Architecture[TTTShape]):
     def has_fused_pass(self, shape: TTTShape, window: int) -> bool:
         return window <= _longest_fused_window(shape)
 
-    def packed_bytes(self, shape: TTTShape, window: int) -> int:
-        """The weights in two layouts, and a gradient's worth of terms that wait their turn."""
-        return 12 * self.count_parameters(shape) if self.has_fused_pass(shape, window) else 0
+    def fused_pass_bytes(self, shape: TTTShape, window: int, threads: int) -> tuple[float, float]:
+        """Activations exist only for the group of windows that each thread is working on."""
+        d, group = shape.d_model, window * math.ceil(_TOKENS_IN_A_GROUP / window)
+        activations = 60 * d * shape.layers + 6 * shape.vocab_size
+        # The weights in two layouts, and the terms of their gradient that wait their turn.
+        packed = (8 + 4 * min(threads - 1, 2)) * self.count_parameters(shape)
+        evidence = 0 if shape.recall == "off" else _EVIDENCE_BYTES + 4 * d
+        return packed + threads * group * activations, 4 * d + evidence
 
     def transformers_module(self, shape: TTTShape) -> str:
         for name in shape.pattern:

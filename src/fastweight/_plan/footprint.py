@@ -81,13 +81,16 @@ def estimate_footprint(plan: Plan, hardware: Hardware) -> Footprint:
     held += architecture.frozen_bytes(shape)
     if device.type == "cpu":  # Mapped pages count, for a budget is about the resident size.
         held += plan.index_bytes
-    is_float16 = hardware.precision is Precision.FP16
-    if has_kernels and shards == 1 and not is_float16:
-        held += architecture.packed_bytes(shape, plan.window)
-    execution = Execution(
-        element, has_kernels, is_float16, is_on_triton, device.type == "cpu" and shards > 1
-    )
-    per_token = architecture.activation_bytes(shape, execution)
+    if hardware.has_fused_pass(plan, shape, plan.window):
+        threads = min(torch.get_num_threads(), plan.batch_size)
+        working, per_token = architecture.fused_pass_bytes(shape, plan.window, threads)
+        held += working
+    else:
+        is_float16, is_mapped = hardware.precision is Precision.FP16, device.type == "cpu"
+        execution = Execution(
+            element, has_kernels, is_float16, is_on_triton, is_mapped and shards > 1
+        )
+        per_token = architecture.activation_bytes(shape, execution)
     fixed = held + _state_bytes(plan, hardware) + head
     return Footprint(fixed, plan.window * per_token, 4 * parameters * (1 - 1 / shards))
 

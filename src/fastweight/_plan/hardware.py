@@ -22,6 +22,7 @@ from fastweight._plan.plan import Plan
 
 # A training step reaches about this share of the speed of bare matrix products.
 _EFFICIENCY = {"cpu": 0.75, "cuda": 0.2, "mps": 0.15}  # Only the CPU's was measured.
+_MOST_OTHER_FLOPS_PER_CORE_SECOND = 8e10  # As on Zen 5.
 # With no length given, a run has at most several minutes on two cores, or four hours on a GPU.
 _DEFAULT_WORK = {"cpu": WORK_OF_A_CPU, "mps": 4 * WORK_OF_A_CPU}
 _DEFAULT_GPU_SECONDS = 4 * 3600
@@ -57,16 +58,20 @@ class Hardware:
         """With the automatic precision of this network, which depends on what computes it."""
         if self.device.type != "cpu" or asked.precision not in (None, "auto"):
             return self
-        is_fused = (
-            kernels.is_loaded()
+        precision = choose_precision("auto", self.device)
+        if self.has_fused_pass(asked, shape, window) and not _fused_pass_gains_from_bfloat16():
+            precision = Precision.FP32
+        return dataclasses.replace(self, precision=precision)
+
+    def has_fused_pass(self, asked: Plan | Settings, shape: Shape, window: int) -> bool:
+        return (
+            self.device.type == "cpu"
+            and self.precision is not Precision.FP16
+            and kernels.is_loaded()
             and architecture_of(shape).has_fused_pass(shape, window)
             and not (asked.last_token_only or asked.compile == "on")
             and self.shards(asked.parallel or "ddp") == 1
         )
-        precision = choose_precision("auto", self.device)
-        if is_fused and not _fused_pass_gains_from_bfloat16():
-            precision = Precision.FP32
-        return dataclasses.replace(self, precision=precision)
 
     def shards(self, parallel: str) -> int:
         """Among how many processes the weights are divided."""
@@ -88,6 +93,13 @@ class Hardware:
         # A busy moment must not pick too small a model, so a longer run looks for longer.
         probe_seconds = min(max(0.04, 0.005 * seconds), 2.0)
         return seconds * _EFFICIENCY[self.device.type] * self.processes * self._peak(probe_seconds)
+
+    def other_cost(self, flops_per_second: float) -> float:
+        """Wider vectors and bfloat16 speed up the matrix products, and little else."""
+        if self.device.type != "cpu":
+            return 1.0
+        most = _MOST_OTHER_FLOPS_PER_CORE_SECOND * torch.get_num_threads() * self.processes
+        return max(1.0, flops_per_second / most)
 
     def _peak(self, probe_seconds: float) -> float:
         size = 512 if self.device.type == "cpu" else 4096

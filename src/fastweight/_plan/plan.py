@@ -50,6 +50,8 @@ class Plan:
     time: float | None = None
     samples: int | None = None
     """The windows in all the epochs, if that is how the length was given."""
+    most_steps: int | None = None
+    """After which a run that goes by the clock has learned all it can, and ends early."""
 
     window: int
     batch_size: int

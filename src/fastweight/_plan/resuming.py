@@ -87,6 +87,7 @@ def extend(plan: Plan, settings: Settings, counters: Counters, windows: int) -> 
         epochs=settings.epochs,
         time=settings.time,
         samples=samples,
+        most_steps=None,
     )
     share, ramp = rate_share(longer), min(to_go, ramp_length(stage))
     log.info(

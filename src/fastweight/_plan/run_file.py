@@ -20,6 +20,7 @@ from fastweight._versioned_files import RESTORE, hash_json, read_versioned, writ
 FORMAT, VERSION = "fastweight-run", 9
 _EARLIER_PLAN = {
     "may_quantise": False,
+    "most_steps": None,
     "indexed_tokens": 0,
     "echo_tokens": 0,
     "echo_one_in": 32,

@@ -24,7 +24,7 @@ _MOST_CPU_TOKENS_AT_ONCE = 2048
 # With rarer echoes, a model mistrusts a line that comes again among similar ones.
 _TOKENS_FOR_AN_ECHO = 512
 _STEPS_PER_STEP_OF_EVALUATION = 30
-_SHARE_FOR_AN_EVALUATION, _FEWEST_VALIDATION_TOKENS = 0.1, 4096
+_FEWEST_TIMED_EVALUATIONS, _FEWEST_VALIDATION_TOKENS = 5, 4096
 # Settings about which the recipe has no opinion. If one is not given, the plan has a default.
 _TAKEN_AS_GIVEN = (
     *("epochs", "time", "seed", "init_from", "last_token_only", "schedule", "clip_norm"),
@@ -163,6 +163,8 @@ def _plan_for(recipe: Recipe, cache: TokenCache, size: Size) -> Plan:
 
     lr, adamw_lr = recipe.rates(size, optimizer, steps, batch_size * window)
     dynamics = recipe.dynamics(optimizer, steps, lr)
+    steps_in_an_epoch = steps / epochs
+    embedding_decay = recipe.embedding_decay(adamw_lr, steps_in_an_epoch) * (optimizer == "muon")
     sampled = recipe.validation_windows(steps, batch_size)
     cut_to, cost = _validation_cost(recipe, len(cache.val), sampled and sampled * window, tokens)
     affordable_every = math.ceil(_STEPS_PER_STEP_OF_EVALUATION * (cost / (batch_size * window)))
@@ -176,10 +178,11 @@ def _plan_for(recipe: Recipe, cache: TokenCache, size: Size) -> Plan:
         stages=(Stage(0.0, float(steps)),),
         steps=None if settings.time else steps,
         samples=samples,
+        most_steps=recipe.most_timed_steps(steps_in_an_epoch) if settings.time else None,
         window=window,
         batch_size=batch_size,
         micro_batch=settings.micro_batch or batch_size,
-        dropout=given.get("dropout", recipe.dropout(epochs)),
+        dropout=given.get("dropout", recipe.dropout(epochs, recipe.weights(size) / distinct)),
         stray_share=recipe.stray_share(epochs, distinct / tokenizer.vocab_size),
         optimizer=optimizer,
         lr=lr,
@@ -188,7 +191,7 @@ def _plan_for(recipe: Recipe, cache: TokenCache, size: Size) -> Plan:
         betas=dynamics.betas,
         decay_share=dynamics.decay_share,
         weight_decay=given.get("weight_decay", dynamics.weight_decay),
-        adamw_weight_decay=given.get("weight_decay", dynamics.weight_decay),
+        adamw_weight_decay=given.get("weight_decay", max(dynamics.weight_decay, embedding_decay)),
         warmup=given.get("warmup", min(steps // 4, max(10, min(500, steps // 50)))),
         eval_every=settings.eval_every or max(affordable_every, recipe.eval_every(steps, epochs)),
         stops_if_overfit=recipe.may_overfit(epochs) and not (settings.steps or settings.epochs),
@@ -211,7 +214,8 @@ def _validation_cost(
     """The tokens that `--time` cuts an evaluation to, if any, and its cost in training tokens."""
     passes = 2 if recipe.recall == "corpus" else 1  # With the corpus, and without.
     token_cost = recipe.architecture.scoring_cost * passes
-    room = int(_SHARE_FOR_AN_EVALUATION * training_tokens / token_cost)
+    between = training_tokens / _FEWEST_TIMED_EVALUATIONS
+    room = int(between / _STEPS_PER_STEP_OF_EVALUATION / token_cost)
     fitting = max(_FEWEST_VALIDATION_TOKENS, room)
     if recipe.settings.time is not None and sampled is None and fitting < length:
         return fitting, token_cost * fitting

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from fastweight._plan.plan import Plan
 
 # For the closing sample, and for the interpreter to exit.
-_EXIT_SECONDS = 0.45
+_EXIT_SECONDS = 0.3
 _STARTING_STEPS = 10
 _RECENT_STEPS = 15
 
@@ -27,9 +27,9 @@ class Clock:
 
     @contextlib.contextmanager
     def timing(self, what: str) -> Iterator[None]:
-        start = time.monotonic()
+        start = time.perf_counter()  # On Windows, `monotonic` ticks more slowly than a step.
         yield
-        self.durations[what] = time.monotonic() - start
+        self.durations[what] = time.perf_counter() - start
         if what == "step":
             self._recent_steps.append(self.durations[what])
 
@@ -44,12 +44,19 @@ class Clock:
         return self.evaluation_seconds(evaluation_in_steps) + saves + _EXIT_SECONDS
 
 
-def advance_by_time(plan: Plan, position: float, spent: float, left: float) -> float:
-    """Use up the same share of the remaining schedule as a step did of the remaining time."""
+def least_training_seconds(plan: Plan) -> float:
+    """A run that starts too late ends late, rather than on time with a model of no use."""
+    return min(1.0, (plan.time or 0) / 5)
+
+
+def advance_by_time(plan: Plan, step: int, position: float, spent: float, left: float) -> float:
+    """Use up as much of the remaining schedule as a step did of the remaining time, or steps."""
     end = plan.stages[-1].end
     if left <= 0:
         return end
     advance = (end - position) * spent / (spent + left)
+    if plan.most_steps is not None:
+        advance = max(advance, (end - position) / (plan.most_steps - step + 1))
     # The first steps are slow while libraries start, and must not swallow the warm-up.
     is_starting = (
         position < min(plan.warmup, _STARTING_STEPS) and left > 2 * _STARTING_STEPS * spent

@@ -28,6 +28,11 @@ def conclude(trainer: Trainer, reason: str) -> TrainResult:
             "whose model is the one kept, the model only memorised it. "
             f"{recipe_type(plan.architecture).overfit_advice}."
         )
+    elif plan.time is not None and reason == "epochs" and trainer.group.is_rank_zero:
+        log.info(
+            "The run has ended before its time, since more passes over this much text would teach "
+            f"it nothing. {recipe_type(plan.architecture).overfit_advice}."
+        )
     elif (result.best_loss or 0) >= plan.guessing_loss and trainer.group.is_rank_zero:
         log.warning("The model is no better than guessing yet. Give it more --steps.")
     return result

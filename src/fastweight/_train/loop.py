@@ -25,7 +25,7 @@ from fastweight._storage.checkpoint_store import Checkpoint, CheckpointStore
 from fastweight._storage.run_folder import RunFolder
 from fastweight._tokens.tokenizer import Tokenizer
 from fastweight._train.best_model import BestModel
-from fastweight._train.clock import Clock, advance_by_time
+from fastweight._train.clock import Clock, advance_by_time, least_training_seconds
 from fastweight._train.compiling import compiled_blocks, uncompiled, wants_compiling
 from fastweight._train.metrics import Callback, MetricsLog, Status, check_finished_metrics
 from fastweight._train.process_settings import deferred_signals, private_randomness, using_tf32
@@ -242,7 +242,8 @@ class Trainer:
             counters.position += 1
         else:
             spent, left = seconds - counters.seconds, plan.time - seconds - closing
-            counters.position = advance_by_time(plan, counters.position, spent, left)
+            left = max(left, least_training_seconds(plan) - counters.training_seconds)
+            counters.position = advance_by_time(plan, counters.step, counters.position, spent, left)
             is_evaluation_due &= left > evaluation  # Or the last one would not fit after it.
         counters.seconds = seconds
         if is_evaluation_due or final_reason(plan, counters, self.state.stopping.stale):

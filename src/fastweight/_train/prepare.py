@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from fastweight._allocator import keep_no_freed_memory, release_freed_memory
 from fastweight._config import Settings, flag
 from fastweight._errors import InputError
+from fastweight._model.recipe import SMALLEST_VOCABULARY
 from fastweight._plan.preparation_limits import sample_limit, warn_if_too_much_text
 from fastweight._plan.run_file import DataRecord, RunFile
 from fastweight._progress import log
@@ -160,10 +161,10 @@ def _vocab_size(intent: Intent, training_bytes: int) -> int:
     """A run that has lost its cache must ask for the size that it asked for at first."""
     if (plan := intent.stored.plan) is None:
         return intent.timed_recipe(may_guess=True).vocab_size_for_text(training_bytes)
-    # The recipe asks for a power of two. Any other size means that the text ran out of merges.
-    if plan.shape.vocab_size.bit_count() == 1:
-        return plan.shape.vocab_size
-    return intent.recipe.vocab_size_for_text(training_bytes)
+    # The recipe asks only for these. Any other size means that the text ran out of merges.
+    if (size := plan.shape.vocab_size).bit_count() == 1 or size == SMALLEST_VOCABULARY:
+        return size
+    return max(1 << size.bit_length(), intent.recipe.vocab_size_for_text(training_bytes))
 
 
 def _with_way_to_tokenizer(data: DataRecord, wanted: TokenSettings) -> DataRecord:

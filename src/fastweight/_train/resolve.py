@@ -119,7 +119,9 @@ class Intent:
         is_guessed = may_guess and self.recipe.device_type == "cpu" and self._processes == 1
         speed = usual_cpu_work(1) if is_guessed else self._measured_speed
         return dataclasses.replace(
-            self.recipe, work=speed * time_left(seconds, self.request.started)
+            self.recipe,
+            work=speed * time_left(seconds, self.request.started),
+            other_cost=1.0 if is_guessed else self.hardware.other_cost(speed),
         )
 
     @functools.cached_property

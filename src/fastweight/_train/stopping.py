@@ -56,6 +56,8 @@ def final_reason(plan: Plan, counters: Counters, stale_evaluations: int) -> str 
         return "epochs"
     if plan.steps is not None and counters.step >= plan.steps:
         return "steps" if plan.epochs is None else "epochs"
+    if plan.most_steps is not None and counters.step >= plan.most_steps:
+        return "epochs"
     if plan.steps is None and counters.position >= plan.stages[-1].end:
         return "time"
     if counters.stages < len(plan.stages):

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from fastweight._config import require_base_packages
 from fastweight._errors import InputError
 from fastweight._model.architecture import Architecture, Options, Size
 from fastweight._model.costs import FRAGMENTATION, Execution, Work
@@ -31,16 +32,15 @@ class PretrainedArchitecture(Architecture[PretrainedShape]):
     scoring_cost = 1.0
 
     def describe(self, name: str) -> PretrainedShape:
-        from fastweight._model.pretrained.base_loading import describe_base, require_extra
+        from fastweight._model.pretrained.base_loading import describe_base
 
-        require_extra()  # Before a download, which may be long.
+        require_base_packages()  # Before a download, which may be long.
         return describe_base(find_base(name))
 
     def build(self, shape: PretrainedShape, dropout: float) -> "Network":
-        from fastweight._model.pretrained.base_loading import require_extra
         from fastweight._model.pretrained.network import PretrainedNetwork
 
-        require_extra()
+        require_base_packages()
         return PretrainedNetwork(shape, find_unchanged_base(shape))
 
     def own_tokenizer(self, shape: PretrainedShape) -> Tokenizer:
@@ -104,7 +104,7 @@ class BaseRecipe(Recipe):
         """Only a sample, of about a sixteenth of what is trained."""
         return min(64, max(8, steps * batch_size // 16))
 
-    def dropout(self, epochs: float) -> float:
+    def dropout(self, epochs: float, weights_per_token: float) -> float:
         return 0.0
 
     def stray_share(self, epochs: float, tokens_per_entry: float) -> float:

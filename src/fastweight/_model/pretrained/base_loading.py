@@ -5,7 +5,6 @@ import dataclasses
 import importlib
 import math
 from collections.abc import Iterator
-from importlib.util import find_spec
 from typing import Any
 from unittest import mock
 
@@ -84,12 +83,6 @@ def load_causal_model(files: BaseFiles) -> Any:
             "model."
         )
     return model.eval().requires_grad_(False)
-
-
-def require_extra() -> None:
-    """It imports nothing. transformers takes seconds, and a quantised base can do without."""
-    if not all(map(find_spec, ("platformdirs", "transformers"))):
-        raise InputError("A pretrained base needs more packages: pip install 'fastweight[hf]'")
 
 
 def _transformers() -> Any:
