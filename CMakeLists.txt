@@ -33,6 +33,9 @@ check_cxx_symbol_exists(__x86_64__ "" is_x86)
 if(is_x86)
   list(APPEND precompiled <immintrin.h>)
 endif()
+if(CMAKE_CXX_COMPILER_ID MATCHES "Clang")  # The kernels use & and | so as not to branch.
+  set(quiet -Wno-unknown-warning-option -Wno-bitwise-instead-of-logical)
+endif()
 if(MINGW)
   add_link_options(-static)  # Python does not look for a library's dependencies on the PATH.
   if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")  # It cannot align vectors on the stack: GCC bug 54412.
@@ -47,7 +50,7 @@ function(add_kernels name)
   target_include_directories(${name} PRIVATE csrc)
   target_precompile_headers(${name} PRIVATE ${precompiled})
   target_compile_options(${name} PRIVATE -Wall -Wextra -Wno-psabi -fno-math-errno
-                                         -ffp-contract=fast ${ARGN})
+                                         -ffp-contract=fast ${quiet} ${ARGN})
   set_target_properties(${name} PROPERTIES PREFIX "kernels-" SUFFIX ".so"
                                            CXX_VISIBILITY_PRESET hidden)
   install(TARGETS ${name} LIBRARY DESTINATION fastweight)

@@ -24,7 +24,7 @@ TESTS = [
     "tests/ops/test_thread_pool.py",
     "tests/recall/test_changing_index.py",
     "tests/pretrained/test_quantised_base.py",
-    "tests/train/test_kernel_check.py",
+    "tests/model/test_kernel_check.py",
 ]
 ARM_COMPILER, WINDOWS_COMPILER = "aarch64-linux-gnu-g++", "x86_64-w64-mingw32-g++-posix"
 WINDOWS_PACKAGES = (

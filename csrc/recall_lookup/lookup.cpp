@@ -42,7 +42,7 @@ struct Occurrences {
   }
 
   void find_nearest(const Present<Id>& present, Index start, Nearest<L::kNearest>* nearest) const {
-    Neighbour pools[kSources][kMost + nearest->kPadding];
+    Neighbour pools[kSources][kMost + Nearest<L::kNearest>::kPadding];
     int at = 0, sizes[kSources] = {};
     for_bits(slots, [&](int slot) {
       const Index oldest = is_of_corpus(slot) ? 0 : start;

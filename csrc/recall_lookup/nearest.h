@@ -9,7 +9,8 @@ namespace fastweight {
 template <class Id>
 class Present {
   static constexpr int kWeighed = 16;
-  static constexpr Token kWeights[] = {3, 3, 4, 5, 5, 6, 7, 9, 10, 12, 14, 17, 20, 23, 27, 32};
+  static constexpr Token kWeights[kWeighed] = {3, 3, 4, 5, 5, 6, 7, 9,
+                                               10, 12, 14, 17, 20, 23, 27, 32};
   // The weight of each set of the earlier eight tokens, and of the later.
   static constexpr auto kSums = [] {
     std::array<std::array<std::uint8_t, 256>, 2> sums = {};

@@ -215,7 +215,7 @@ def test_a_candidate_that_the_network_rules_out_gets_the_floor(choice):
         found = recall_gate.log_probs(
             torch.ones(1, 1), head, new_gate_weights(SPEC, 9), SPEC, evidence
         )
-    share = np.exp(FLOOR) + np.exp(-6)  # A new gate adds the second.
+    share = np.exp(FLOOR) + np.exp(-4)  # A new gate adds the second.
     assert found[0, 3].exp() == pytest.approx(share / (1 + share), rel=1e-4)
 
 

@@ -35,6 +35,20 @@ def test_more_text_or_time_never_gives_a_much_smaller_model(text, work, factor, 
     assert weights(text * factor, work) >= weights(text, work) / 3
 
 
+def test_the_embedding_forgets_in_about_an_epoch_unless_it_is_fine_tuned(corpus, tmp_path):
+    def decay(name, *flags):
+        fastweight_json("train", corpus, "--out", tmp_path / name, "--stop-after", 1, *flags)
+        return RunFile.read(RunFolder(tmp_path / name)).plan.adamw_weight_decay
+
+    small = ("--d-model", 32, "--layers", 1, "--window", 16, "--batch-size", 2)
+    found = decay("new", *small, "--epochs", 2)
+    plan = RunFile.read(RunFolder(tmp_path / "new")).plan
+    assert 1 / (plan.adamw_lr * found) == pytest.approx(1.4 * plan.steps / 2, rel=0.05)
+    assert decay("given", *small, "--weight-decay", 0.02) == 0.02
+    fastweight_json("train", "--out", tmp_path / "new")
+    assert decay("tuned", "--init-from", tmp_path / "new") <= 0.1
+
+
 def default_recipe(monkeypatch, cards):
     h100 = types.SimpleNamespace(major=9, minor=0, multi_processor_count=132)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: h100)

@@ -6,6 +6,7 @@ from unittest import mock
 import torch
 
 from fastweight._model.fused_pass import StackLoss
+from fastweight._model.kernel_check import drop_faulty_kernels
 from fastweight._model.ttt_network import TTTNetwork
 from fastweight._recall.gate import gated_loss
 
@@ -16,6 +17,7 @@ def in_each_pass(fault):
 
     A hook on `hidden` runs once some of the weights have their gradients.
     """
+    drop_faulty_kernels()  # Its passes come once in a process, and must not meet the fault.
     fused = StackLoss.__call__
 
     def through_autograd(hidden, *rest):

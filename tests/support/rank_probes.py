@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from fastweight._distributed import gathering, sharded
 from fastweight._model.block_stack import Block
+from fastweight._model.kernel_check import drop_faulty_kernels
 from fastweight._optim.sharding import is_sharded
 from fastweight._train import loop, planning, training_state
 from fastweight._train.train_step import TrainStep
@@ -21,6 +22,7 @@ PROBED_UP = (4 * 48, 48)
 
 
 def before(owner, name, note):
+    drop_faulty_kernels()  # Its passes come once in a process, and are not to be probed.
     original = getattr(owner, name)
 
     @functools.wraps(original)

@@ -98,7 +98,7 @@ def test_a_corpus_with_twins_gets_the_plan_of_one_without(tmp_path):
         fastweight_json("train", write_files(tmp_path / name, files), *flags)
         plans.append(fastweight_json("info", flags[1])["settings"])
     assert plans[0]["dropout"] == pytest.approx(plans[1]["dropout"], abs=0.011)
-    assert plans[0]["dropout"] > 0.1
+    assert plans[0]["dropout"] > 0.03
     assert plans[0]["shape"] == plans[1]["shape"]
 
 

@@ -92,7 +92,7 @@ def test_a_run_too_short_to_stop_early_still_fails(corpus, tmp_path):
 def test_fine_tuning_that_begins_far_worse_than_guessing_goes_on(corpus, tmp_path, monkeypatch):
     model = random_model()
     with torch.no_grad():
-        model._network.norm *= 100  # It is sure of its wrong guesses.
+        model._network.norm *= 200  # It is sure of its wrong guesses.
     flags = ("--init-from", save(model, tmp_path / "base"), "--lr", 1e-6, "--window", 16)
     command = ("train", corpus, "--out", tmp_path / "tuned", "--steps", 99, "--stop-after", 30)
     with monkeypatch.context() as earlier:  # Earlier releases kept no first loss.

@@ -254,6 +254,29 @@ def test_a_timed_run_goes_on_with_the_time_it_had_left(corpus, tmp_path, monkeyp
     assert fastweight_json("info", tmp_path)["seconds"] == pytest.approx(30, rel=0.05)
 
 
+@pytest.mark.parametrize("work", [1e9, 1e13])
+def test_a_timed_run_anneals_and_ends_once_it_has_read_enough(corpus, tmp_path, monkeypatch, work):
+    """Whether or not its plan foresaw how fast the machine is."""
+    monkeypatch.setattr(Hardware, "work_within", lambda self, seconds: work)
+    monkeypatch.setattr("fastweight._model.recipe.MOST_TIMED_EPOCHS", 10)
+    outcome = fastweight("train", corpus, "--out", tmp_path, *TINY, "--time", "1h", "--json")
+    assert json.loads(outcome.stdout)["stop_reason"] == "epochs"
+    assert "ended before its time" in outcome.stderr
+    lines = metrics(tmp_path)
+    assert lines[-1]["epoch"] in (9, 10)
+    assert 0 < lines[-1]["lr"] < 0.03 * max(line["lr"] for line in lines)
+    longer = ("--time", "2h", "--stop-after", len(lines) + 3)
+    assert fastweight_json("train", "--out", tmp_path, *longer)["step"] == len(lines) + 3
+
+
+def test_a_timed_run_that_starts_too_late_still_trains(corpus, tmp_path, monkeypatch):
+    ticks = iter(range(10**9))
+    monkeypatch.setattr(time, "perf_counter", lambda: next(ticks) / 50)
+    monkeypatch.setattr("fastweight._cli.train.command_started", lambda: time.monotonic() - 60)
+    result = fastweight_json("train", corpus, "--out", tmp_path, *TINY, "--time", "5s")
+    assert 20 < result["step"] <= 51  # A second's worth, at a tick for each.
+
+
 def test_the_same_command_changes_nothing_when_its_micro_batch_was_capped(corpus, tmp_path):
     command = ("train", corpus, "--out", tmp_path, *TINY, "--steps", 2, "--micro-batch", 100)
     fastweight_json(*command)

@@ -67,8 +67,6 @@ class SharedMuon(Muon):
             fused([_settings_of(group) for group in self.param_groups])
         return None
 
-    step.hooked = True  # type: ignore[attr-defined]  # Torch's wrapper takes 2% of a small step.
-
     def _fused_step(self) -> MuonStep | None:
         """The kernel for all groups at once, which is bound anew only when a tensor has moved."""
         first = self.param_groups[0]["params"][0]

@@ -77,7 +77,7 @@ def estimate_footprint(plan: Plan, hardware: Hardware) -> Footprint:
         per_logit += _PORTABLE_GATE_BYTES
     logits = per_logit * logit_rows(shape.vocab_size, device, is_fused)
     head = shape.vocab_size * (8 * shape.d_model + logits)
-    held = _FIRST_STEP_BYTES[device.type] + (0 if device.type == "cuda" else _resident())
+    held: float = _FIRST_STEP_BYTES[device.type] + (0 if device.type == "cuda" else _resident())
     held += architecture.frozen_bytes(shape)
     if device.type == "cpu":  # Mapped pages count, for a budget is about the resident size.
         held += plan.index_bytes

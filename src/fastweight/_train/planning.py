@@ -7,6 +7,7 @@ from pathlib import Path
 from fastweight._allocator import keep_freed_memory, keep_small_freed_blocks
 from fastweight._distributed.process_group import ProcessGroup
 from fastweight._model.building import build_network
+from fastweight._model.kernel_check import drop_faulty_kernels
 from fastweight._model.network import Network
 from fastweight._order.windows import Windows
 from fastweight._plan import resuming, sizing
@@ -23,7 +24,6 @@ from fastweight._storage.run_folder import RunFolder
 from fastweight._text.wording import counted
 from fastweight._tokens.token_cache import TokenCache
 from fastweight._train.best_model import BestFolder
-from fastweight._train.kernel_check import drop_faulty_kernels
 from fastweight._train.loop import Job, Trainer
 from fastweight._train.prepare import Prepared
 from fastweight._train.resolve import Intent, Request

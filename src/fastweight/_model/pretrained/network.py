@@ -47,7 +47,7 @@ class PretrainedNetwork(Network):
         self.shape, self._files, spec = shape, files, shape.recall_spec
         self.context = nn.Parameter(torch.zeros(spec.gate_units + 1, shape.d_model + CONFIDENCE))
         # It has few steps in which to open.
-        weights = new_gate_weights(spec, shape.vocab_size, added_bias=-4.0)
+        weights = new_gate_weights(spec, shape.vocab_size)
         # The first of the gate's weights are a matrix, which is kept apart for Muon.
         parts = named_weights(weights, spec)
         self.gate_inputs = nn.Parameter(torch.cat([parts.by_feature, parts.by_summary]))

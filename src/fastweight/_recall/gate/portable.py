@@ -47,13 +47,13 @@ def named_weights(weights: Tensor, spec: RecallSpec) -> GateWeights:
     return GateWeights(**{x: part.view(shapes[x]) for x, part in zip(shapes, parts, strict=True)})
 
 
-def new_gate_weights(spec: RecallSpec, vocab_size: int, added_bias: float = -4.0) -> Tensor:
+def new_gate_weights(spec: RecallSpec, vocab_size: int) -> Tensor:
     """They keep each candidate's probability, add a little to it, and favour no recent token."""
     weights = torch.zeros(spec.gate_size(vocab_size))
     parts = named_weights(weights, spec)
     for part, scale in (parts.by_feature, 0.6), (parts.by_summary, 0.03), (parts.by_log_prob, 0.3):
         part.normal_().mul_(scale)
-    parts.added_bias.fill_(added_bias)
+    parts.added_bias.fill_(-4.0)
     parts.gains.fill_(1)
     return weights
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import fastweight
+from fastweight._model import kernel_check
 from fastweight._ops import kernel_library
-from fastweight._train import kernel_check
 from support.forms import INSTRUCTION_SETS, using_kernels
 from support.runs import assert_same_run
 
@@ -34,6 +34,7 @@ def spoil(monkeypatch):
     monkeypatch.setattr(kernel_library, "_distrusted", set())
 
     def spoil(fault):
+        kernel_check._fault_of.cache_clear()  # The check also prepares each kernel for its calls.
         kernel_check.drop_faulty_kernels()
         loaded, (name, *how) = kernel_library.library(), FAULTS[fault]
         monkeypatch.setattr(loaded, name, Spoiled(getattr(loaded, name), *how))

@@ -5,6 +5,7 @@ They are compiled on the user's machine, by a compiler and for a processor that 
 
 import copy
 import functools
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +13,8 @@ from torch import Tensor
 
 from fastweight._model.building import build_network
 from fastweight._model.shape import TTTShape
-from fastweight._ops import kernel_library, newton_schulz
+from fastweight._ops import newton_schulz
+from fastweight._ops.kernel_library import distrust, instruction_set_of, library
 from fastweight._ops.newton_schulz.portable import orthogonalise
 from fastweight._recall import indexing, lookup
 from fastweight._recall.lookup import Evidence, Query, portable
@@ -27,12 +29,13 @@ _TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.05}
 
 
 def drop_faulty_kernels() -> None:
-    while (loaded := kernel_library.library()) is not None and (fault := _fault_of(loaded)):
-        kernel_library.distrust(fault)
+    while (loaded := library()) is not None and (fault := _fault_of(instruction_set_of(loaded))):
+        distrust(fault)
 
 
 @functools.cache
-def _fault_of(library: object) -> str | None:
+def _fault_of(instruction_set: str) -> str | None:
+    """The name is that of the kernels in use, and only serves the cache."""
     query = _query()
     evidence = portable.look_up(query)
     if not all(map(_agree, lookup.look_up(query), evidence)):
@@ -56,8 +59,9 @@ def _query() -> Query:
 
 
 def _fault_in_a_pass(evidence: Evidence) -> str | None:
-    sizes = {"vocab_size": _VOCABULARY, "d_model": 32, "layers": 1, "start_token": 0}
-    network = build_network(TTTShape(**sizes, recall="corpus", recall_spec=DEFAULT_SPEC))
+    sizes: dict[str, Any] = {"vocab_size": _VOCABULARY, "d_model": 32, "layers": 1}
+    shape = TTTShape(**sizes, start_token=0, recall="corpus", recall_spec=DEFAULT_SPEC)
+    network = build_network(shape)
     for weight in network.parameters():  # Some begin at zero, and would hide a fault.
         weight.data += 0.05 * torch.randn_like(weight)
     text = torch.tensor([list(_TEXT[: _WINDOW + 1])], device="cpu")
