@@ -38,7 +38,14 @@ if(CMAKE_CXX_COMPILER_ID MATCHES "Clang")  # The kernels use & and | so as not t
 endif()
 if(MINGW)
   add_link_options(-static)  # Python does not look for a library's dependencies on the PATH.
-  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")  # It cannot align vectors on the stack: GCC bug 54412.
+  # GCC cannot align wide vectors on the stack there (its bug 54412), so they need this flag.
+  if(is_x86 AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    include(CheckCXXCompilerFlag)
+    check_cxx_compiler_flag(-Wa,-muse-unaligned-vector-move has_unaligned_moves)
+    if(NOT has_unaligned_moves)
+      message(WARNING "The kernels need binutils 2.38: fastweight will use its slower operations.")
+      return()
+    endif()
     add_compile_options(-Wa,-muse-unaligned-vector-move)
   endif()
 endif()

@@ -17,6 +17,8 @@ struct alignas(64) CacheLine {
 // step would fault their pages in again.
 class Recycler {
  public:
+  static inline thread_local Recycler* current = nullptr;
+
   // While it lasts, the `Floats` that this thread makes come from the recycler, and return to it.
   struct Use {
     Recycler* const before = current;
@@ -27,7 +29,6 @@ class Recycler {
  private:
   friend class Floats;
   using Blocks = std::multimap<Index, std::unique_ptr<CacheLine[]>>;
-  static inline thread_local Recycler* current = nullptr;
   std::mutex mutex_;
   Blocks unused_;
 };
@@ -35,7 +36,7 @@ class Recycler {
 // Memory that begins a cache line, and is not initialised.
 class Floats {
  public:
-  explicit Floats(Index size) : recycler_(Recycler::current) {
+  explicit Floats(Index size, Recycler* recycler = Recycler::current) : recycler_(recycler) {
     if (recycler_) {
       const std::lock_guard lock(recycler_->mutex_);
       block_ = recycler_->unused_.extract(size);

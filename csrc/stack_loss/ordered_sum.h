@@ -24,7 +24,7 @@ class OrderedSum {
       write(total_, adds_ || turn > 0);
       lock.lock(), ++next_;
     } else {
-      Floats term(size_);
+      Floats term(size_, recycler_);
       write(term, false);
       lock.lock(), early_.emplace(turn, std::move(term));
     }
@@ -47,6 +47,7 @@ class OrderedSum {
   float* const total_;
   const Index size_;
   const bool adds_;
+  Recycler* const recycler_ = Recycler::current;  // Or each thread would keep its own worst case.
   std::mutex mutex_;
   Index next_ = 0;
   std::map<Index, Floats> early_;

@@ -44,6 +44,7 @@ def test_the_embedding_forgets_in_about_an_epoch_unless_it_is_fine_tuned(corpus,
     found = decay("new", *small, "--epochs", 2)
     plan = RunFile.read(RunFolder(tmp_path / "new")).plan
     assert 1 / (plan.adamw_lr * found) == pytest.approx(1.4 * plan.steps / 2, rel=0.05)
+    assert decay("slow", *small, "--epochs", 2, "--lr", 1e-3) == found
     assert decay("given", *small, "--weight-decay", 0.02) == 0.02
     fastweight_json("train", "--out", tmp_path / "new")
     assert decay("tuned", "--init-from", tmp_path / "new") <= 0.1

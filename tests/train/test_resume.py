@@ -265,8 +265,9 @@ def test_a_timed_run_anneals_and_ends_once_it_has_read_enough(corpus, tmp_path, 
     lines = metrics(tmp_path)
     assert lines[-1]["epoch"] in (9, 10)
     assert 0 < lines[-1]["lr"] < 0.03 * max(line["lr"] for line in lines)
-    longer = ("--time", "2h", "--stop-after", len(lines) + 3)
-    assert fastweight_json("train", "--out", tmp_path, *longer)["step"] == len(lines) + 3
+    for length in ("2h", "30m"):
+        assert fastweight_json("train", "--out", tmp_path, "--time", length)["step"] == len(lines)
+    assert fastweight_json("train", "--out", tmp_path, "--epochs", 11)["step"] > len(lines)
 
 
 def test_a_timed_run_that_starts_too_late_still_trains(corpus, tmp_path, monkeypatch):

@@ -17,7 +17,7 @@ import numpy as np
 
 from fastweight._ops import kernel_library
 
-CHUNK, INTEGERS, DOUBLES = 1 << 16, 32, 8
+CHUNK, INTEGERS, DOUBLES = 1 << 16, 48, 8
 
 
 class Worker:

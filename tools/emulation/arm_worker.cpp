@@ -9,7 +9,7 @@
 #include <cstring>
 #include <utility>
 
-constexpr std::uint64_t kChunk = 1 << 16, kIntegers = 32, kDoubles = 8;
+constexpr std::uint64_t kChunk = 1 << 16, kIntegers = 48, kDoubles = 8;
 
 struct Call {
   char name[64];

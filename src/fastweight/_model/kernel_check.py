@@ -16,7 +16,8 @@ from fastweight._model.shape import TTTShape
 from fastweight._ops import newton_schulz
 from fastweight._ops.kernel_library import distrust, instruction_set_of, library
 from fastweight._ops.newton_schulz.portable import orthogonalise
-from fastweight._recall import indexing, lookup
+from fastweight._recall import lookup
+from fastweight._recall.indexing.portable import build_index
 from fastweight._recall.lookup import Evidence, Query, portable
 from fastweight._recall.ngram_index import as_ring
 from fastweight._recall.spec import DEFAULT_SPEC
@@ -52,7 +53,7 @@ def _fault_of(instruction_set: str) -> str | None:
 def _query() -> Query:
     spelling = spelling_of(bytes([token]) for token in range(_VOCABULARY))
     ring = as_ring(np.frombuffer(_TEXT, np.uint8), 0)
-    index = indexing.build_index(ring, DEFAULT_SPEC, spelling)
+    index = build_index(ring, DEFAULT_SPEC, spelling)
     positions = np.arange(_WINDOW)
     bounds = np.dstack(np.broadcast_arrays(positions, 0, positions, 0, _WINDOW))
     return Query(ring[None, :_WINDOW], bounds, [index], index, DEFAULT_SPEC, spelling)

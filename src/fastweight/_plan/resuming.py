@@ -53,6 +53,8 @@ def extend(plan: Plan, settings: Settings, counters: Counters, windows: int) -> 
         plan = dataclasses.replace(plan, stops_if_overfit=False)
     if name is None or getattr(settings, name) == getattr(plan, name):
         return plan
+    if name == "time" and plan.most_steps is not None and counters.step >= plan.most_steps:
+        return plan
     if counters.stop_reason == "diverged" and counters.steps_astray:
         raise InputError("This run has diverged. Choose a new --out, and a lower --lr.")
     samples, steps = None, settings.steps
@@ -87,7 +89,7 @@ def extend(plan: Plan, settings: Settings, counters: Counters, windows: int) -> 
         epochs=settings.epochs,
         time=settings.time,
         samples=samples,
-        most_steps=None,
+        most_steps=plan.most_steps if name == "time" else None,
     )
     share, ramp = rate_share(longer), min(to_go, ramp_length(stage))
     log.info(

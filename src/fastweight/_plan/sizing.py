@@ -164,7 +164,10 @@ def _plan_for(recipe: Recipe, cache: TokenCache, size: Size) -> Plan:
     lr, adamw_lr = recipe.rates(size, optimizer, steps, batch_size * window)
     dynamics = recipe.dynamics(optimizer, steps, lr)
     steps_in_an_epoch = steps / epochs
-    embedding_decay = recipe.embedding_decay(adamw_lr, steps_in_an_epoch) * (optimizer == "muon")
+    most_steps = max(steps, recipe.most_timed_steps(steps_in_an_epoch))
+    # A lower --lr must not leave the embedding to forget as fast, while it learns more slowly.
+    rate = max(adamw_lr, recipe.usual_rates(size, optimizer, steps, batch_size * window)[1])
+    embedding_decay = recipe.embedding_decay(rate, steps_in_an_epoch) * (optimizer == "muon")
     sampled = recipe.validation_windows(steps, batch_size)
     cut_to, cost = _validation_cost(recipe, len(cache.val), sampled and sampled * window, tokens)
     affordable_every = math.ceil(_STEPS_PER_STEP_OF_EVALUATION * (cost / (batch_size * window)))
@@ -178,7 +181,7 @@ def _plan_for(recipe: Recipe, cache: TokenCache, size: Size) -> Plan:
         stages=(Stage(0.0, float(steps)),),
         steps=None if settings.time else steps,
         samples=samples,
-        most_steps=recipe.most_timed_steps(steps_in_an_epoch) if settings.time else None,
+        most_steps=most_steps if settings.time else None,
         window=window,
         batch_size=batch_size,
         micro_batch=settings.micro_batch or batch_size,
@@ -243,9 +246,9 @@ def _explain_time(plan: Plan, recipe: Recipe, cache: TokenCache, size: Size) -> 
 def _explain(plan: Plan, cache: TokenCache, hardware: Hardware, reason: str, memory: float) -> None:
     steps = plan.stages[0].end
     epochs = (plan.samples or steps * plan.batch_size) / math.ceil(len(cache.train) / plan.window)
-    length = (
-        f"{steps:,.0f} steps" if plan.time is None else f"{plan.time:g} s, about {steps:,.0f} steps"
-    )
+    length = f"{steps:,.0f} steps"
+    if plan.time is not None:
+        length = f"{'at most ' * (steps == plan.most_steps)}{plan.time:g} s, about {length}"
     processes = hardware.processes
     log.info(f"Model:  {plan.network_label}, {plan.parameters:,} parameters ({reason})")
     if plan.recall != "off":

@@ -31,7 +31,8 @@ def conclude(trainer: Trainer, reason: str) -> TrainResult:
     elif plan.time is not None and reason == "epochs" and trainer.group.is_rank_zero:
         log.info(
             "The run has ended before its time, since more passes over this much text would teach "
-            f"it nothing. {recipe_type(plan.architecture).overfit_advice}."
+            f"it little. {recipe_type(plan.architecture).overfit_advice}. "
+            "To go on regardless, give --epochs or --steps."
         )
     elif (result.best_loss or 0) >= plan.guessing_loss and trainer.group.is_rank_zero:
         log.warning("The model is no better than guessing yet. Give it more --steps.")

@@ -192,13 +192,14 @@ class Status:
         if counters.training_seconds - self._marked_seconds >= interval:
             self._mark_speed(self._metrics_log)
 
+        each = (counters.seconds - self._first_seconds) / max(1, counters.step - self._first_step)
         if plan.steps is not None:
-            taken = max(1, counters.step - self._first_step)
-            each = (counters.seconds - self._first_seconds) / taken
             done, left = counters.step / plan.steps, (plan.steps - counters.step) * each
         else:
             assert plan.time is not None
             done, left = counters.position / plan.stages[-1].end, plan.time - counters.seconds
+            if plan.most_steps is not None:
+                left = min(left, (plan.most_steps - counters.step) * each)
         speed = self._speed or counters.tokens_per_second()
         # Abbreviated, so that the line and its bar fit 80 columns.
         rate = f"{speed / 1000:,.0f}k" if speed >= 10_000 else f"{speed:,.0f}"
