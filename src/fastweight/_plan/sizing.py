@@ -22,7 +22,7 @@ from fastweight._tokens.token_cache import TokenCache
 # Larger passes fall out of a CPU's cache and get slower, however much memory there is.
 _MOST_CPU_TOKENS_AT_ONCE = 2048
 # With rarer echoes, a model mistrusts a line that comes again among similar ones.
-_TOKENS_FOR_AN_ECHO = 512
+_TOKENS_FOR_AN_ECHO = 256
 _STEPS_PER_STEP_OF_EVALUATION = 30
 _FEWEST_TIMED_EVALUATIONS, _FEWEST_VALIDATION_TOKENS = 5, 4096
 # Settings about which the recipe has no opinion. If one is not given, the plan has a default.

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from fastweight._plan.plan import Plan
 
 # For the closing sample, and for the interpreter to exit.
-_EXIT_SECONDS = 0.3
+_EXIT_SECONDS = 0.35
 _STARTING_STEPS = 10
 _RECENT_STEPS = 15
 
