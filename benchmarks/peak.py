@@ -27,7 +27,7 @@ class Size(NamedTuple):
     steps: int
 
 
-# About what the recipe picks for the standard library on two cores, and then two for reference.
+# Near what the recipe picks for the standard library on two Zen 3 cores, then two for reference.
 SIZES = {
     "10s": Size(64, 1, 1024, 8, 128, "corpus", 200),
     "60s": Size(64, 2, 2048, 16, 128, "corpus", 70),

@@ -27,7 +27,7 @@ QUICK_PAGE = Path("runs/quick-performance.md")
 # counts for the first of them.
 PARTS = {
     "time": ("quality:time_to_a_good_model", 215),
-    "lengths": ("quality:lengths", 1500),
+    "lengths": ("quality:lengths", 1300),
     "compressors": ("compressors:measure", 250),
     "completion": ("completion:measure", 80),
     "stutter": ("small_corpora:measure", 240),

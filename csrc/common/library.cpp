@@ -18,7 +18,8 @@ EXPORT int best_instruction_set() {
   asm("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));  // The registers that the system keeps.
   __cpuid_count(7, 0, a, b, c, d);
   if (!has(saved, 0x06) || !has(b, bit_AVX2)) return 0;
-  return has(saved, 0xe0) && has(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL) ? 2 : 1;
+  const unsigned avx512 = bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL;
+  return has(saved, 0xe0) && has(b, avx512) ? 2 : 1;
 #else
   return 0;
 #endif

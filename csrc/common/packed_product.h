@@ -166,7 +166,8 @@ __attribute__((noinline)) void multiply_rows(View left, const Right& right, Resu
       for (int i = 0; i < Rows; ++i) {
         const Vec term = broadcast_bits(a + i * row_step);
 #pragma GCC unroll 4
-        for (int j = 0; j < kTileVectors; ++j) multiply_add<arithmetic>(tile[i][j], term, factors[j]);
+        for (int j = 0; j < kTileVectors; ++j)
+          multiply_add<arithmetic>(tile[i][j], term, factors[j]);
       }
     }
     if (const Index lanes = stop - column; lanes < kPanelColumns) {

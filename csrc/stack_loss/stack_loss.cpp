@@ -241,7 +241,8 @@ class Worker {
 };
 
 // The head's gradient is complete by now, and that of the embedding is added to it.
-void add_embedding_gradient(Index threads, const Stack& stack, const Batch& batch, float* gradient) {
+void add_embedding_gradient(Index threads, const Stack& stack, const Batch& batch,
+                            float* gradient) {
   const Index rows = batch.sequences * batch.length, d = stack.head.inputs;
   const float scale = std::sqrt(float(d));
   // Each token's sum belongs to one thread, and goes in the order of the rows.
@@ -260,8 +261,8 @@ void add_embedding_gradient(Index threads, const Stack& stack, const Batch& batc
   const Index blocks = parts_of(rows, kBlock);
   const Floats sums(blocks * trust.rows);
   recall_blend_backward(threads, batch.evidence.spec, false, rows, batch.vocab, d,
-                        stack.head.value, trust.value, batch.evidence.candidates, batch.evidence.hits,
-                        batch.grad_blended, gradient, sums);
+                        stack.head.value, trust.value, batch.evidence.candidates,
+                        batch.evidence.hits, batch.grad_blended, gradient, sums);
   OrderedSum(trust.gradient, trust.rows, stack.options.adds).add_rows(0, sums, blocks);
 }
 

@@ -213,10 +213,9 @@ class Recipe:
 
     def stray_share(self, epochs: float, tokens_per_entry: float) -> float:
         """They gained 2 to 5% on 20 kB of text, and under 1% on 200 kB."""
-        is_scarce = (
-            tokens_per_entry < _FEWEST_TOKENS_PER_ENTRY and epochs >= _FEWEST_EPOCHS_FOR_DROPOUT
-        )
-        return 0.15 if is_scarce and self.recall != "off" else 0.0
+        if self.recall == "off" or self.settings.init_from or epochs < _FEWEST_EPOCHS_FOR_DROPOUT:
+            return 0.0
+        return 0.15 if tokens_per_entry < _FEWEST_TOKENS_PER_ENTRY else 0.0
 
     def rates(
         self, size: Size, optimizer: str, steps: int, tokens_per_step: int
