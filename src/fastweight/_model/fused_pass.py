@@ -86,6 +86,7 @@ class StackLoss:
         """
         check("tokens", tokens, sizes("tokens", tokens, 2), torch.int64)
         check("targets", targets, tokens.shape, torch.int64)
+        # Read as unsigned, a negative id is too large.
         if not (tokens.numel() and tokens.numpy().view("u8").max() < self._vocab):
             raise InputError("There must be tokens, and all of them in the vocabulary.")
         found: Sequence[Tensor | None] = [None] * len(Evidence._fields)

@@ -1,7 +1,6 @@
 """Calls the compiled kernels on tensors."""
 
 import ctypes
-import functools
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -89,15 +88,11 @@ def call(
         torch.set_num_threads(usual)
 
 
-@functools.cache
 def _lend_threads(loaded: ctypes.CDLL) -> None:
     """Until then, its kernels run on the calling thread alone."""
-    loaded.use_thread_pool(_torch_library().torch_parallel_for)
-
-
-def _torch_library() -> ctypes.CDLL:
     # Windows finds a loaded library by its name, and the others search a module's dependencies.
-    return ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__)
+    name = "torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__
+    loaded.use_thread_pool(ctypes.CDLL(name).torch_parallel_for)
 
 
 def _prepare(

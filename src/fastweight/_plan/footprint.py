@@ -86,10 +86,9 @@ def estimate_footprint(plan: Plan, hardware: Hardware) -> Footprint:
         working, per_token = architecture.fused_pass_bytes(shape, plan.window, threads)
         held += working
     else:
-        is_float16, is_mapped = hardware.precision is Precision.FP16, device.type == "cpu"
-        execution = Execution(
-            element, has_kernels, is_float16, is_on_triton, is_mapped and shards > 1
-        )
+        is_float16 = hardware.precision is Precision.FP16
+        is_mapped = device.type == "cpu" and shards > 1
+        execution = Execution(element, has_kernels, is_float16, is_on_triton, is_mapped)
         per_token = architecture.activation_bytes(shape, execution)
     fixed = held + _state_bytes(plan, hardware) + head
     return Footprint(fixed, plan.window * per_token, 4 * parameters * (1 - 1 / shards))

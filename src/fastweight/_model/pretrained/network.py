@@ -46,7 +46,6 @@ class PretrainedNetwork(Network):
         super().__init__()
         self.shape, self._files, spec = shape, files, shape.recall_spec
         self.context = nn.Parameter(torch.zeros(spec.gate_units + 1, shape.d_model + CONFIDENCE))
-        # It has few steps in which to open.
         weights = new_gate_weights(spec, shape.vocab_size)
         # The first of the gate's weights are a matrix, which is kept apart for Muon.
         parts = named_weights(weights, spec)
