@@ -230,8 +230,9 @@ class Trainer:
         """Settle what each process sees differently, so that all choose alike."""
         plan, counters, clock = self._plan, self.state.counters, self._clock
         evaluation_in_steps = self._evaluation_tokens / (counters.tokens / counters.step)
-        seconds, closing, evaluation, *requests = self.group.all_max(
+        seconds, owed, closing, evaluation, *requests = self.group.all_max(
             clock.seconds(),
+            least_training_seconds(plan) - counters.training_seconds,
             clock.closing_seconds(evaluation_in_steps, self.state.saves.longest_seconds),
             clock.evaluation_seconds(evaluation_in_steps),
             *self._own_requests(),
@@ -241,8 +242,7 @@ class Trainer:
         if plan.time is None:
             counters.position += 1
         else:
-            spent, left = seconds - counters.seconds, plan.time - seconds - closing
-            left = max(left, least_training_seconds(plan) - counters.training_seconds)
+            spent, left = seconds - counters.seconds, max(owed, plan.time - seconds - closing)
             counters.position = advance_by_time(plan, counters.step, counters.position, spent, left)
             is_evaluation_due &= left > evaluation  # Or the last one would not fit after it.
         counters.seconds = seconds
