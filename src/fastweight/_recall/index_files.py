@@ -5,10 +5,12 @@ piece once. The pieces of one *source* (a file or record) lie side by side, and 
 one *family* of twins, so that one span of positions hides either from its own lookups.
 """
 
-import functools
 import hashlib
+import os
 import tempfile
+import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Any
 
@@ -26,6 +28,7 @@ from fastweight._tokens.token_cache import TokenCache
 Table = npt.NDArray[Any]
 
 _LONGEST_PIECE, _SORTED_AT_ONCE = 1 << 20, 1 << 18
+_MOST_THREADS = 4  # Each holds the keys of one run.
 _SPAN = "<i8", 2
 # Spans are positions in the index. A piece that did not fit has a position of -1.
 _PIECE = np.dtype(
@@ -119,27 +122,44 @@ def write_keys(
     format, spelling = KeyFormat.of(spec.key_bytes, size), spelling_of(cache.tokenizer.vocabulary)
     buckets, starts = 1 << format.directory_bits, range(0, size, _SORTED_AT_ONCE)
     edges = np.unique(np.linspace(0, buckets, len(starts) + 1).astype(np.int64))
-    directory, cuts = np.zeros((rows, buckets + 1), np.int32), []
-    with tempfile.TemporaryFile(dir=path.parent) as runs, path.open("wb") as file:
-        for start in starts:
-            stop = min(start + _SORTED_AT_ONCE, size)
-            ids = tokens[max(0, start - spec.reach) : stop].astype(np.int32)
-            marked = np.where(ids == cache.tokenizer.start_token, ~ids, ids)
-            for hashes in context_hashes(marked, stop - start, spec, spelling):
-                keys = hashes << format.position_bits | np.arange(start, stop)
-                keys.sort()
-                cuts.append(runs.tell() + 8 * (keys >> format.bucket_shift).searchsorted(edges))
+    directory, seeking = np.zeros((rows, buckets + 1), np.int32), threading.Lock()
+
+    def sort_run(start: int) -> list[Integers]:
+        """For each row, where in the scratch file its ranges of keys begin and end."""
+        stop, cuts = min(start + _SORTED_AT_ONCE, size), []
+        ids = tokens[max(0, start - spec.reach) : stop].astype(np.int32)
+        marked = np.where(ids == cache.tokenizer.start_token, ~ids, ids)
+        for hashes in context_hashes(marked, stop - start, spec, spelling):
+            keys = hashes << format.position_bits | np.arange(start, stop)
+            keys.sort()
+            in_run = 8 * (keys >> format.bucket_shift).searchsorted(edges)
+            with seeking:
+                cuts.append(runs.tell() + in_run)
                 runs.write(keys.data)
-        read_keys = functools.partial(_read_keys, runs)
+        return cuts
+
+    def merge_range(row: int, number: int) -> None:
+        (low, high), (begins, ends) = edges[number:][:2], cuts[:, row, number:].T[:2]
+        with seeking:
+            parts = [_read_keys(runs, *span) for span in np.c_[begins, ends].tolist()]
+        keys = np.concatenate(parts)
+        keys.sort()
+        in_range = (keys >> format.bucket_shift) - low
+        directory[row, low + 1 : high + 1] = np.bincount(in_range, minlength=high - low)
+        keys, earlier = keys.astype(format.dtype), (begins - cuts[:, row, 0]).sum() // 8
+        with seeking:
+            file.seek(header + keys.itemsize * (row * size + earlier))
+            file.write(keys.data)
+
+    with (
+        tempfile.TemporaryFile(dir=path.parent) as runs,
+        path.open("wb") as file,
+        ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as pool,
+    ):
+        cuts = np.array([*pool.map(sort_run, starts)])
         _write_header(file, format.dtype, rows, size)
-        for row, counts in enumerate(directory):
-            own = np.array(cuts[row::rows]).T.tolist()
-            for low, high, begins, ends in zip(edges, edges[1:], own, own[1:], strict=False):
-                keys = np.concatenate([*map(read_keys, begins, ends)])
-                keys.sort()
-                file.write(keys.astype(format.dtype).data)
-                in_range = (keys >> format.bucket_shift) - low
-                counts[low + 1 : high + 1] = np.bincount(in_range, minlength=high - low)
+        header = file.tell()
+        list(pool.map(merge_range, *np.indices((rows, len(edges) - 1)).reshape(2, -1)))
     return directory.cumsum(1, out=directory)
 
 
