@@ -33,8 +33,9 @@ check_cxx_symbol_exists(__x86_64__ "" is_x86)
 if(is_x86)
   list(APPEND precompiled <immintrin.h>)
 endif()
+add_compile_options(-Wall -Wextra -Wno-psabi -fno-math-errno -ffp-contract=fast)
 if(CMAKE_CXX_COMPILER_ID MATCHES "Clang")  # The kernels use & and | so as not to branch.
-  set(quiet -Wno-unknown-warning-option -Wno-bitwise-instead-of-logical)
+  add_compile_options(-Wno-unknown-warning-option -Wno-bitwise-instead-of-logical)
 endif()
 if(MINGW)
   add_link_options(-static)  # Python does not look for a library's dependencies on the PATH.
@@ -56,8 +57,7 @@ function(add_kernels name)
   target_compile_features(${name} PRIVATE cxx_std_17)
   target_include_directories(${name} PRIVATE csrc)
   target_precompile_headers(${name} PRIVATE ${precompiled})
-  target_compile_options(${name} PRIVATE -Wall -Wextra -Wno-psabi -fno-math-errno
-                                         -ffp-contract=fast ${quiet} ${ARGN})
+  target_compile_options(${name} PRIVATE ${ARGN})
   set_target_properties(${name} PROPERTIES PREFIX "kernels-" SUFFIX ".so"
                                            CXX_VISIBILITY_PRESET hidden)
   install(TARGETS ${name} LIBRARY DESTINATION fastweight)

@@ -80,8 +80,7 @@ struct Names : ByPlace<Names> {
     return paired(text.first_word_hash(above(text)), text.word_hash(text.end));
   }
   static Hash elsewhere(const LastBytes& text, Hash last_token) {
-    const Place bracket = text.bracket();
-    return paired(last_token + text.byte_before(bracket), text.word_hash(bracket));
+    return paired(last_token + text.byte_before(text.bracket), text.word_hash(text.bracket));
   }
 };
 

@@ -46,6 +46,7 @@ struct Line {
 // The text that one position sees. The byte before the floor can be read, and makes no difference.
 struct LastBytes {
   Place floor, end;
+  Place bracket;  // The place after the innermost one that is open, or else the floor.
 
   // The place before the last byte that `holds`, or else the floor.
   template <class Test>
@@ -72,16 +73,6 @@ struct LastBytes {
   bool begins_line() const {
     const Place at = back_over(end, is_blank);
     return at == floor || at[-1] == '\n';
-  }
-  // The place after the innermost one that is open, or else the floor.
-  Place bracket() const {
-    Place at = end;
-    for (int depth = 0; at > floor; --at) {
-      const int byte = at[-1];
-      depth += ((byte == ')') | ((byte | 32) == '}')) - ((byte == '(') | ((byte | 32) == '{'));
-      if (depth < 0) break;
-    }
-    return at;
   }
   int byte_before(Place at) const { return at > floor ? at[-1] : 0; }
 
@@ -145,8 +136,9 @@ class Texts {
   Texts(const Token* first, Index count, Index earlier, Spelling spelling)
       : first_(first), earlier_(earlier), spelling_(spelling) {
     std::uint8_t* end = bytes_;
-    Place starts[kTextReach + most], opened = ++end;
-    bytes_[0] = 0;
+    Place starts[kTextReach + most], opened = ++end, scanned = end;
+    std::uint16_t brackets[sizeof bytes_];  // Where the open ones end, as a stack.
+    int depth = bytes_[0] = brackets[0] = 0;
     for (Index at = 1 - kTextReach; at < count; ++at) {
       const Token token = -at <= earlier ? first[at] : -1;
       starts[at + kTextReach] = end;
@@ -157,7 +149,15 @@ class Texts {
         std::memcpy(end, spelled + 1, kMostBytes);
         end += std::min<int>(spelled[0], kMostBytes);
       }
-      if (at >= 0) texts_[at] = {std::max(opened, starts[at + 1]), end};
+      if (at < 0) continue;
+      for (; scanned < end; ++scanned) {
+        const int byte = *scanned;
+        brackets[depth + 1] = scanned + 1 - bytes_;
+        depth += ((byte == '(') | ((byte | 32) == '{')) -
+                 (((byte == ')') | ((byte | 32) == '}')) & (depth > 0));
+      }
+      const Place floor = std::max(opened, starts[at + 1]);
+      texts_[at] = {floor, end, std::max<Place>(floor, bytes_ + brackets[depth])};
     }
   }
 
@@ -171,6 +171,7 @@ class Texts {
   const Spelling spelling_;
   LastBytes texts_[most];
   std::uint8_t bytes_[(kTextReach + most) * kMostBytes];
+  static_assert(sizeof bytes_ < 1 << 16);
 };
 
 }  // namespace fastweight

@@ -13,7 +13,7 @@ inline void write_layout(const LastBytes& text, float* out) {
   *out++ = column / 40, *out++ = width / 40, *out++ = std::tanh((column - width) / 10);
   for (const Line& each : {line, above})
     *out++ = std::min<Index>(each.indented - each.start, kDeepest) / 8.0f;
-  const int bracket = text.byte_before(text.bracket());
+  const int bracket = text.byte_before(text.bracket);
   for (char each : {'(', '[', '{'}) *out++ = bracket == each;
   for (char each : {'"', '\''}) *out++ = std::count(line.start, line.stop, each) % 2;
   *out++ = text.in_word(), *out++ = line.indented == line.stop;
