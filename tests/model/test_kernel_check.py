@@ -1,3 +1,5 @@
+import ctypes
+
 import pytest
 import torch
 
@@ -12,6 +14,7 @@ SETTINGS = {"d_model": 32, "layers": 1, "window": 16, "vocab_size": 280, "precis
 FAULTS = {
     "a training pass in float32": ("stack_loss", 10, lambda scale: 1.01 * scale),
     "recall's lookup": ("recall_look_up", 3, lambda width: width + 1),
+    "recall's hashes": ("recall_hashes", 5, lambda width: ctypes.c_int64(width.value + 1)),
     "Muon's step": ("orthogonalise_all", 1, lambda count: 0),
 }
 

@@ -18,8 +18,8 @@ import numpy as np
 import numpy.typing as npt
 
 from fastweight._recall.corpus_index import SOURCE
-from fastweight._recall.indexing import context_hashes
-from fastweight._recall.ngram_index import Integers, KeyFormat
+from fastweight._recall.indexing import context_hashes, drop_faulty_hashing
+from fastweight._recall.ngram_index import Integers, KeyFormat, as_ring
 from fastweight._recall.spec import RecallSpec
 from fastweight._recall.spelling import MULTIPLIER, spelling_of
 from fastweight._tokens.reading_rules import finds_twins
@@ -28,7 +28,7 @@ from fastweight._tokens.token_cache import TokenCache
 Table = npt.NDArray[Any]
 
 _LONGEST_PIECE, _SORTED_AT_ONCE = 1 << 20, 1 << 18
-_MOST_THREADS = 4  # Each holds the keys of one run.
+INDEXING_THREADS = 4  # Each holds the keys of one run.
 _SPAN = "<i8", 2
 # Spans are positions in the index. A piece that did not fit has a position of -1.
 _PIECE = np.dtype(
@@ -123,6 +123,7 @@ def write_keys(
     buckets, starts = 1 << format.directory_bits, range(0, size, _SORTED_AT_ONCE)
     edges = np.unique(np.linspace(0, buckets, len(starts) + 1).astype(np.int64))
     directory, seeking = np.zeros((rows, buckets + 1), np.int32), threading.Lock()
+    drop_faulty_hashing(as_ring(tokens[:256], tokens[-1]), spec, spelling)
 
     def sort_run(start: int) -> list[Integers]:
         """For each row, where in the scratch file its ranges of keys begin and end."""
@@ -154,7 +155,7 @@ def write_keys(
     with (
         tempfile.TemporaryFile(dir=path.parent) as runs,
         path.open("wb") as file,
-        ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as pool,
+        ThreadPoolExecutor(min(INDEXING_THREADS, os.cpu_count() or 1)) as pool,
     ):
         cuts = np.array([*pool.map(sort_run, starts)])
         _write_header(file, format.dtype, rows, size)

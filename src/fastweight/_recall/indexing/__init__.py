@@ -1,6 +1,8 @@
 """Making and changing an index. portable.py explains each function."""
 
-from fastweight._ops.kernel_library import library
+import numpy as np
+
+from fastweight._ops.kernel_library import distrust, library
 from fastweight._recall.compiled import is_compiled
 from fastweight._recall.indexing import cpu, portable
 from fastweight._recall.indexing.portable import NO_SPANS
@@ -11,6 +13,13 @@ from fastweight._recall.spelling import Marked, Spelling
 
 def context_hashes(tokens: Marked, count: int, spec: RecallSpec, spelling: Spelling) -> Integers:
     return (cpu if is_compiled(spec) else portable).context_hashes(tokens, count, spec, spelling)
+
+
+def drop_faulty_hashing(tokens: Marked, spec: RecallSpec, spelling: Spelling) -> None:
+    """A stored index is made before any run has checked the kernels, and would keep their fault."""
+    expected = portable.context_hashes(tokens, len(tokens), spec, spelling)
+    while not np.array_equal(context_hashes(tokens, len(tokens), spec, spelling), expected):
+        distrust("recall's hashes")
 
 
 def build_index(
