@@ -95,7 +95,7 @@ def rank_runs(corpus, tmp_path_factory):
         add("fp16-paused", *halved, "--stop-after", 3)
         add("fp16-paused")
         add("rotten", *dropping, fault="rotten_shard_once")
-        add("timed", *SHAPE, "--time", "1s")
+        add("timed", *SHAPE, "--time", "0.1s", fault="own_clock")
         impatient = ("--patience", 1, "--min-improvement", 9, "--schedule", "constant")
         add("impatient", *PLAIN, *impatient)
     jobs.append((None, 0, (corpus, "--out", folder / "axiom", *PLAIN, "--arch", "axiom")))

@@ -9,6 +9,7 @@ import signal
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -16,6 +17,7 @@ import support.mixers  # noqa: F401 (it registers them)
 from fastweight._cli.app import run
 from fastweight._distributed.gloo_group import join_process_group
 from fastweight._model.block_stack import Block
+from fastweight._train import loop
 from support import rank_probes
 from support.faults import in_each_pass, without_fused_pass
 
@@ -85,6 +87,8 @@ def with_fault(fault):
 
 
 def context_for(name, rank):
+    if name == "own_clock":  # Each process thinks that it owes another time of training.
+        return mock.patch.object(loop, "least_training_seconds", return_value=rank / 2)
     if name and hasattr(rank_probes, name):
         return getattr(rank_probes, name)()
     if name == "out_of_memory_in_a_block":  # The fused pass calls no block.
