@@ -2,7 +2,6 @@
 
 import dataclasses
 import gc
-import shlex
 import signal
 import textwrap
 from typing import Any
@@ -18,7 +17,7 @@ from fastweight._cli.terminal import (
 )
 from fastweight._config import Settings
 from fastweight._startup import command_started
-from fastweight._text.wording import counted
+from fastweight._text.wording import counted, for_the_shell
 from fastweight._train.run_summary import DivergedError, TrainResult
 
 _SAMPLE_TOKENS = 100
@@ -54,7 +53,7 @@ def _show_as_json(result: TrainResult) -> None:
 
 
 def _summarise(result: TrainResult) -> None:
-    run, is_finished = shlex.quote(str(result.run)), result.stop_reason in _FINISHED
+    run, is_finished = for_the_shell(result.run), result.stop_reason in _FINISHED
     say(
         f"\n{'Finished' if is_finished else 'Paused'} at step {result.step:,} "
         f"({result.stop_reason}), at {result.tokens_per_second:,.0f} tokens/s."
@@ -109,7 +108,7 @@ def prepare(
     say(
         f"Prepared {counted(cache.documents, 'document')}: {cache.bytes:,} bytes as "
         f"{cache.tokens:,} tokens, from a vocabulary of {cache.tokenizer.vocab_size:,}.\n"
-        f"Next: fastweight train {shlex.join(flags)}"
+        f"Next: fastweight train {for_the_shell(*flags)}"
     )
     if json:
         show_json(

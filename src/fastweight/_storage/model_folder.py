@@ -7,7 +7,6 @@ updates the folder at a stroke, even while another process reads it.
 import contextlib
 import dataclasses
 import json
-import shlex
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,6 +27,7 @@ from fastweight._storage.tensor_files import (
     read_noted_tensors,
     write_tensors,
 )
+from fastweight._text.wording import for_the_shell
 from fastweight._tokens.tokenizer import Tokenizer, load_if_whole
 from fastweight._versioned_files import pop_checksum, read_versioned, with_checksum, write_versioned
 
@@ -115,7 +115,7 @@ def save_model(
 def _cure_of_damage(folder: Path) -> str:
     if (run := find_run(folder)) is None:
         return "Get another copy of the folder, or export it from its run again."
-    command = f"fastweight train --out {shlex.quote(str(run.path))} --stop-after 1"
+    command = f"fastweight train --out {for_the_shell(run.path)} --stop-after 1"
     return f"This rebuilds it from the run's checkpoint, without training: {command}"
 
 

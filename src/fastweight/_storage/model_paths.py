@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import os
 import pkgutil
-import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -24,6 +23,7 @@ from fastweight._storage.model_folder import (
     read_model,
 )
 from fastweight._storage.run_folder import RunFolder, find_run
+from fastweight._text.wording import for_the_shell
 from fastweight._tokens.token_cache import MANIFEST, Manifest
 from fastweight._tokens.tokenizer import Tokenizer
 
@@ -152,7 +152,7 @@ def open_corpus_of(model: StoredModel, path: StrPath, way_without: str) -> Store
     if not (folder if run is None else run.data).exists():
         cure = "Give its run folder"
         if run is not None:
-            cure = f"`fastweight prepare CORPUS --out {shlex.quote(str(run.path))}` brings it back"
+            cure = f"`fastweight prepare CORPUS --out {for_the_shell(run.path)}` brings it back"
         raise _NoCorpusError(
             f"{path} does not hold its training corpus. {cure}; {way_without} does without it."
         )
@@ -168,7 +168,7 @@ def open_corpus_of(model: StoredModel, path: StrPath, way_without: str) -> Store
     except InputError as error:
         cure = "Get another copy of the folder"
         if run is not None:
-            cure = f"`fastweight prepare --out {shlex.quote(str(run.path))}` mends it"
+            cure = f"`fastweight prepare --out {for_the_shell(run.path)}` mends it"
         raise DamagedFileError(
             f"The model's corpus index cannot be used. {error} {cure}; {way_without} does "
             "without it."

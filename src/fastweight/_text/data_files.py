@@ -1,7 +1,6 @@
 """Decides from a data file's first records which fields are its text, or that it has none."""
 
 import itertools
-import shlex
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ from fastweight._text.formats.tables import read_table
 from fastweight._text.records import Record
 from fastweight._text.skip_log import UnreadableError
 from fastweight._text.source import COLUMNAR_FORMATS, DATA_FORMATS, SourceFile, read_at_least
+from fastweight._text.wording import for_the_shell
 
 SAMPLE_RECORDS, SAMPLE_CHARS = 200, 16 << 20
 SETTINGS_FILE_BYTES = 64 << 10
@@ -207,7 +207,7 @@ def _no_field(file: SourceFile, samples: Samples, wanted: tuple[str, ...]) -> Ex
     if not samples and file.suffix in COLUMNAR_FORMATS:
         cure = "save the text in a column of strings"
     if not wanted and 1 < len(prose := fields.prose_fields(samples)) <= 4:
-        flags = " ".join(f"--text-field {shlex.quote(blank('.'.join(path)))}" for path in prose)
+        flags = " ".join(f"--text-field {for_the_shell(blank('.'.join(path)))}" for path in prose)
         cure += f", or join them: {flags}"
     if file.source.is_named:
         return InputError(f"{file.name} {problem}. {cure[0].upper()}{cure[1:]}.")

@@ -2,13 +2,12 @@
 
 import io
 import re
-import shlex
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from fastweight._errors import InputError
 from fastweight._text.source import SourceFile
-from fastweight._text.wording import printable
+from fastweight._text.wording import for_the_shell, printable
 
 MAX_RECORD_CHARS = 64 << 20
 _MARKERS = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>")
@@ -58,7 +57,7 @@ def suggest_separator(head: str, file: SourceFile) -> None:
         file.doubt(
             "files with separators",
             f"{file.name} has lines that are only {line[1]}, which are read as text. To have "
-            f"them separate documents, give --separator {shlex.quote(line[1])}",
+            f"them separate documents, give --separator {for_the_shell(line[1])}",
         )
 
 

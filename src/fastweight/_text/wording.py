@@ -1,5 +1,15 @@
 """Names and numbers as messages spell them."""
 
+import shlex
+import subprocess
+import sys
+
+
+def for_the_shell(*words: object) -> str:
+    """Part of a command to copy. On Windows, cmd.exe takes no single quotes."""
+    join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
+    return join(map(str, words))
+
 
 def printable(text: str) -> str:
     """Escape control characters, and the bytes of a file name that are not UTF-8."""

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import json
 import re
-import shlex
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from fastweight._text.records import Record, record_too_large, split_lines
 from fastweight._text.selection import rule_for_split, split_called, training_pattern
 from fastweight._text.skip_log import UnreadableError
 from fastweight._text.source import SourceFile, read_at_least
+from fastweight._text.wording import for_the_shell
 
 HEAD_CHARS = 1 << 20
 _MAX_WRAPPERS = 4
@@ -228,7 +228,7 @@ def _read_wrapped(
         elif size > _NOTE_CHARS and is_chosen:
             file.left_out["by --text-field"] += 1
         elif size > _NOTE_CHARS or (other and other[-1] in ("text", "body", "question")):
-            cure = f"to choose, give --text-field {shlex.quote(name + inner)}"
+            cure = f"to choose, give --text-field {for_the_shell(name + inner)}"
             yield Record("", None, size, f"{name!r} is not read, only {'.'.join(path)!r}; {cure}")
 
 
