@@ -1,5 +1,6 @@
 import random
 import re
+import shutil
 import string
 import time
 
@@ -8,9 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastweight import _allocator
+from fastweight._model.recipe import Recipe
 from fastweight._plan import preparation_limits
 from fastweight._plan.hardware import Hardware
+from fastweight._recall.spec import DEFAULT_SPEC
 from fastweight._tokens.token_cache import TokenCache
+from fastweight._tokens.token_limit import Allowance
 from fastweight._train.validation import blocks, sample_spans
 from support.commands import fastweight, fastweight_json
 from support.runs import TINY, write_corpus
@@ -48,6 +52,52 @@ def test_a_budget_keeps_the_allocator_from_hoarding_until_training(corpus, tmp_p
 def test_a_budget_that_is_spent_already_is_named_before_the_text_is_read(corpus, tmp_path):
     told = fastweight("train", corpus, "--out", tmp_path, "--memory-budget", "1MB").stderr
     assert told.index("cannot be kept") < told.index("Text:") < told.index("Nothing fits")
+
+
+class TestTokensOfATimedRun:
+    """Training is taken to need 1,000, so any more are kept for recall."""
+
+    @pytest.fixture
+    def train(self, corpus, tmp_path, monkeypatch):
+        monkeypatch.setattr(Hardware, "work_within", lambda self, seconds: 1e10)
+        monkeypatch.setattr(Recipe, "token_limit", lambda self: 1000)
+
+        def train(*flags, steps=1):
+            flags = (*TINY, "--time", "1h", "--stop-after", steps, *flags)
+            outcome = fastweight("train", corpus, "--out", tmp_path, *flags)
+            assert outcome.status == 0
+            return outcome.stderr, TokenCache.open(tmp_path / "data")
+
+        return train
+
+    def test_recall_gets_all_that_there_is_time_for(self, train):
+        told, cache = train()
+        assert len(cache.train) > 1500
+        assert cache.capped_at is None
+        assert "Keeping" not in told
+
+    @pytest.mark.parametrize("recall", ["off", "document"])
+    def test_none_are_kept_that_could_not_be_recalled(self, train, recall):
+        assert len(train("--recall", recall)[1].train) == 1000
+
+    def test_with_no_time_left_it_keeps_what_training_needs(self, train, monkeypatch):
+        monkeypatch.setattr(preparation_limits, "_SECONDS_TO_PLAN_AND_CLOSE", 3600)
+        assert len(train()[1].train) == 1000
+
+    def test_a_budget_caps_them_and_a_rebuild_keeps_as_many(self, train, tmp_path, monkeypatch):
+        room = 4 * 1500 * DEFAULT_SPEC.index_bytes
+        monkeypatch.setattr(preparation_limits, "_USUAL_MEMORY", (99 << 30) - room)
+        told, cache = train("--memory-budget", "99GiB")
+        assert len(cache.train) == 1500
+        assert "Keeping 1,500 tokens" in told
+        shutil.rmtree(tmp_path / "data")
+        monkeypatch.setattr(preparation_limits, "_USUAL_MEMORY", 0)
+        assert train(steps=2)[1].digest == cache.digest
+
+
+def test_an_allowance_is_what_the_cores_encode_in_a_third_of_the_time():
+    allowance = Allowance(time.monotonic() + 3000, cores=2, most_tokens=10**9)
+    assert allowance.tokens(per_core_second=100) == pytest.approx(200_000, rel=0.01)
 
 
 def test_a_timed_run_validates_on_what_it_has_room_for(corpus, tmp_path, monkeypatch):

@@ -15,6 +15,7 @@ from fastweight._model.recipe import Recipe
 from fastweight._optim.precision import Precision
 from fastweight._plan import footprint as memory
 from fastweight._plan import hardware, sizing
+from fastweight._plan.control_groups import container_headroom
 from fastweight._plan.hardware import Hardware
 from fastweight._plan.run_file import RunFile
 from fastweight._storage.run_folder import RunFolder
@@ -159,7 +160,7 @@ def test_the_tightest_container_limit_counts(tmp_path, membership, top, names, u
         (folder / usage).write_text("400\n")
         (folder / "memory.stat").write_text(f"anon 300\n{reclaimable} 100\n")
     (tmp_path / "cgroup").write_text(membership)
-    assert memory.container_headroom(tmp_path, tmp_path / "cgroup") == 700
+    assert container_headroom(tmp_path, tmp_path / "cgroup") == 700
 
 
 def test_all_file_cache_is_free_and_the_throttling_limit_counts(tmp_path):
@@ -167,7 +168,7 @@ def test_all_file_cache_is_free_and_the_throttling_limit_counts(tmp_path):
     files["memory.stat"] = "anon 400\nshmem 100\nactive_file 6000\ninactive_file 1000"
     for name, content in files.items():
         (tmp_path / name).write_text(f"{content}\n")
-    assert memory.container_headroom(tmp_path, tmp_path / "cgroup") == 7500
+    assert container_headroom(tmp_path, tmp_path / "cgroup") == 7500
 
 
 @pytest.mark.parametrize(

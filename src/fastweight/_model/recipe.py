@@ -31,8 +31,7 @@ _SHORTEST_MEMORY_IN_STEPS = 25
 _FEWEST_DEFAULT_STEPS, _STEPS_OF_A_BRIEF_RUN = 200, 400
 _TOKENS_TO_FILL_A_GPU, _STEPS_OF_A_LONG_RUN = 1 << 14, 5000
 _SPARE_TOKENS = 2
-"""A `--time` run keeps this many times the tokens that it expects to have time for."""
-TOKENS_KEPT_PER_SECOND = 50_000
+"""A `--time` run keeps at least this many times the tokens that it expects to have time for."""
 
 
 def power_of_two(number: float) -> int:
@@ -68,7 +67,7 @@ class Recipe:
     most_default_tokens: ClassVar[float] = math.inf
     """For a run that is given no length."""
     token_limit_advice: ClassVar[str] = (
-        "which is more than --time allows for. To keep them all, run `fastweight prepare` first"
+        "as --time allows for no more. To keep them all, run `fastweight prepare` first"
     )
     overfit_advice: ClassVar[str] = "More text would give a better one, and so would --base"
     shows_a_sample: ClassVar[bool] = True
@@ -180,12 +179,10 @@ class Recipe:
 
     def token_limit(self) -> int:
         """For `--time`. Tokenizing a large corpus could use it up, on text that is never read."""
-        plenty, seconds = 1e15, self.settings.time or 0
+        plenty = 1e15
         size = self.sizes(plenty)[0][0]
         expected = self.tokens(size, self.vocab_size(size, plenty), plenty)
-        # More text than that is still worth having for recall, as far as it is quick to tokenize.
-        quick = min(1 << 21, max(1 << 19, 2 * TOKENS_KEPT_PER_SECOND * seconds))
-        return round(max(quick, _SPARE_TOKENS * expected))
+        return round(max(1 << 19, _SPARE_TOKENS * expected))
 
     def validation_windows(self, steps: int, batch_size: int) -> int | None:
         """How many are scored, or None for all the text."""

@@ -2,9 +2,12 @@
 
 import contextlib
 import math
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
+
+import psutil
 
 _ROOT, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
@@ -60,6 +63,12 @@ def container_headroom(root: Path = _ROOT, membership: Path = _MEMBERSHIP) -> fl
             with contextlib.suppress(OSError, ValueError):  # No such group here, or no limit.
                 room = min(room, int((group / name).read_text()) - _held(group, files))
     return room
+
+
+def free_memory() -> float:
+    """This process's share, if torchrun has started several on the machine."""
+    free = min(psutil.virtual_memory().available, container_headroom())
+    return free / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def _held(group: Path, files: _ControlFiles) -> int:

@@ -1,7 +1,6 @@
 """How much memory there is, and how much a run will need at its peak."""
 
 import dataclasses
-import os
 
 import psutil
 import torch
@@ -12,7 +11,7 @@ from fastweight._ops.head import logit_rows
 from fastweight._ops.triton_support import has_triton
 from fastweight._optim.muon import BUCKET_ELEMENTS
 from fastweight._optim.precision import Precision
-from fastweight._plan.control_groups import container_headroom
+from fastweight._plan.control_groups import free_memory
 from fastweight._plan.hardware import Hardware
 from fastweight._plan.plan import Plan
 
@@ -40,10 +39,10 @@ def ceiling(device: torch.device) -> float:
     """The most that this process may hold, when the user has set no budget."""
     if device.type == "cuda":
         return _SHARE_OF_FREE_GPU * torch.cuda.mem_get_info(device)[0]
-    free = min(psutil.virtual_memory().available, container_headroom())
+    free = free_memory()
     if device.type == "mps":
         free = min(free, _SHARE_OF_FREE_GPU * torch.mps.recommended_max_memory())
-    return _resident() + free / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return _resident() + free
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,9 +12,13 @@ from collections.abc import Iterator
 import psutil
 
 from fastweight._config import Settings
+from fastweight._plan.control_groups import free_memory
 from fastweight._plan.threads import usable_cores
 from fastweight._progress import log
+from fastweight._recall.index_files import INDEXING_THREADS
+from fastweight._recall.spec import RecallSpec
 from fastweight._tokens.cache_builder import SampleLimit
+from fastweight._tokens.token_limit import Allowance
 
 _MIB = 1 << 20  # Nothing here comes from `footprint`, which would make `prepare` import torch.
 _MEMORY_PER_WORD_BYTE, _TRAINER_MEMORY = 160, 24 * _MIB
@@ -23,7 +27,8 @@ _ENCODING_MEMORY = 88 * _MIB
 # it counts as this much, which is well above that of the command with a CPU build of torch.
 _USUAL_MEMORY, _MEMORY_ROUNDING = 288 * _MIB, 96 * _MIB
 _SECONDS_PER_WORD_BYTE, _SECONDS_PER_SAMPLE_BYTE = 2e-6, 0.2e-6
-_SHARE_FOR_THE_TOKENIZER = 0.1
+_SHARE_FOR_THE_TOKENIZER, _SECONDS_TO_PLAN_AND_CLOSE = 0.1, 2
+_SHARE_FOR_THE_INDEX = 0.25  # Of the memory.
 _LEAST_SAMPLE = SampleLimit(text_bytes=2 * _MIB, word_bytes=1 << 17)
 _READ_BYTES_PER_SECOND, _ENCODED_BYTES_PER_CORE_SECOND = 150e6, 4e6
 _FLOPS_PER_CORE_SECOND, _MOST_USEFUL_CORES = 6e10, 16
@@ -63,6 +68,14 @@ def sample_limit(settings: Settings, device_type: str) -> SampleLimit | None:
         return None
     wanted = (round(min(limit, 1 << 40)) for limit in (text_bytes, word_bytes))
     return SampleLimit(*map(max, wanted, _LEAST_SAMPLE))
+
+
+def recall_allowance(settings: Settings, started: float, spec: RecallSpec) -> Allowance:
+    assert settings.time is not None
+    room = (settings.memory_budget or free_memory()) - _USUAL_MEMORY
+    most = min(spec.most_indexed, round(_SHARE_FOR_THE_INDEX * room / spec.index_bytes))
+    deadline = started + settings.time - _SECONDS_TO_PLAN_AND_CLOSE
+    return Allowance(deadline, min(usable_cores(), INDEXING_THREADS), most)
 
 
 def warn_if_too_much_text(seconds: float | None, training_bytes: int, val_bytes: int) -> None:

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import re
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -24,12 +24,12 @@ from fastweight._tokens.shards import cut_into_segments, write_shards
 from fastweight._tokens.split import in_validation, split, validation_overlap
 from fastweight._tokens.spool import Spans, Spool, Texts, total_bytes
 from fastweight._tokens.token_cache import FAMILIES, SHARD_VERSION, SOURCES, TOKENIZER, Manifest
+from fastweight._tokens.token_limit import PROBE_BYTES, Allowance, choose_text
 from fastweight._tokens.tokenizer import Tokenizer, find_tokenizer, train_tokenizer
 from fastweight._tokens.twins import Families, exact_copies, find_families
 from fastweight._versioned_files import hash_json, read_versioned, write_versioned
 
 MIN_CORPUS_BYTES = 100
-PROBE_BYTES = 128 << 10
 BUILD_FOLDER = re.compile(r"tokens-[0-9a-f]{16}")
 
 SAMPLE_BYTES_PER_TOKEN = 1 << 10
@@ -59,6 +59,7 @@ class TokenSettings:
     sample_limit: SampleLimit | None = None
     spare_tokenizers: Sequence[Path] = ()
     """Where a run that has begun may have its tokenizer, which it then must not train anew."""
+    allowance: Allowance | None = None
 
     def __post_init__(self) -> None:
         if (limit := self.max_tokens) is not None and limit < 2:
@@ -114,8 +115,7 @@ def build(
     progress: Progress,
 ) -> Manifest:
     """Write a new cache's files beside the old one's. `kept` has a tokenizer that still serves."""
-    spool, limit = corpus.spool, request.max_tokens
-    train, val = corpus.train_and_val
+    spool, (train, val) = corpus.spool, corpus.train_and_val
     order = hashlib.sha256(corpus.texts.keys.data)
     order.update(corpus.val.keys.data if corpus.val else b"")
     tokenizer, vocab_size = request.tokenizer, None
@@ -135,6 +135,7 @@ def build(
         probe = spool.sample(train, PROBE_BYTES)
         tokenizer.encode_segments([segment for text in probe for segment in tokenizer.split(text)])
 
+    spans, size, limit = choose_text(spool, train, tokenizer, request.max_tokens, request.allowance)
     # The name stands for all that decides the shards, so any found under it can be trusted.
     documents = order.hexdigest(), len(corpus.texts.keys)
     name = hash_json([SHARD_VERSION, *documents, tokenizer.digest, limit, corpus.reading])
@@ -143,7 +144,6 @@ def build(
     files.mkdir(exist_ok=True)
     tokenizer.save(files / TOKENIZER)
 
-    spans, size = _training_spans(spool, train, tokenizer, limit)
     total, done = size + total_bytes(val), 0
     if tokenizer.round_trips:
         tokenizer.round_trips.start_counting()
@@ -190,20 +190,6 @@ def build(
         summary=corpus.summary,
         val_overlap=round(validation_overlap(spool, train, val), 4),
     )
-
-
-def _training_spans(
-    spool: Spool, train: Spans, tokenizer: Tokenizer, limit: int | None
-) -> tuple[Iterable[Iterable[int]], int]:
-    """The text to encode, in order, and about how many of its bytes will be needed."""
-    size = total_bytes(train)
-    if limit is not None and limit < size + len(train):
-        probe = list(spool.sample(train, PROBE_BYTES))
-        tokens = sum(len(tokenizer.encode(text)) + 1 for text in probe)
-        needed = limit * sum(len(text.encode()) for text in probe) // tokens
-        if needed < 0.9 * size:
-            return spool.spread(train, min(max(needed // 64, 4 << 10), 64 << 10)), needed
-    return map(np.ndarray.tolist, train), size
 
 
 def _trained_tokenizer(

@@ -11,7 +11,6 @@ import functools
 import hashlib
 import itertools
 import re
-import shlex
 import weakref
 import zlib
 from dataclasses import asdict, dataclass
@@ -25,6 +24,7 @@ from fastweight._errors import DamagedFileError, FastweightError
 from fastweight._files import file_sha256, write_atomic
 from fastweight._progress import log
 from fastweight._text.skip_log import Skipped
+from fastweight._text.wording import for_the_shell
 from fastweight._tokens.tokenizer import Tokenizer, load_if_whole
 from fastweight._versioned_files import hash_json, read_versioned, write_versioned
 
@@ -268,7 +268,7 @@ class TokenCache:
         self.documents = manifest.documents
         self.bytes = manifest.bytes
         """Of all the text read, as UTF-8, even if a limit on tokens left some of it unused."""
-        self.distinct_share = manifest.distinct_share
+        self.distinct_share, self.capped_at = manifest.distinct_share, manifest.capped_at
         self.tokens = len(self.train) + len(self.val)
         self.skipped, self.summary = manifest.skipped, manifest.summary
         self.reading, self.val_overlap = manifest.reading, manifest.val_overlap
@@ -312,7 +312,7 @@ class TokenCache:
 
 
 def _way_to_rebuild(folder: Path) -> str:
-    return f"fastweight prepare CORPUS --out {shlex.quote(str(folder.parent))}"
+    return f"fastweight prepare CORPUS --out {for_the_shell(folder.parent)}"
 
 
 def _damaged(path: Path, problem: str) -> DamagedCacheError:

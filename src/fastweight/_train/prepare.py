@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import shlex
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +10,11 @@ from fastweight._allocator import keep_no_freed_memory, release_freed_memory
 from fastweight._config import Settings, flag
 from fastweight._errors import InputError
 from fastweight._model.recipe import SMALLEST_VOCABULARY
-from fastweight._plan.preparation_limits import sample_limit, warn_if_too_much_text
+from fastweight._plan.preparation_limits import (
+    recall_allowance,
+    sample_limit,
+    warn_if_too_much_text,
+)
 from fastweight._plan.run_file import DataRecord, RunFile
 from fastweight._progress import log
 from fastweight._recall.stored_index import StoredIndex, ensure_index
@@ -19,6 +22,7 @@ from fastweight._storage.run_folder import RunFolder, find_run
 from fastweight._text.read_options import FLAGS, ReadOptions
 from fastweight._text.skip_log import tell
 from fastweight._text.source import STDIN
+from fastweight._text.wording import for_the_shell
 from fastweight._tokens.cache_builder import TokenSettings
 from fastweight._tokens.preparation import ChangedTextError, Preparation
 from fastweight._tokens.reading_rules import READING_VERSION
@@ -132,7 +136,7 @@ def _read(
         except ChangedTextError as error:
             raise InputError(f"{error}{_way_to_fine_tune(intent, data)}") from None
     release_freed_memory()
-    if data.flags.max_tokens is None and (limit := wanted.max_tokens) and len(cache.train) >= limit:
+    if data.flags.max_tokens is None and wanted.max_tokens and (limit := cache.capped_at):
         advice = intent.recipe.token_limit_advice
         log.info(f"Keeping {limit:,} tokens from across the corpus, {advice}.")
         data = dataclasses.replace(data, flags=dataclasses.replace(data.flags, max_tokens=limit))
@@ -146,10 +150,13 @@ def _token_settings(intent: Intent, data: DataRecord, tokenizer: Tokenizer | Non
         tokenizer = _earlier_given_tokenizer(intent, data, manifest)
     special_tokens, limit = list(recipe.architecture.special_tokens), data.flags.max_tokens
     if stored.plan is None:
+        more = None
         if limit is None and manifest is None and settings.time is not None:
             limit = intent.timed_recipe(may_guess=True).token_limit()
+            if recipe.recall == "corpus" and (spec := recipe.recall_spec):
+                more = recall_allowance(settings, intent.request.started, spec)
         sample = sample_limit(settings, recipe.device_type)
-        return TokenSettings(tokenizer, vocab_size, special_tokens, limit, sample)
+        return TokenSettings(tokenizer, vocab_size, special_tokens, limit, sample, allowance=more)
     is_same_size = stored.data and vocab_size == stored.data.flags.vocab_size
     spares = _spare_tokenizers(intent) if is_same_size else []
     return TokenSettings(
@@ -203,7 +210,7 @@ def _way_to_fine_tune(intent: Intent, data: DataRecord) -> str:
     if not (run := intent.request.run).best.is_dir():
         return ""
     words = [*intent.request.corpus, "--out", "NEW", "--init-from", str(run.path)]
-    command = f"fastweight train {shlex.join(words)} {_spell_flags(data.flags)}".rstrip()
+    command = f"fastweight train {for_the_shell(*words)} {_spell_flags(data.flags)}".rstrip()
     return f" To train this model further on the text as it is now: {command}"
 
 
@@ -246,7 +253,7 @@ def _record_for(intent: Intent) -> DataRecord:
     given, remembered = _given_flags(settings), before.flags.given()
     for name in ("include", "exclude", "val"):
         if name not in given and remembered.get(name):
-            log.info("Reading with %s %s, as before.", flag(name), shlex.join(remembered[name]))
+            log.info("Reading with %s %s, as before.", flag(name), for_the_shell(*remembered[name]))
     flags = remembered | given
     if intent.origin is not None:
         flags |= _flags_of_origin(settings.init_from or "", corpus, flags)
@@ -277,12 +284,13 @@ def _flags_of_origin(model: str, corpus: tuple[str, ...], own: dict[str, Any]) -
 
 
 def _spell_flags(flags: Settings) -> str:
-    words = []
+    words: list[object] = []
     for name in _CARRIED_OVER:
         if value := getattr(flags, name):
             values = value if isinstance(value, tuple) else [value]
-            words += [flag(name) if x is True else f"{flag(name)} {shlex.quote(x)}" for x in values]
-    return " ".join(words)
+            for each in values:
+                words += [flag(name)] if each is True else [flag(name), each]
+    return for_the_shell(*words)
 
 
 def _is_same_request(one: DataRecord, other: DataRecord) -> bool:

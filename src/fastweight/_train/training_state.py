@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import shlex
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -29,6 +28,7 @@ from fastweight._plan.plan import Plan
 from fastweight._storage.checkpoint_store import Checkpoint, CheckpointStore
 from fastweight._storage.run_folder import RunFolder
 from fastweight._storage.tensor_files import TensorStream, write_tensors
+from fastweight._text.wording import for_the_shell
 from fastweight._train.metrics import leading_crc32
 
 VERSION = 4
@@ -86,7 +86,7 @@ def latest_checkpoint(run: RunFolder) -> Checkpoint | None:
     """None only if training has not begun."""
     way_on = (
         "To go on from its best model: "
-        f"fastweight train CORPUS --out NEW --init-from {shlex.quote(str(run.path))}"
+        f"fastweight train CORPUS --out NEW --init-from {for_the_shell(run.path)}"
     )
     try:
         checkpoint = CheckpointStore(run.checkpoints).load_latest()

@@ -89,8 +89,8 @@ class _Percentages(Progress):
 
 def _length(record: Record) -> dict[str, Any]:
     """A full training is an amount of work, so a busy machine delays it but does not harm it."""
-    if record.is_quick:
-        return {"time": QUICK_SECONDS}
+    if record.is_quick:  # The server indexes the whole tree for itself.
+        return {"time": QUICK_SECONDS, "max_tokens": 1 << 20}
     epochs = _MOST_CHARACTERS_READ / record.characters
     return {"epochs": epochs} if epochs < _DEFAULT_EPOCHS else {}
 

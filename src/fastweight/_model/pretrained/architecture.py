@@ -12,7 +12,7 @@ from fastweight._model.pretrained.base_files import (
     find_base,
     find_unchanged_base,
 )
-from fastweight._model.recipe import TOKENS_KEPT_PER_SECOND, Dynamics, Recipe, power_of_two
+from fastweight._model.recipe import Dynamics, Recipe, power_of_two
 from fastweight._tokens.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -98,7 +98,7 @@ class BaseRecipe(Recipe):
 
     def token_limit(self) -> int:
         """It trains on little of the text, but recalls all that is kept."""
-        return max(1 << 21, round(TOKENS_KEPT_PER_SECOND * (self.settings.time or 0)))
+        return 1 << 21
 
     def validation_windows(self, steps: int, batch_size: int) -> int:
         """Only a sample, of about a sixteenth of what is trained."""
