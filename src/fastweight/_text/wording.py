@@ -1,14 +1,20 @@
 """Names and numbers as messages spell them."""
 
+import re
 import shlex
-import subprocess
 import sys
 
 
 def for_the_shell(*words: object) -> str:
-    """Part of a command to copy. On Windows, cmd.exe takes no single quotes."""
-    join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
-    return join(map(str, words))
+    """Part of a command to copy."""
+    return " ".join(map(_for_cmd if sys.platform == "win32" else shlex.quote, map(str, words)))
+
+
+def _for_cmd(word: str) -> str:
+    """cmd.exe takes no single quotes, and `list2cmdline` would leave `<`, `|` and `&` bare."""
+    if re.fullmatch(r"[\w./\\:+-]+", word):
+        return word
+    return '"' + re.sub(r'\\+(?="|\Z)', r"\g<0>\g<0>", word).replace('"', '""') + '"'
 
 
 def printable(text: str) -> str:
