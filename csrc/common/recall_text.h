@@ -138,7 +138,8 @@ class Texts {
     std::uint8_t* end = bytes_;
     Place starts[kTextReach + most], opened = ++end, scanned = end;
     std::uint16_t brackets[sizeof bytes_];  // Where the open ones end, as a stack.
-    int depth = bytes_[0] = brackets[0] = 0;
+    int depth = 0;
+    bytes_[0] = 0, brackets[0] = 0;
     for (Index at = 1 - kTextReach; at < count; ++at) {
       const Token token = -at <= earlier ? first[at] : -1;
       starts[at + kTextReach] = end;
@@ -152,7 +153,7 @@ class Texts {
       if (at < 0) continue;
       for (; scanned < end; ++scanned) {
         const int byte = *scanned;
-        brackets[depth + 1] = scanned + 1 - bytes_;
+        brackets[depth + 1] = scanned + 1 - bytes_;  // It counts only if the depth rises.
         depth += ((byte == '(') | ((byte | 32) == '{')) -
                  (((byte == ')') | ((byte | 32) == '}')) & (depth > 0));
       }

@@ -12,7 +12,9 @@ from fastweight import _allocator
 from fastweight._model.recipe import Recipe
 from fastweight._plan import preparation_limits
 from fastweight._plan.hardware import Hardware
+from fastweight._plan.run_file import RunFile
 from fastweight._recall.spec import DEFAULT_SPEC
+from fastweight._tokens import cache_builder
 from fastweight._tokens.token_cache import TokenCache
 from fastweight._tokens.token_limit import Allowance
 from fastweight._train.validation import blocks, sample_spans
@@ -94,10 +96,25 @@ class TestTokensOfATimedRun:
         monkeypatch.setattr(preparation_limits, "_USUAL_MEMORY", 0)
         assert train(steps=2)[1].digest == cache.digest
 
+    @pytest.mark.parametrize(
+        ("owner", "name"), [(cache_builder, "validation_overlap"), (RunFile, "write")]
+    )
+    def test_a_limit_outlasts_a_kill(self, train, tmp_path, monkeypatch, owner, name):
+        original = getattr(owner, name)
 
-def test_an_allowance_is_what_the_cores_encode_in_a_third_of_the_time():
-    allowance = Allowance(time.monotonic() + 3000, cores=2, most_tokens=10**9)
-    assert allowance.tokens(per_core_second=100) == pytest.approx(200_000, rel=0.01)
+        def die_after_the_shards(*arguments):
+            if any(tmp_path.glob("data/*/train-00000.bin")):
+                raise SystemError
+            return original(*arguments)
+
+        with monkeypatch.context() as patch, pytest.raises(SystemError):  # noqa: PT012
+            patch.setattr(Allowance, "raised", lambda *_: 1234)
+            patch.setattr(owner, name, die_after_the_shards)
+            train()
+        told, cache = train()
+        assert len(cache.train) == 1234
+        assert "Keeping 1,234 tokens" in told
+        assert not (tmp_path / "data" / cache_builder.LIMIT_FILE).exists()
 
 
 def test_a_timed_run_validates_on_what_it_has_room_for(corpus, tmp_path, monkeypatch):

@@ -67,7 +67,8 @@ class Recipe:
     most_default_tokens: ClassVar[float] = math.inf
     """For a run that is given no length."""
     token_limit_advice: ClassVar[str] = (
-        "as --time allows for no more. To keep them all, run `fastweight prepare` first"
+        "to fit the time and the memory. To keep them all, run `fastweight prepare` first, in a "
+        "new --out"
     )
     overfit_advice: ClassVar[str] = "More text would give a better one, and so would --base"
     shows_a_sample: ClassVar[bool] = True

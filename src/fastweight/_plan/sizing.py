@@ -106,7 +106,8 @@ def refuse_memory(plan: Plan, hardware: Hardware, needed: float) -> InputError:
     remark = ""
     if index > needed / 10:
         remark = (
-            f" The corpus index takes {format_bytes(index)} of that, and --recall off has none."
+            f" The corpus index takes {format_bytes(index)} of that. --max-tokens makes it "
+            "smaller, and --recall off has none."
         )
     if hardware.processes > hardware.shards(plan.parallel):
         remark += " With --parallel fsdp, each process would need less."

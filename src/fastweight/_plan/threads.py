@@ -37,6 +37,12 @@ def usable_cores() -> int:
     return math.ceil(min(limits))
 
 
+def chosen_threads() -> int:
+    """Without asking torch. The user may have chosen fewer than there are cores."""
+    given = [int(x) for name in _COUNT_VARIABLES if (x := os.environ.get(name, "")).isdecimal()]
+    return min([usable_cores(), *filter(None, given)])
+
+
 @contextlib.contextmanager
 def threads_within_quota() -> Iterator[None]:
     """For the code that first imports torch. A number that the user has set is left alone."""

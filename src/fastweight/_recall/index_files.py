@@ -5,8 +5,8 @@ piece once. The pieces of one *source* (a file or record) lie side by side, and 
 one *family* of twins, so that one span of positions hides either from its own lookups.
 """
 
+import functools
 import hashlib
-import os
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -28,7 +28,6 @@ from fastweight._tokens.token_cache import TokenCache
 Table = npt.NDArray[Any]
 
 _LONGEST_PIECE, _SORTED_AT_ONCE = 1 << 20, 1 << 18
-INDEXING_THREADS = 4  # Each holds the keys of one run.
 _SPAN = "<i8", 2
 # Spans are positions in the index. A piece that did not fit has a position of -1.
 _PIECE = np.dtype(
@@ -112,9 +111,9 @@ def write_tokens(path: Path, cache: TokenCache, parts: Integers, spec: RecallSpe
 
 
 def write_keys(
-    path: Path, tokens: npt.NDArray[Any], cache: TokenCache, spec: RecallSpec
+    path: Path, tokens: npt.NDArray[Any], cache: TokenCache, spec: RecallSpec, threads: int
 ) -> npt.NDArray[np.int32]:
-    """Sorts runs of positions into a scratch file, and merges one range of their keys at a time.
+    """Sorts chunks of positions into a scratch file, and merges one range of their keys at a time.
 
     Returns the directory.
     """
@@ -125,41 +124,43 @@ def write_keys(
     directory, seeking = np.zeros((rows, buckets + 1), np.int32), threading.Lock()
     drop_faulty_hashing(as_ring(tokens[:256], tokens[-1]), spec, spelling)
 
-    def sort_run(start: int) -> list[Integers]:
+    def sort_chunk(scratch: IO[bytes], start: int) -> list[Integers]:
         """For each row, where in the scratch file its ranges of keys begin and end."""
-        stop, cuts = min(start + _SORTED_AT_ONCE, size), []
+        stop, offsets = min(start + _SORTED_AT_ONCE, size), []
         ids = tokens[max(0, start - spec.reach) : stop].astype(np.int32)
         marked = np.where(ids == cache.tokenizer.start_token, ~ids, ids)
         for hashes in context_hashes(marked, stop - start, spec, spelling):
             keys = hashes << format.position_bits | np.arange(start, stop)
             keys.sort()
-            in_run = 8 * (keys >> format.bucket_shift).searchsorted(edges)
+            in_chunk = 8 * (keys >> format.bucket_shift).searchsorted(edges)
             with seeking:
-                cuts.append(runs.tell() + in_run)
-                runs.write(keys.data)
-        return cuts
-
-    def merge_range(row: int, number: int) -> None:
-        (low, high), (begins, ends) = edges[number:][:2], cuts[:, row, number:].T[:2]
-        with seeking:
-            parts = [_read_keys(runs, *span) for span in np.c_[begins, ends].tolist()]
-        keys = np.concatenate(parts)
-        keys.sort()
-        in_range = (keys >> format.bucket_shift) - low
-        directory[row, low + 1 : high + 1] = np.bincount(in_range, minlength=high - low)
-        keys, earlier = keys.astype(format.dtype), (begins - cuts[:, row, 0]).sum() // 8
-        with seeking:
-            file.seek(header + keys.itemsize * (row * size + earlier))
-            file.write(keys.data)
+                offsets.append(scratch.tell() + in_chunk)
+                scratch.write(keys.data)
+        return offsets
 
     with (
-        tempfile.TemporaryFile(dir=path.parent) as runs,
+        tempfile.TemporaryFile(dir=path.parent) as scratch,
         path.open("wb") as file,
-        ThreadPoolExecutor(min(INDEXING_THREADS, os.cpu_count() or 1)) as pool,
+        ThreadPoolExecutor(threads) as pool,
     ):
-        cuts = np.array([*pool.map(sort_run, starts)])
+        # [chunks, rows, edges]
+        cuts = np.array([*pool.map(functools.partial(sort_chunk, scratch), starts)])
         _write_header(file, format.dtype, rows, size)
         header = file.tell()
+
+        def merge_range(row: int, number: int) -> None:
+            (low, high), spans = edges[number : number + 2], cuts[:, row, number : number + 2]
+            with seeking:
+                parts = [_read_keys(scratch, *span) for span in spans.tolist()]
+            keys = np.concatenate(parts)
+            keys.sort()
+            in_range = (keys >> format.bucket_shift) - low
+            directory[row, low + 1 : high + 1] = np.bincount(in_range, minlength=high - low)
+            keys, earlier = keys.astype(format.dtype), (spans[:, 0] - cuts[:, row, 0]).sum() // 8
+            with seeking:
+                file.seek(header + keys.itemsize * (row * size + earlier))
+                file.write(keys.data)
+
         list(pool.map(merge_range, *np.indices((rows, len(edges) - 1)).reshape(2, -1)))
     return directory.cumsum(1, out=directory)
 

@@ -58,8 +58,10 @@ class StoredIndex(CorpusIndex):
         return StoredIndex, (self.folder, self._corpus, self.spec)
 
 
-def ensure_index(cache: TokenCache, spec: RecallSpec, progress: Progress = SILENT) -> StoredIndex:
-    index = _open_or_build(cache, spec, progress)
+def ensure_index(
+    cache: TokenCache, spec: RecallSpec, progress: Progress = SILENT, threads: int = 1
+) -> StoredIndex:
+    index = _open_or_build(cache, spec, progress, threads)
     if (index.pieces["position"] < 0).any():
         part = "an even sample" if finds_twins(cache.reading) else "the first"
         log.info(
@@ -69,7 +71,9 @@ def ensure_index(cache: TokenCache, spec: RecallSpec, progress: Progress = SILEN
     return index
 
 
-def _open_or_build(cache: TokenCache, spec: RecallSpec, progress: Progress) -> StoredIndex:
+def _open_or_build(
+    cache: TokenCache, spec: RecallSpec, progress: Progress, threads: int
+) -> StoredIndex:
     """It follows from the cache alone, so a damaged one is built again to the same bytes."""
     folder = cache.folder / INDEX_FOLDER
     if folder.exists():
@@ -84,7 +88,8 @@ def _open_or_build(cache: TokenCache, spec: RecallSpec, progress: Progress) -> S
         np.save(staged / "sources.npy", sources)
         write_tokens(staged / "successors.npy", cache, parts, spec)
         tokens = np.load(staged / "successors.npy", "r")
-        np.save(staged / "directory.npy", write_keys(staged / "keys.npy", tokens, cache, spec))
+        directory = write_keys(staged / "keys.npy", tokens, cache, spec, threads)
+        np.save(staged / "directory.npy", directory)
         del tokens  # Windows cannot move a file that is mapped.
         checksums = {path.name: file_sha256(path) for path in sorted(staged.iterdir())}
         manifest = {"corpus": cache.digest} | _described(spec) | checksums

@@ -5,10 +5,10 @@ import functools
 import hashlib
 import re
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tokenizers
@@ -24,7 +24,7 @@ from fastweight._tokens.shards import cut_into_segments, write_shards
 from fastweight._tokens.split import in_validation, split, validation_overlap
 from fastweight._tokens.spool import Spans, Spool, Texts, total_bytes
 from fastweight._tokens.token_cache import FAMILIES, SHARD_VERSION, SOURCES, TOKENIZER, Manifest
-from fastweight._tokens.token_limit import PROBE_BYTES, Allowance, choose_text
+from fastweight._tokens.token_limit import PROBE_BYTES, Allowance, training_spans
 from fastweight._tokens.tokenizer import Tokenizer, find_tokenizer, train_tokenizer
 from fastweight._tokens.twins import Families, exact_copies, find_families
 from fastweight._versioned_files import hash_json, read_versioned, write_versioned
@@ -34,9 +34,9 @@ BUILD_FOLDER = re.compile(r"tokens-[0-9a-f]{16}")
 
 SAMPLE_BYTES_PER_TOKEN = 1 << 10
 SAMPLE_BYTES_RANGE = (2 << 20, 16 << 20)
-TRAINED_FILE = "trained-tokenizer.json"
-"""Saves training it again after a kill. It goes once the cache is whole."""
-_TRAINED_FORMAT, _TRAINED_VERSION = "fastweight trained tokenizer", 1
+UNTIL_WHOLE = TRAINED_FILE, LIMIT_FILE = "trained-tokenizer.json", "token-limit.json"
+"""They let a build go on after a kill, and go once the cache is whole."""
+_REMEMBERED_FORMAT, _REMEMBERED_VERSION = "fastweight trained tokenizer", 1
 # Nearly the pattern that `train_tokenizer` splits by, at a fraction of its cost.
 _WORD = re.compile(r" ?[^\W\d]+| ?\d+| ?[^\s\w]+|\s+")
 
@@ -135,15 +135,19 @@ def build(
         probe = spool.sample(train, PROBE_BYTES)
         tokenizer.encode_segments([segment for text in probe for segment in tokenizer.split(text)])
 
-    spans, size, limit = choose_text(spool, train, tokenizer, request.max_tokens, request.allowance)
+    documents, limit = (order.hexdigest(), len(corpus.texts.keys)), request.max_tokens
+    if limit is not None and request.allowance is not None:
+        choice = [*documents, tokenizer.digest, request.allowance.seconds]
+        choose = functools.partial(request.allowance.raised, limit, spool, train, tokenizer)
+        limit = _remembered(folder / LIMIT_FILE, choice, choose)
     # The name stands for all that decides the shards, so any found under it can be trusted.
-    documents = order.hexdigest(), len(corpus.texts.keys)
     name = hash_json([SHARD_VERSION, *documents, tokenizer.digest, limit, corpus.reading])
     files = folder / f"tokens-{name[:16]}"
     folder.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
     files.mkdir(exist_ok=True)
     tokenizer.save(files / TOKENIZER)
 
+    spans, size = training_spans(spool, train, tokenizer, limit)
     total, done = size + total_bytes(val), 0
     if tokenizer.round_trips:
         tokenizer.round_trips.start_counting()
@@ -200,18 +204,28 @@ def _trained_tokenizer(
     special_tokens: Sequence[str],
 ) -> Tokenizer:
     """`text_key` identifies the sample."""
-    path, key = folder / TRAINED_FILE, [text_key, vocab_size, *special_tokens]
-    saved = {}
-    with contextlib.suppress(InputError):
-        saved = read_versioned(path, _TRAINED_FORMAT, _TRAINED_VERSION)
-    if saved.get("key") != key:
+
+    def train() -> str:
         # Through its text, because the trained object pins pages all over the trainer's memory.
-        saved = {"key": key, "json": train_tokenizer(sample, vocab_size, special_tokens).to_json()}
+        text = train_tokenizer(sample, vocab_size, special_tokens).to_json()
         release_freed_memory()
-        with explain_write_errors(folder):
-            folder.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
-        write_versioned(path, _TRAINED_FORMAT, _TRAINED_VERSION, saved)
-    return Tokenizer(tokenizers.Tokenizer.from_str(saved["json"]))
+        return text
+
+    text = _remembered(folder / TRAINED_FILE, [text_key, vocab_size, *special_tokens], train)
+    return Tokenizer(tokenizers.Tokenizer.from_str(text))
+
+
+def _remembered(path: Path, key: list[object], make: Callable[[], Any]) -> Any:
+    """What an earlier attempt made for the same key, if there was one."""
+    with contextlib.suppress(InputError):
+        saved = read_versioned(path, _REMEMBERED_FORMAT, _REMEMBERED_VERSION)
+        if saved.get("key") == key:
+            return saved["json"]
+    made = make()
+    with explain_write_errors(path.parent):
+        path.parent.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+    write_versioned(path, _REMEMBERED_FORMAT, _REMEMBERED_VERSION, {"key": key, "json": made})
+    return made
 
 
 def _tokenizer_sample(

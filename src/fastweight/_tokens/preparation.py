@@ -22,6 +22,7 @@ from fastweight._text.source import Source
 from fastweight._tokens.cache_builder import (
     BUILD_FOLDER,
     TRAINED_FILE,
+    UNTIL_WHOLE,
     SpooledCorpus,
     TokenSettings,
     build,
@@ -172,8 +173,9 @@ class Preparation(contextlib.ExitStack):
         if manifest != self._old:
             manifest.write(self._folder)
         _write_stamp(self._folder, manifest, self._stamp)
-        with contextlib.suppress(OSError):
-            (self._folder / TRAINED_FILE).unlink()
+        for name in UNTIL_WHOLE:
+            with contextlib.suppress(OSError):
+                (self._folder / name).unlink()
         for other in self._folder.iterdir():
             if BUILD_FOLDER.fullmatch(other.name) and other.name != manifest.folder:
                 shutil.rmtree(other, ignore_errors=True)

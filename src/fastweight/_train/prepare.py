@@ -11,8 +11,9 @@ from fastweight._config import Settings, flag
 from fastweight._errors import InputError
 from fastweight._model.recipe import SMALLEST_VOCABULARY
 from fastweight._plan.preparation_limits import (
-    recall_allowance,
+    indexing_threads,
     sample_limit,
+    token_allowance,
     warn_if_too_much_text,
 )
 from fastweight._plan.run_file import DataRecord, RunFile
@@ -79,7 +80,7 @@ def open_prepared(intent: Intent) -> Prepared:
 
 def _index(intent: Intent, cache: TokenCache) -> StoredIndex | None:
     spec = (intent.stored.plan or intent.recipe).recall_spec
-    return ensure_index(cache, spec, intent.request.progress) if spec else None
+    return ensure_index(cache, spec, intent.request.progress, indexing_threads()) if spec else None
 
 
 def _given_tokenizer(intent: Intent) -> Tokenizer | None:
@@ -150,13 +151,18 @@ def _token_settings(intent: Intent, data: DataRecord, tokenizer: Tokenizer | Non
         tokenizer = _earlier_given_tokenizer(intent, data, manifest)
     special_tokens, limit = list(recipe.architecture.special_tokens), data.flags.max_tokens
     if stored.plan is None:
-        more = None
-        if limit is None and manifest is None and settings.time is not None:
-            limit = intent.timed_recipe(may_guess=True).token_limit()
-            if recipe.recall == "corpus" and (spec := recipe.recall_spec):
-                more = recall_allowance(settings, intent.request.started, spec)
+        allowance = None
+        if limit is None and settings.time is not None:
+            if manifest is None:
+                limit = intent.timed_recipe(may_guess=True).token_limit()
+                recalled = recipe.recall_spec if recipe.recall == "corpus" else None
+                allowance = token_allowance(settings, intent.request.started, recalled)
+            elif stored.data is None:  # It was killed before it could record its limit.
+                limit = manifest.capped_at
         sample = sample_limit(settings, recipe.device_type)
-        return TokenSettings(tokenizer, vocab_size, special_tokens, limit, sample, allowance=more)
+        return TokenSettings(
+            tokenizer, vocab_size, special_tokens, limit, sample, allowance=allowance
+        )
     is_same_size = stored.data and vocab_size == stored.data.flags.vocab_size
     spares = _spare_tokenizers(intent) if is_same_size else []
     return TokenSettings(
