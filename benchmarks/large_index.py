@@ -19,7 +19,7 @@ import numpy as np
 import fastweight
 from benchmarks.commands import in_new_process, seconds_of
 from benchmarks.corpora import Corpus, files_in, read_texts, standard_library
-from fastweight._plan.preparation_limits import indexing_threads
+from fastweight._plan.threads import chosen_threads
 from fastweight._recall.document_memory import DocumentMemory
 from fastweight._recall.spec import DEFAULT_SPEC
 from fastweight._recall.spelling import spelling_of
@@ -78,7 +78,7 @@ def build(run: Path, tokens: int) -> str:
 
     threading.Thread(target=watch, daemon=True).start()
     began = time.perf_counter()
-    index = ensure_index(large_cache(run, tokens), DEFAULT_SPEC, threads=indexing_threads())
+    index = ensure_index(large_cache(run, tokens), DEFAULT_SPEC, threads=chosen_threads())
     is_done.set()
     size = sum(file.stat().st_size for file in files_in(index.folder))
     return (

@@ -52,3 +52,9 @@ def loading_torch() -> Iterator[Callable[[], object]]:
 
     with ThreadPoolExecutor(1, "fastweight-import") as worker:
         yield lambda: worker.submit(load)  # If it fails, so will the next import, and say why.
+
+
+def wait_for_torch() -> None:
+    """If another thread is importing it."""
+    if "torch" in sys.modules:
+        importlib.import_module("torch")

@@ -99,6 +99,7 @@ def test_a_document_that_the_index_has_no_room_for_does_not_see_its_twins(tmp_pa
 @pytest.mark.parametrize("at_once", [100, 1 << 18])
 def test_the_files_hold_the_index_that_is_built_in_memory(tmp_path, monkeypatch, spec, at_once):
     monkeypatch.setattr(index_files, "_SORTED_AT_ONCE", at_once)
+    monkeypatch.setattr(index_files, "_HASHED_AT_ONCE", 97)
     cache = make_cache(tmp_path, [noise(seed, 700, "ab_ (\n)") for seed in range(3)] + ["a" * 999])
     stored, tokenizer = ensure_index(cache, spec, threads=3).ngrams, cache.tokenizer
     ring = as_ring(stored.tokens[:-1], tokenizer.start_token)

@@ -13,7 +13,7 @@ import psutil
 
 from fastweight._config import Settings
 from fastweight._plan.control_groups import free_memory
-from fastweight._plan.threads import chosen_threads, usable_cores
+from fastweight._plan.threads import usable_cores
 from fastweight._progress import log
 from fastweight._recall.spec import RecallSpec
 from fastweight._tokens.cache_builder import SampleLimit
@@ -28,8 +28,7 @@ _USUAL_MEMORY, _MEMORY_ROUNDING = 288 * _MIB, 96 * _MIB
 _SECONDS_PER_WORD_BYTE, _SECONDS_PER_SAMPLE_BYTE = 2e-6, 0.2e-6
 _SHARE_FOR_THE_TOKENIZER, _SECONDS_TO_PLAN_AND_CLOSE = 0.1, 2
 _SHARE_FOR_THE_INDEX = 0.25  # Of the memory.
-_INDEXING_BESIDE_ENCODING = 0.5  # In time, on as many threads.
-_MOST_INDEXING_THREADS = 4  # Each holds about 15 MB.
+_INDEXING_BESIDE_ENCODING = 0.35  # In time, for each core that encodes.
 _LEAST_SAMPLE = SampleLimit(text_bytes=2 * _MIB, word_bytes=1 << 17)
 _READ_BYTES_PER_SECOND, _ENCODED_BYTES_PER_CORE_SECOND = 150e6, 4e6
 _FLOPS_PER_CORE_SECOND, _MOST_USEFUL_CORES = 6e10, 16
@@ -71,16 +70,12 @@ def sample_limit(settings: Settings, device_type: str) -> SampleLimit | None:
     return SampleLimit(*map(max, wanted, _LEAST_SAMPLE))
 
 
-def indexing_threads() -> int:
-    return min(chosen_threads(), _MOST_INDEXING_THREADS)
-
-
 def token_allowance(settings: Settings, started: float, recalled: RecallSpec | None) -> Allowance:
     """Encoding and indexing get half of the time between them, as did best on 100 MB of code."""
     assert settings.time is not None
     room = _SHARE_FOR_THE_INDEX * ((settings.memory_budget or free_memory()) - _USUAL_MEMORY)
     most = min(recalled.most_indexed, round(room / recalled.index_bytes)) if recalled else 0
-    indexing = _INDEXING_BESIDE_ENCODING * usable_cores() / indexing_threads()
+    indexing = _INDEXING_BESIDE_ENCODING * usable_cores()
     deadline = started + settings.time - _SECONDS_TO_PLAN_AND_CLOSE
     return Allowance(settings.time, deadline, 0.5 / (1 + indexing), most)
 

@@ -8,7 +8,6 @@ one *family* of twins, so that one span of positions hides either from its own l
 import functools
 import hashlib
 import tempfile
-import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -27,7 +26,7 @@ from fastweight._tokens.token_cache import TokenCache
 
 Table = npt.NDArray[Any]
 
-_LONGEST_PIECE, _SORTED_AT_ONCE = 1 << 20, 1 << 18
+_LONGEST_PIECE, _SORTED_AT_ONCE, _HASHED_AT_ONCE = 1 << 20, 1 << 18, 1 << 13
 _SPAN = "<i8", 2
 # Spans are positions in the index. A piece that did not fit has a position of -1.
 _PIECE = np.dtype(
@@ -113,7 +112,7 @@ def write_tokens(path: Path, cache: TokenCache, parts: Integers, spec: RecallSpe
 def write_keys(
     path: Path, tokens: npt.NDArray[Any], cache: TokenCache, spec: RecallSpec, threads: int
 ) -> npt.NDArray[np.int32]:
-    """Sorts chunks of positions into a scratch file, and merges one range of their keys at a time.
+    """Sorts runs of positions into a scratch file, and merges one range of their keys at a time.
 
     Returns the directory.
     """
@@ -121,47 +120,39 @@ def write_keys(
     format, spelling = KeyFormat.of(spec.key_bytes, size), spelling_of(cache.tokenizer.vocabulary)
     buckets, starts = 1 << format.directory_bits, range(0, size, _SORTED_AT_ONCE)
     edges = np.unique(np.linspace(0, buckets, len(starts) + 1).astype(np.int64))
-    directory, seeking = np.zeros((rows, buckets + 1), np.int32), threading.Lock()
+    directory, cuts = np.zeros((rows, buckets + 1), np.int32), []
     drop_faulty_hashing(as_ring(tokens[:256], tokens[-1]), spec, spelling)
 
-    def sort_chunk(scratch: IO[bytes], start: int) -> list[Integers]:
-        """For each row, where in the scratch file its ranges of keys begin and end."""
-        stop, offsets = min(start + _SORTED_AT_ONCE, size), []
+    def fill(keys: Integers, start: int) -> None:
+        """A thread allocates little, since the allocator would keep that after it has ended."""
+        stop = start + keys.shape[1]
         ids = tokens[max(0, start - spec.reach) : stop].astype(np.int32)
         marked = np.where(ids == cache.tokenizer.start_token, ~ids, ids)
-        for hashes in context_hashes(marked, stop - start, spec, spelling):
-            keys = hashes << format.position_bits | np.arange(start, stop)
-            keys.sort()
-            in_chunk = 8 * (keys >> format.bucket_shift).searchsorted(edges)
-            with seeking:
-                offsets.append(scratch.tell() + in_chunk)
-                scratch.write(keys.data)
-        return offsets
+        hashes = context_hashes(marked, stop - start, spec, spelling)
+        keys[:] = hashes << format.position_bits | np.arange(start, stop)
 
     with (
-        tempfile.TemporaryFile(dir=path.parent) as scratch,
+        tempfile.TemporaryFile(dir=path.parent) as runs,
         path.open("wb") as file,
         ThreadPoolExecutor(threads) as pool,
     ):
-        # [chunks, rows, edges]
-        cuts = np.array([*pool.map(functools.partial(sort_chunk, scratch), starts)])
+        for start in starts:
+            run = np.empty((rows, min(_SORTED_AT_ONCE, size - start)), np.int64)
+            firsts = np.arange(0, run.shape[1], _HASHED_AT_ONCE)
+            list(pool.map(fill, np.hsplit(run, firsts[1:]), (start + firsts).tolist()))
+            for keys, _ in zip(run, pool.map(np.ndarray.sort, run), strict=True):
+                cuts.append(runs.tell() + 8 * (keys >> format.bucket_shift).searchsorted(edges))
+                runs.write(keys.data)
+        read_keys = functools.partial(_read_keys, runs)
         _write_header(file, format.dtype, rows, size)
-        header = file.tell()
-
-        def merge_range(row: int, number: int) -> None:
-            (low, high), spans = edges[number : number + 2], cuts[:, row, number : number + 2]
-            with seeking:
-                parts = [_read_keys(scratch, *span) for span in spans.tolist()]
-            keys = np.concatenate(parts)
-            keys.sort()
-            in_range = (keys >> format.bucket_shift) - low
-            directory[row, low + 1 : high + 1] = np.bincount(in_range, minlength=high - low)
-            keys, earlier = keys.astype(format.dtype), (spans[:, 0] - cuts[:, row, 0]).sum() // 8
-            with seeking:
-                file.seek(header + keys.itemsize * (row * size + earlier))
-                file.write(keys.data)
-
-        list(pool.map(merge_range, *np.indices((rows, len(edges) - 1)).reshape(2, -1)))
+        for row, counts in enumerate(directory):
+            own = np.array(cuts[row::rows]).T.tolist()
+            for low, high, begins, ends in zip(edges, edges[1:], own, own[1:], strict=False):
+                keys = np.concatenate([*map(read_keys, begins, ends)])
+                keys.sort()
+                file.write(keys.astype(format.dtype).data)
+                in_range = (keys >> format.bucket_shift) - low
+                counts[low + 1 : high + 1] = np.bincount(in_range, minlength=high - low)
     return directory.cumsum(1, out=directory)
 
 

@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastweight._startup import wait_for_torch
 from fastweight._tokens.spool import Spans, Spool, total_bytes
 from fastweight._tokens.tokenizer import Tokenizer
 
 PROBE_BYTES = 128 << 10
 # The library holds tens of bytes for each byte that it encodes, so the trial repeats a part.
 _PART_BYTES, _SHARE_FOR_THE_TRIAL, _LONGEST_TRIAL_SECONDS = 1 << 18, 0.04, 1
+_SECONDS_WORTH_A_WAIT = 2
 
 
 class Allowance(NamedTuple):
@@ -30,6 +32,8 @@ class Allowance(NamedTuple):
         likely_tokens = total_bytes(train) / 2
         if limit >= min(self.most_tokens, likely_tokens) or self._encoding_seconds() <= 0:
             return limit
+        if self._encoding_seconds() > _SECONDS_WORTH_A_WAIT:
+            wait_for_torch()  # Beside its import, the trial would find under half of the speed.
         seconds = min(_LONGEST_TRIAL_SECONDS, _SHARE_FOR_THE_TRIAL * self._encoding_seconds())
         part = [each for text in spool.sample(train, _PART_BYTES) for each in tokenizer.split(text)]
         began, tokens, took = time.perf_counter(), 0, 0.0

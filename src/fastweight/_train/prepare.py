@@ -11,12 +11,12 @@ from fastweight._config import Settings, flag
 from fastweight._errors import InputError
 from fastweight._model.recipe import SMALLEST_VOCABULARY
 from fastweight._plan.preparation_limits import (
-    indexing_threads,
     sample_limit,
     token_allowance,
     warn_if_too_much_text,
 )
 from fastweight._plan.run_file import DataRecord, RunFile
+from fastweight._plan.threads import chosen_threads
 from fastweight._progress import log
 from fastweight._recall.stored_index import StoredIndex, ensure_index
 from fastweight._storage.run_folder import RunFolder, find_run
@@ -80,7 +80,7 @@ def open_prepared(intent: Intent) -> Prepared:
 
 def _index(intent: Intent, cache: TokenCache) -> StoredIndex | None:
     spec = (intent.stored.plan or intent.recipe).recall_spec
-    return ensure_index(cache, spec, intent.request.progress, indexing_threads()) if spec else None
+    return ensure_index(cache, spec, intent.request.progress, chosen_threads()) if spec else None
 
 
 def _given_tokenizer(intent: Intent) -> Tokenizer | None:
