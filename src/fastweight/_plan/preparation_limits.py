@@ -71,7 +71,7 @@ def sample_limit(settings: Settings, device_type: str) -> SampleLimit | None:
 
 
 def token_allowance(settings: Settings, started: float, recalled: RecallSpec | None) -> Allowance:
-    """Encoding and indexing get half of the time between them, as did best on 100 MB of code."""
+    """Encoding and indexing get half of the time. On 100 MB of code, less did worse."""
     assert settings.time is not None
     room = _SHARE_FOR_THE_INDEX * ((settings.memory_budget or free_memory()) - _USUAL_MEMORY)
     most = min(recalled.most_indexed, round(room / recalled.index_bytes)) if recalled else 0
